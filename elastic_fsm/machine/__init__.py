@@ -1,0 +1,1 @@
+"""Every recovery decision, as pure functions: no I/O, clock, thread, randomness or JAX."""

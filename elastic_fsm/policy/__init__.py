@@ -1,0 +1,1 @@
+"""Reads a policy file into a frozen `Policy`."""

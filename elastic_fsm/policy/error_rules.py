@@ -1,0 +1,36 @@
+"""A user's own rule for classifying errors."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from elastic_fsm.policy.vocabulary import ErrorKind
+
+
+@dataclass(frozen=True)
+class ErrorRule:
+    """Matches when every condition that it gives holds. Within one condition, any entry will do."""
+
+    name: str
+    kind: ErrorKind
+    types: tuple[str, ...] = ()
+    statuses: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+
+    def matches(self, type_names: Collection[str], status: str | None, message: str) -> bool:
+        """`type_names` names the error's class and its bases, both bare and with their modules."""
+        return (
+            (not self.types or any(name in type_names for name in self.types))
+            and (not self.statuses or status in self.statuses)
+            and (not self.patterns or any(_contains(message, pattern) for pattern in self.patterns))
+        )
+
+
+def _contains(message: str, pattern: str) -> bool:
+    # One pass, left to right: unlike a regular expression, no pattern can make it backtrack.
+    text, start = message.casefold(), 0
+    for piece in pattern.casefold().split("*"):
+        found = text.find(piece, start)
+        if found < 0:
+            return False
+        start = found + len(piece)
+    return True

@@ -1,0 +1,56 @@
+"""What is wrong with a policy, and where."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+MAX_SHOWN = 50
+
+
+@dataclass(frozen=True, order=True)
+class Position:
+    file: str
+    line: int = 1
+    column: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    position: Position
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.position}: {self.message}"
+
+
+class PolicyError(ValueError):
+    """A policy cannot be used. Its text has a `file:line:column: message` line for each finding."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = tuple(sorted(set(findings)))
+        super().__init__(self.findings)
+
+    def __str__(self) -> str:
+        lines = [str(finding) for finding in self.findings[:MAX_SHOWN]]
+        if hidden := self.findings[MAX_SHOWN:]:
+            lines.append(f"{hidden[0].position}: and {len(hidden)} more from here on")
+        return "\n".join(lines)
+
+
+def quote(value: object) -> str:
+    """A user's value, short enough for a message and on one line."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Says what to write in place of `word`."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    typed = str(word)[:100].lower()
+    nearest = difflib.get_close_matches(typed, by_lower, n=1) or [c for c in by_lower if c.startswith(typed)]
+    if typed and nearest:
+        return f"did you mean '{by_lower[nearest[0]]}'?"
+    return f"write one of: {', '.join(by_lower.values())}"

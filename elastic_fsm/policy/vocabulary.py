@@ -1,0 +1,88 @@
+"""The words that a policy may use. `schemas/policy.schema.json` explains each one."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+
+class State(StrEnum):
+    WAITING_FOR_SLICES = "WAITING_FOR_SLICES"
+    RESUMING = "RESUMING"
+    RUNNING = "RUNNING"
+    DRAINING = "DRAINING"
+    FAILED = "FAILED"
+
+
+class ErrorKind(StrEnum):
+    SLICE_DOWN = auto()
+    PREEMPTED = auto()
+    TRANSIENT = auto()
+    OUT_OF_MEMORY = auto()
+    FATAL = auto()
+    UNKNOWN = auto()
+
+
+class Trigger(StrEnum):
+    """What a row's `on` names. Every `ErrorKind` is one."""
+
+    POLLED = auto()
+    RESUMED = auto()
+    MISFIT = auto()
+    FINISHED = auto()
+    DRAINED = auto()
+    NOTICE = auto()
+    TERMINATE = auto()
+    INTERRUPT = auto()
+    TIMEOUT = auto()
+    JOB_TIMEOUT = auto()
+    CRASHED = auto()
+    HANG = auto()
+    SLICE_DOWN = auto()
+    PREEMPTED = auto()
+    TRANSIENT = auto()
+    UNKNOWN = auto()
+    OUT_OF_MEMORY = auto()
+    FATAL = auto()
+
+
+LOSSES = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.TRANSIENT, Trigger.UNKNOWN, Trigger.HANG)
+"""What `on: loss` stands for."""
+
+
+class Effect(StrEnum):
+    """What a row's `do` names."""
+
+    CHARGE = auto()
+    ABORT = auto()
+    SNAPSHOT = auto()
+    CHECKPOINT = auto()
+
+
+class Outcome(StrEnum):
+    COMPLETED = auto()
+    PREEMPTED = auto()
+    RESTART = auto()
+    FAILED = auto()
+
+
+class Facts(NamedTuple):
+    """The variables of a guard. A limit of `never` is infinity."""
+
+    retries: int
+    max_retries: float
+    total_retries: int
+    max_total_retries: float
+    unexplained_retries: int
+    max_unexplained_retries: float
+    healthy_slices: int
+    usable_slices: int
+    active_slices: int
+    lost_slices: int
+    min_slices: int
+    max_slices: int
+    total_slices: int
+    backing_off: bool
+    progressed: bool
+    noticed: bool
+    saving: bool
+    finished: bool
+    leaving: bool

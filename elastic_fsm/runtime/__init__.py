@@ -1,0 +1,1 @@
+"""Runs the machine against the real clock, signals and disk. No JAX."""

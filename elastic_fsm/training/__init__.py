@@ -1,0 +1,1 @@
+"""Everything that touches JAX: the step loop, probes, snapshots and checkpoints."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from elastic_fsm.policy.document import Document, listed
 from elastic_fsm.policy.vocabulary import ErrorKind
 
 
@@ -34,3 +35,24 @@ def _contains(message: str, pattern: str) -> bool:
             return False
         start = found + len(piece)
     return True
+
+
+def read_error_rules(document: Document) -> list[ErrorRule]:
+    rules = []
+    for index, entry in enumerate(document.data.get("errors") or ()):
+        if entry is None:
+            continue
+        path = ("errors", index)
+        if not entry.keys() & {"type", "status", "contains"}:
+            document.report(path, "this rule would match every error; add `type`, `status` or `contains`")
+        if entry.get("kind"):
+            rules.append(
+                ErrorRule(
+                    name=entry.get("name") or str(document.position(path)),
+                    kind=ErrorKind(entry["kind"]),
+                    types=listed(entry.get("type")),
+                    statuses=listed(entry.get("status")),
+                    patterns=listed(entry.get("contains")),
+                )
+            )
+    return rules

@@ -1,0 +1,139 @@
+"""Finds a policy file, follows `extends`, and lays each file over its parent."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from elastic_fsm.policy.bundled import DEFAULT_POLICY, bundled_policies
+from elastic_fsm.policy.document import MAX_BYTES, Document, read_document
+from elastic_fsm.policy.error_rules import read_error_rules
+from elastic_fsm.policy.findings import Finding, PolicyError, Position, quote, suggest
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.schema import check_schema
+from elastic_fsm.policy.settings import build_sections, contradictions, read_settings
+from elastic_fsm.policy.table import Row, read_table
+
+MAX_ANCESTORS = 16
+
+PolicySource = str | os.PathLike[str] | Policy
+
+
+def load_policy(source: PolicySource) -> Policy:
+    """Reads the policy at a path, or the bundled one of that name.
+
+    Raises `PolicyError`, with all that is wrong in the file and in those that it extends.
+    """
+    if isinstance(source, Policy):
+        return source
+    name = os.fspath(source)
+    lineage = list(_lineage(_locate(name), Position(name)))
+    default = _read(bundled_policies()[DEFAULT_POLICY], Position(name))
+    root = lineage[-1].data
+    # A policy that stands alone and has a table gets that table only, so that deleting a row deletes it.
+    if root.get("transitions") is not None and "extends" not in root:
+        del default.data["transitions"]
+    return _merge([default, *reversed(lineage)], None)
+
+
+def override(policy: Policy, changes: Mapping[str, Any], origin: str) -> Policy:
+    """`policy` as a child file holding `changes` would leave it. Messages name that file `origin`."""
+    document = Document(origin, {"version": 1, **changes})
+    check_schema(document)
+    return _merge([document], policy)
+
+
+def policy_from_data(data: Mapping[str, Any], origin: str) -> Policy:
+    """The reverse of `policy_to_data`."""
+    rows = [{"name": row.name, "remove": True} for row in load_policy(DEFAULT_POLICY).transitions]
+    return override(override(load_policy(DEFAULT_POLICY), {"transitions": rows}, origin), data, origin)
+
+
+def policy_to_data(policy: Policy) -> dict[str, Any]:
+    """The settings and the table, as one file with no parent would hold them."""
+    data: dict[str, Any] = {}
+    for name, setting in policy.settings.items():
+        *sections, key = name.split(".")
+        parent = data
+        for section in sections:
+            parent = parent.setdefault(section, {})
+        parent[key] = setting.value
+    return data | {"transitions": [_row_to_data(row) for row in policy.transitions]}
+
+
+def _row_to_data(row: Row) -> dict[str, Any]:
+    entry = {
+        "name": row.name,
+        "from": list(row.sources),
+        "on": list(row.triggers),
+        "guard": row.guard and row.guard.text,
+        "to": row.to,
+        "do": sorted(row.effects),
+        "outcome": row.outcome,
+    }
+    return {key: value for key, value in entry.items() if value}
+
+
+def _merge(documents: list[Document], base: Policy | None) -> Policy:
+    settings = dict(base.settings) if base else {}
+    rows = list(base.transitions) if base else []
+    rules = list(base.errors) if base else []
+    for document in documents:
+        settings |= read_settings(document)
+        rows = read_table(document, rows)
+        rules = read_error_rules(document) + rules
+    policy = Policy(
+        **build_sections(settings),
+        errors=tuple(rules),
+        transitions=tuple(rows),
+        file=base.file if base else documents[-1].file,
+        settings=settings,
+    )
+    findings = [finding for document in documents for finding in document.findings]
+    if findings := findings + list(contradictions(policy)):
+        raise PolicyError(findings)
+    return policy
+
+
+def _locate(name: str) -> Path:
+    path, bundled = Path(name), bundled_policies()
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises on an overlong name)
+        return path
+    if path.stem in bundled and str(path) in (path.stem, f"policies/{path.stem}.yaml"):
+        return bundled[path.stem]
+    message = f"there is no such policy file; among the bundled policies, {suggest(path.stem, bundled)}"
+    raise PolicyError([Finding(Position(name), message)])
+
+
+def _lineage(path: Path, named_at: Position) -> Iterator[Document]:
+    """The file, its parent, and so on. A parent that cannot be read is a finding in its child."""
+    document = _read(path, named_at)
+    seen = [os.path.realpath(path)]
+    yield document
+    while parent_name := document.data.get("extends"):
+        path = bundled_policies().get(parent_name) or path.parent / parent_name
+        try:
+            parent = _read(path, document.position(("extends",)))
+        except PolicyError as error:
+            document.findings += error.findings
+            return
+        if os.path.realpath(path) in seen or len(seen) > MAX_ANCESTORS:
+            fault = "leads back to this file" if len(seen) <= MAX_ANCESTORS else f"goes over {MAX_ANCESTORS} deep"
+            document.report(("extends",), f"extending {quote(parent_name)} {fault}; extend a bundled policy")
+            return
+        seen.append(os.path.realpath(path))
+        document = parent
+        yield document
+
+
+def _read(path: Path, named_at: Position) -> Document:
+    try:
+        with path.open("rb") as file:
+            source = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        advice = f"among the bundled policies, {suggest(path.stem, bundled_policies())}"
+        raise PolicyError([Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}")]) from None
+    document = read_document(source, str(path))
+    check_schema(document)
+    return document

@@ -1,0 +1,133 @@
+"""A policy once it is read, merged and checked. Durations are in seconds, and `never` is infinity."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from elastic_fsm.policy.error_rules import ErrorRule
+from elastic_fsm.policy.findings import Finding, PolicyError, Position
+from elastic_fsm.policy.quantities import Interval, SliceCount
+from elastic_fsm.policy.table import Row
+
+
+@dataclass(frozen=True)
+class Slices:
+    min: SliceCount
+    max: SliceCount
+    sizes: tuple[int, ...] | None
+    poll_interval: float
+    probe_timeout: float
+    stable_for: float
+
+
+@dataclass(frozen=True)
+class Backoff:
+    initial: float
+    factor: float
+    max: float
+    jitter: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Retries:
+    max: float
+    total: float
+    unexplained: float
+    backoff: Backoff
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    job: float
+    first_step: float
+    step: float
+    drain: float
+    save: float
+    wait: float
+    resume: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    every: Interval
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    every: Interval
+    keep: float
+
+
+@dataclass(frozen=True)
+class Preemption:
+    grace: float
+    signals: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    clear_caches: bool
+    delete_live_arrays: bool
+
+
+@dataclass(frozen=True)
+class Healing:
+    resume_delay: float
+
+
+@dataclass(frozen=True)
+class ExitCodes:
+    preempted: int
+    restart: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value as it was written, and where."""
+
+    value: object
+    position: Position
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What `load_policy` returns."""
+
+    slices: Slices
+    retries: Retries
+    timeouts: Timeouts
+    snapshot: Snapshot
+    checkpoint: Checkpoint
+    preemption: Preemption
+    cleanup: Cleanup
+    healing: Healing
+    exit_codes: ExitCodes
+    errors: tuple[ErrorRule, ...]
+    transitions: tuple[Row, ...] = field(repr=False)
+    file: str = field(compare=False)
+    settings: Mapping[str, Setting] = field(compare=False, repr=False)
+
+    def cite(self, name: str) -> str:
+        """For messages: `retries.max is 3 at policy.yaml:4:8`."""
+        setting = self.settings[name]
+        return f"{name} is {setting.value} at {setting.position}"
+
+    def bounds(self, total: int) -> tuple[int, int]:
+        """The fewest and the most slices that may step, in a job that has `total`."""
+        most = min(total, max(1, math.floor(self.slices.max.of(total))))
+        # "all" and "75%" stand for whatever the job has, so they give way to a maximum; a count does not.
+        return self.slices.min.count or min(most, math.ceil(self.slices.min.of(total))), most
+
+    def sizes(self, total: int) -> list[int]:
+        """The numbers of slices that may step. Raises `PolicyError` if there are none."""
+        fewest, most = self.bounds(total)
+        listed = self.slices.sizes
+        sizes = [size for size in range(fewest, most + 1) if listed is None or size in listed]
+        if fewest > most:
+            name, advice = "slices.min", f"is above the {most} that this job can use; write {most} or fewer"
+        elif not sizes:
+            name, advice = "slices.sizes", f"has no size from {fewest} to {most}, as this job needs; add one"
+        else:
+            return sizes
+        raise PolicyError([Finding(self.settings[name].position, f"{name} {advice}")])

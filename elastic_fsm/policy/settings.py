@@ -1,0 +1,90 @@
+"""Turns the values of a policy's sections into the types that the model holds."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from elastic_fsm.policy.document import Document, KeyPath, listed
+from elastic_fsm.policy.findings import Finding, quote
+from elastic_fsm.policy.model import Policy, Setting, Timeouts
+from elastic_fsm.policy.quantities import NEVER, Interval, SliceCount, parse_duration
+
+SECTIONS = {field.name: field.type for field in fields(Policy) if is_dataclass(field.type)}
+
+
+def _positive_duration(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("write a duration above zero")
+    return seconds
+
+
+def _limit(value: int | str) -> float:
+    return NEVER if value in ("never", "all") else int(value)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "slices.min": SliceCount.parse,
+    "slices.max": SliceCount.parse,
+    "slices.sizes": lambda value: None if value == "any" else tuple(sorted(map(int, value))),
+    "slices.poll_interval": _positive_duration,
+    "slices.probe_timeout": _positive_duration,
+    "slices.stable_for": parse_duration,
+    "retries.max": _limit,
+    "retries.total": _limit,
+    "retries.unexplained": _limit,
+    "retries.backoff.initial": parse_duration,
+    "retries.backoff.factor": float,
+    "retries.backoff.max": parse_duration,
+    "retries.backoff.jitter": float,
+    "retries.backoff.seed": int,
+    **{f"timeouts.{field.name}": _positive_duration for field in fields(Timeouts)},
+    "snapshot.every": Interval.parse,
+    "checkpoint.every": Interval.parse,
+    "checkpoint.keep": _limit,
+    "preemption.grace": parse_duration,
+    "preemption.signals": listed,
+    "cleanup.clear_caches": bool,
+    "cleanup.delete_live_arrays": bool,
+    "healing.resume_delay": parse_duration,
+    "exit_codes.preempted": int,
+    "exit_codes.restart": int,
+}
+
+
+def read_settings(document: Document) -> dict[str, Setting]:
+    """The document's usable settings, by dotted name."""
+    settings = {}
+    for path, value in _leaves({key: document.data.get(key) for key in SECTIONS}, ()):
+        name = ".".join(map(str, path))
+        try:
+            _PARSERS[name](value)
+        except ValueError as error:
+            document.report(path, f"{name} cannot be {quote(value)}; {error}")
+        else:
+            settings[name] = Setting(value, document.position(path))
+    return settings
+
+
+def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    elif value is not None:
+        yield path, value
+
+
+def build_sections(settings: Mapping[str, Setting]) -> dict[str, Any]:
+    def build(name: str, kind: Any) -> Any:
+        if name in _PARSERS:
+            return _PARSERS[name](settings[name].value)
+        return kind(**{field.name: build(f"{name}.{field.name}", field.type) for field in fields(kind)})
+
+    return {name: build(name, kind) for name, kind in SECTIONS.items()}
+
+
+def contradictions(policy: Policy) -> Iterator[Finding]:
+    """Settings that cannot hold together, whatever the size of the job."""
+    fewest, most = policy.slices.min, policy.slices.max
+    if 0 < most.count < fewest.count or 0 < most.share < fewest.share < 1:
+        advice = f"lower it, or raise the maximum ({policy.cite('slices.max')})"
+        yield Finding(policy.settings["slices.min"].position, f"slices.min is above slices.max; {advice}")

@@ -1,0 +1,68 @@
+# yaml-language-server: $schema=../schemas/policy.schema.json
+# After a loss, wait until every slice is back, then go on from the newest save.
+# Every other policy starts from these values.
+version: 1
+
+slices:
+  min: all              # a count, a percentage ("75%") or all
+  max: all              # healthy slices beyond this are spares
+  sizes: any            # or a list, such as [1, 2, 4]
+  poll_interval: 10s
+  probe_timeout: 30s
+  stable_for: 0s        # a returning slice stays healthy this long first
+
+retries:
+  max: 10               # in a row with no new committed progress; 0 never retries
+  unexplained: 3        # of those, for unknown errors on healthy slices
+  total: never          # in the run's whole life; never turns a limit off
+  backoff: {initial: 1s, factor: 2, max: 5m, jitter: 0.1, seed: 0}
+
+timeouts: {job: never, first_step: 30m, step: 10m, drain: 25s, save: 30m, wait: 1h, resume: 10m}
+
+snapshot: {every: 30s}              # to host memory: a duration, "50 steps" or never
+checkpoint: {every: 10m, keep: 3}   # to disk; also whenever the run ends
+preemption: {grace: 30s, signals: [SIGTERM]}
+cleanup: {clear_caches: false, delete_live_arrays: false}
+healing: {resume_delay: 0s}
+exit_codes: {preempted: 143, restart: 42}
+
+# The first row whose state, event and guard match is taken.
+transitions:
+  # Told to leave. This outranks all that follows.
+  - {name: save-and-leave, from: RUNNING, on: [terminate, interrupt], to: DRAINING, do: checkpoint}
+  - {name: keep-saving, from: DRAINING, on: [terminate, interrupt], guard: saving}
+  - {name: leave-now, from: any, on: [terminate, interrupt], to: DRAINING, outcome: preempted}
+  - {name: leave, from: DRAINING, on: [drained, timeout, job_timeout, loss, fatal, out_of_memory],
+     guard: leaving, to: DRAINING, outcome: preempted}
+
+  # The healthy path.
+  - {name: start, from: WAITING_FOR_SLICES, on: polled,
+     guard: usable_slices >= min_slices and not backing_off, to: RESUMING}
+  - {name: run, from: RESUMING, on: resumed, to: RUNNING}
+  - {name: finish, from: [RUNNING, DRAINING], on: finished, to: DRAINING, do: checkpoint}
+  - {name: complete, from: DRAINING, on: drained, guard: finished, to: DRAINING, outcome: completed}
+  - {name: go-again, from: DRAINING, on: drained, to: WAITING_FOR_SLICES}
+
+  # Changes of slices that spend no retry.
+  - {name: grow, from: RUNNING, on: polled, guard: usable_slices > active_slices, to: DRAINING, do: snapshot}
+  - {name: heed-notice, from: RUNNING, on: notice, to: DRAINING, do: checkpoint}
+  - {name: choose-again, from: RESUMING, on: [notice, misfit], to: DRAINING, do: abort}
+  - {name: missed-notice, from: DRAINING, on: [timeout, slice_down, preempted],
+     guard: saving and noticed, to: DRAINING, do: abort}
+  - {name: preempted-after-progress, from: [RUNNING, DRAINING], on: preempted,
+     guard: progressed, to: DRAINING, do: abort}
+
+  # What a retry cannot mend.
+  - {name: bug, from: any, on: [fatal, out_of_memory], to: FAILED}
+  - {name: likely-bug, from: any, on: unknown,
+     guard: lost_slices == 0 and unexplained_retries >= max_unexplained_retries, to: FAILED}
+  - {name: last-save, from: DRAINING, on: job_timeout, guard: finished}
+  - {name: out-of-time, from: any, on: job_timeout, to: FAILED, do: snapshot}
+  - {name: no-slices, from: WAITING_FOR_SLICES, on: timeout, to: FAILED}
+  - {name: stuck, from: DRAINING, on: timeout, guard: not saving, to: DRAINING, outcome: restart}
+
+  # Everything else spends a retry.
+  - {name: out-of-retries, from: any, on: [loss, timeout, crashed],
+     guard: retries >= max_retries or total_retries >= max_total_retries, to: FAILED}
+  - {name: retry, from: [RESUMING, RUNNING, DRAINING], on: [loss, timeout], to: DRAINING, do: [charge, abort]}
+  - {name: retry-after-crash, from: WAITING_FOR_SLICES, on: crashed, do: charge}

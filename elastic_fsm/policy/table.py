@@ -7,10 +7,13 @@ from typing import Any
 from elastic_fsm.policy.document import Document, KeyPath, listed
 from elastic_fsm.policy.findings import Position, quote, suggest
 from elastic_fsm.policy.guards import Guard, GuardError, compile_guard
-from elastic_fsm.policy.vocabulary import LOSSES, Effect, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, Effect, ErrorKind, Outcome, State, Trigger
 
 _LIVE_STATES = tuple(state for state in State if state is not State.FAILED)
 _WAYS_TO_DRAIN = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
+# After these the attempt has no state left to save; after the next, it has nothing left to do.
+_WRECKS = frozenset({Trigger.MISFIT, *(Trigger(kind) for kind in ErrorKind)})
+_STANDSTILLS = _WRECKS | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED}
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ def read_table(document: Document, inherited: Sequence[Row]) -> list[Row]:
             continue
         path, name = ("transitions", index), entry.get("name")
         if name in lines:
-            document.report((*path, "name"), f"line {lines[name]} already has a row {quote(name)}; rename one")
+            document.report(
+                (*path, "name"), f"line {lines[name]} already has a row {quote(name)}; rename one"
+            )
         elif name:
             lines[name] = document.position(path).line
         if "remove" in entry:
@@ -84,7 +89,11 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
         guard=guard,
         to=to,
         effects=frozenset(map(Effect, listed(entry.get("do")))),
-        outcome=Outcome(entry["outcome"]) if "outcome" in entry else Outcome.FAILED if to is State.FAILED else None,
+        outcome=Outcome(entry["outcome"])
+        if "outcome" in entry
+        else Outcome.FAILED
+        if to is State.FAILED
+        else None,
         position=document.position(path),
     )
     for key, problem in _impossibilities(row):
@@ -93,7 +102,9 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
 
 
 def _expand(words: Any, kind: type, groups: dict[str, tuple[Any, ...]]) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys(member for word in listed(words) for member in groups.get(word) or [kind(word)]))
+    return tuple(
+        dict.fromkeys(member for word in listed(words) for member in groups.get(word) or [kind(word)])
+    )
 
 
 def _impossibilities(row: Row) -> Iterator[tuple[str, str]]:
@@ -104,10 +115,17 @@ def _impossibilities(row: Row) -> Iterator[tuple[str, str]]:
         if row.to is not home:
             yield "outcome", f"a run with the outcome {row.outcome} ends in {home}; write `to: {home}`"
         if ways - {Effect.SNAPSHOT}:
-            yield "do", "every ending stops the attempt and writes the newest snapshot; write `do: snapshot` or no `do`"
+            yield (
+                "do",
+                "every ending stops the attempt and writes the newest snapshot; write `do: snapshot` or no `do`",
+            )
     elif row.to is State.DRAINING and len(ways) != 1:
         yield "do", "a row to DRAINING does exactly one of abort, snapshot and checkpoint; write one in `do`"
     elif row.to is not State.DRAINING and ways:
         yield "do", f"`{min(ways)}` leaves the attempt; write `to: DRAINING`"
+    elif ways - {Effect.ABORT} and (wrecks := _WRECKS.intersection(row.triggers)):
+        yield "do", f"after {min(wrecks)} there is no state left to save; write `abort` instead"
+    elif row.to is None and (standstills := _STANDSTILLS.intersection(row.triggers)):
+        yield "on", f"after {min(standstills)} the run would stand still for ever; add a `to`"
     if row.to is State.RUNNING and (row.sources, row.triggers) != ((State.RESUMING,), (Trigger.RESUMED,)):
         yield "to", "only a restored state can run; write `from: RESUMING` and `on: resumed`, or another `to`"

@@ -1,0 +1,49 @@
+"""Spending retries, earning them back, and the wait before each."""
+
+import hashlib
+import math
+from dataclasses import replace
+
+from elastic_fsm.machine.state import Budget
+from elastic_fsm.policy.model import Backoff
+from elastic_fsm.policy.vocabulary import Facts
+
+_LONGEST_WAIT = 1e12  # keeps a backoff with no maximum within a float
+_LIMITS = {"retries": "max", "total_retries": "total", "unexplained_retries": "unexplained"}
+
+
+def charge(budget: Budget, unexplained: bool) -> Budget:
+    return replace(
+        budget,
+        retries=budget.retries + 1,
+        total_retries=budget.total_retries + 1,
+        unexplained_retries=budget.unexplained_retries + unexplained,
+    )
+
+
+def refill(budget: Budget) -> Budget:
+    return replace(budget, retries=0, unexplained_retries=0)
+
+
+def used_up(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
+    """The retry settings that a guard on `variables` consults, and that have run out."""
+    return tuple(
+        f"retries.{key}"
+        for counter, key in _LIMITS.items()
+        if f"max_{counter}" in variables and getattr(facts, counter) >= getattr(facts, f"max_{counter}")
+    )
+
+
+def backoff_delay(backoff: Backoff, budget: Budget) -> float:
+    """The wait before the retry that `budget` has just been charged for."""
+    if budget.retries < 2 or not backoff.initial:
+        return 0.0
+    exponent = min(budget.retries - 2, math.log(_LONGEST_WAIT, backoff.factor) if backoff.factor > 1 else 0)
+    # The first start is in the seed, so that two jobs with one policy do not retry in step.
+    digest = hashlib.sha256(
+        f"{backoff.seed} {budget.first_start:.3f} {budget.total_retries}".encode()
+    ).digest()
+    chance = int.from_bytes(digest[:4]) / 2**32
+    return min(
+        backoff.max, backoff.initial * math.pow(backoff.factor, exponent) * (1 + backoff.jitter * chance)
+    )

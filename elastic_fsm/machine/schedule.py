@@ -1,0 +1,43 @@
+"""When the next poll or save falls due. Neither changes the machine's state, so quiet time can be skipped."""
+
+import math
+from dataclasses import dataclass
+
+from elastic_fsm.machine.actions import Poll
+from elastic_fsm.machine.state import MachineState
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER, Interval
+from elastic_fsm.policy.vocabulary import State
+
+
+def next_poll(policy: Policy, state: MachineState, last_poll: float | None) -> float:
+    """The time of the first poll after `last_poll`, which is None until this phase has had one."""
+    if state.ending or state.phase not in (State.WAITING_FOR_SLICES, State.RUNNING):
+        return NEVER
+    if last_poll is None and state.phase is State.WAITING_FOR_SLICES:
+        return state.since
+    after = state.since if last_poll is None else last_poll
+    interval = policy.slices.poll_interval
+    regular = state.since + interval * (math.floor((after - state.since) / interval) + 1)
+    # A wait ends when it is over, not at the next regular poll. The last entry covers for rounding.
+    changes = [time for _, time in (*state.roster.settling, *state.roster.notices)]
+    return min(time for time in (regular, state.backoff_until, *changes, regular + interval) if time > after)
+
+
+def poll(state: MachineState) -> Poll:
+    return Poll(state.budget.attempt, state.phase, busy=state.active if state.live else ())
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A point in the run: steps completed, and the stepping time that they took."""
+
+    step: int = 0
+    seconds: float = 0.0
+
+
+def next_save(every: Interval, last: Progress) -> tuple[float, float]:
+    """The step and the stepping time at which a save is due, whichever is reached first."""
+    # Counted saves fall on multiples, so that a recovery does not shift the checkpoints' numbers.
+    step = NEVER if every.steps == NEVER else (last.step // every.steps + 1) * every.steps
+    return step, last.seconds + every.seconds

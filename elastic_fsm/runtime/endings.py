@@ -1,0 +1,53 @@
+"""How each outcome reaches the caller, or the scheduler."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.machine.state import MachineState
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
+
+_SHOW_CURSOR = b"\x1b[?25h"  # the progress bar hides it
+
+
+def ending_error(
+    policy: Policy, state: MachineState, verdict: str, cause: BaseException | None
+) -> BaseException | None:
+    """What the call raises; None if the work is complete."""
+    assert state.ending
+    match state.ending.outcome:
+        case Outcome.PREEMPTED:
+            return KeyboardInterrupt() if state.signal == CTRL_C else Preempted(policy.exit_codes.preempted)
+        case Outcome.RESTART:
+            return SystemExit(policy.exit_codes.restart)
+        case Outcome.COMPLETED if state.finished:
+            return None
+        case Outcome.COMPLETED:
+            verdict += f", says {state.ending.row}, but steps remain"
+    if cause and state.ending.trigger in (Trigger.FATAL, Trigger.OUT_OF_MEMORY):
+        return cause
+    error = ElasticRuntimeError(verdict)
+    error.__cause__ = cause
+    return error
+
+
+def exit_code(error: BaseException | None) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+
+
+def exit_now(code: int) -> NoReturn:
+    """Ends the process from any thread, whatever the others are doing."""
+    if sys.__stderr__ and sys.__stderr__.isatty():
+        os.write(2, _SHOW_CURSOR)
+    for stream in (*logging.getLogger().handlers, sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(code)

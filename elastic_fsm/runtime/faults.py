@@ -1,0 +1,22 @@
+"""Turns an exception into an event."""
+
+import traceback
+
+from elastic_fsm.machine.classification import classify
+from elastic_fsm.machine.events import Faulted
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import Trigger
+
+MAX_SUMMARY = 300
+
+
+def describe_fault(policy: Policy, error: BaseException, attempt: int | None) -> Faulted:
+    found = classify(error, policy.errors)
+    return Faulted(attempt, Trigger(found.kind), summarize(error), found.rule)
+
+
+def summarize(error: BaseException) -> str:
+    """The error's type and message, on one short line that cannot drive a terminal."""
+    text = " ".join("".join(traceback.format_exception_only(error))[: 4 * MAX_SUMMARY].split())
+    text = "".join(character if character.isprintable() else "?" for character in text)
+    return text if len(text) <= MAX_SUMMARY else f"{text[:MAX_SUMMARY]}..."

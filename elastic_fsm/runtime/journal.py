@@ -1,0 +1,149 @@
+"""`journal.jsonl`: every event that changed the machine, and what was decided."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elastic_fsm.machine import events
+from elastic_fsm.machine.state import Budget, Decision, MachineState
+from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+
+VERSION = 1
+FILE_NAME = "journal.jsonl"
+MAX_LINE_BYTES = 16 * 2**20
+
+logger = logging.getLogger("elastic_fsm")
+
+Line = dict[str, Any]
+
+_EVENT_TYPES = {kind.__name__.lower(): kind for kind in events.Event.__subclasses__()}
+_FIELD_TYPES: dict[str, Any] = {
+    "budget": lambda fields: Budget(**fields),
+    "healthy": frozenset,
+    "kind": Trigger,
+    "outcome": Outcome,
+    "phase": State,
+    "ruled_out": frozenset,
+    "slices": frozenset,
+}
+
+
+def describe(event: events.Event, state: MachineState, decision: Decision | None, step: int) -> Line:
+    """The line for an event that led to `state`."""
+    fields = dataclasses.asdict(event)
+    name = type(event).__name__.lower()
+    line = {"version": VERSION, "time": fields.pop("time"), "event": decision.trigger if decision else name}
+    if decision and (decision.outcome or (decision.row and decision.row.to)):
+        line |= {"from": decision.source, "to": decision.to}
+    line |= {"step": step, "state": state.phase, "slices": state.active if state.live else ()}
+    if decision and decision.row:
+        line |= {"row": decision.row.name, "row_at": str(decision.row.position)}
+    if state.ending:
+        line["outcome"] = state.ending.outcome
+    return line | {"budget": dataclasses.asdict(state.budget), "input": {"type": name, **fields}}
+
+
+def recorded_event(line: Line) -> events.Event:
+    """The event that a line was written for, ready to feed the machine again."""
+    fields = dict(line["input"])
+    kind = _EVENT_TYPES[fields.pop("type")]
+    for name in fields.keys() & _FIELD_TYPES.keys():
+        fields[name] = None if fields[name] is None else _FIELD_TYPES[name](fields[name])
+    return kind(time=line["time"], **fields)
+
+
+@dataclass(frozen=True)
+class History:
+    """What the last call on a run folder left behind."""
+
+    budget: Budget | None = None
+    outcome: Outcome | None = None
+    mid_attempt: bool = False
+    step: int = 0
+    saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
+
+
+def read_history(path: Path) -> History:
+    history = History()
+    for number, line in read_lines(path):
+        try:
+            budget = Budget(**line["budget"])
+            if not all(type(value) in (int, float) for value in (*vars(budget).values(), line["step"])):
+                raise TypeError("a count is not a number")
+            outcome = Outcome(line["outcome"]) if "outcome" in line else None
+            saved_at = None if line["state"] == State.RUNNING else history.saved_at
+            saved_at = line["step"] if line["input"].get("saved") else saved_at
+            history = History(budget, outcome, bool(line["slices"]), line["step"], saved_at)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            logger.warning("%s:%d: skipped a damaged line (%r)", path, number, error)
+    return history
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, Line]]:
+    """The journal's lines, with their numbers. Skips a torn last line, and warns of other damage."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=1):
+            line = _parse(raw)
+            if line is None:
+                if raw.strip() and raw.endswith(b"\n"):
+                    logger.warning("%s:%d: skipped a damaged line", path, number)
+            elif line["version"] != VERSION:
+                raise ElasticRuntimeError(
+                    f"{path}:{number}: this journal has format version {line['version']!r}, "
+                    f"and this release reads version {VERSION}; upgrade elastic-fsm"
+                )
+            else:
+                yield number, line
+
+
+def _parse(raw: bytes) -> Line | None:
+    try:
+        line = json.loads(raw)
+    except (ValueError, RecursionError):
+        return None
+    return line if isinstance(line, dict) and "version" in line else None
+
+
+class Journal:
+    """Appends whole lines. A line that cannot be written is no reason to stop training."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = path.open("a+b", buffering=0)
+        self._failing = False
+        self._mend_last_line()
+
+    def append(self, line: Line) -> None:
+        data = json.dumps(line, default=sorted).encode() + b"\n"
+        end = self._file.tell()
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logger.warning("cannot write to %s (%s); the journal will have a gap", self._path, error)
+            self._failing = True
+            with contextlib.suppress(OSError):
+                self._file.seek(self._file.truncate(end))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _mend_last_line(self) -> None:
+        size = self._file.tell()
+        self._file.seek(max(0, size - MAX_LINE_BYTES))
+        tail = self._file.readall().rpartition(b"\n")[2]
+        # Only half of one of our own lines is dropped; anything else is kept, on a line of its own.
+        if b'{"version":'.startswith(tail[:11]) and _parse(tail) is None:
+            self._file.seek(self._file.truncate(size - len(tail)))
+        else:
+            self._file.write(b"\n")

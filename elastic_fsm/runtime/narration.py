@@ -1,0 +1,103 @@
+"""Words a decision for people: why it was taken, and what comes next."""
+
+from collections.abc import Iterable
+
+from elastic_fsm.machine import events
+from elastic_fsm.machine.state import Decision, MachineState, facts
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
+
+_PLAIN_REASONS = {
+    Trigger.FINISHED: "the last step is done",
+    Trigger.CRASHED: "the previous process ended in the middle of an attempt",
+    Trigger.JOB_TIMEOUT: "the job limit has run out",
+}
+_TIMEOUTS = {
+    State.RESUMING: "the restore did not finish in time",
+    State.DRAINING: "the attempt did not stop and save in time",
+}
+_ENDINGS = {
+    Outcome.COMPLETED: "the run is complete",
+    Outcome.PREEMPTED: "leaving",
+    Outcome.RESTART: "only a new process can go on",
+    Outcome.FAILED: "stopping",
+}
+
+
+def narrate(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
+    """`state` is the one that the decision led to."""
+    return f"{_why(policy, decision, event, state)}; {_what_next(policy, decision, state, event.time)}"
+
+
+def _why(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
+    health = f"{len(state.roster.healthy)} of {state.total_slices} slices are healthy"
+    match event:
+        case events.Polled() if decision.trigger is Trigger.SLICE_DOWN:
+            return f"the probe finds {_slices(state.lost)} down"
+        case events.Polled():
+            return health
+        case events.Faulted():
+            probed = f", and the probe finds {_slices(state.lost)} down" if event.healthy is not None else ""
+            return f"{event.kind} ({event.message}){probed}"
+        case events.Measured():
+            return f"the state cannot be divided over {len(state.active)} slices"
+        case events.Resumed():
+            return "the state is in place"
+        case events.Drained():
+            return "saved" if event.saved else "cleaned up"
+        case events.Noticed():
+            return f"a preemption notice for {_slices(event.slices)}"
+        case events.Signalled():
+            return f"received {event.name}"
+    if decision.trigger is Trigger.TIMEOUT:
+        needed = policy.bounds(state.total_slices)[0]
+        return _TIMEOUTS.get(decision.source, f"the wait timed out: {health}, and {needed} must be usable")
+    return _PLAIN_REASONS[decision.trigger]
+
+
+def _what_next(policy: Policy, decision: Decision, state: MachineState, now: float) -> str:
+    row = decision.row
+    if row is None:
+        return f"stopping, as no row of {policy.file} answers `{decision.trigger}` in {decision.source}"
+    if decision.outcome is Outcome.FAILED and row.to is State.RESUMING:
+        return f"stopping, as {row} resumes with no usable slice"
+    if decision.outcome is Outcome.COMPLETED:
+        return _ENDINGS[decision.outcome]
+    if decision.outcome:
+        limits = "".join(f" ({policy.cite(name)})" for name in decision.limits)
+        return f"{_ENDINGS[decision.outcome]}, by {row}{limits}"
+    plan = _plan(policy, state, row.effects, now) if row.to else "carrying on"
+    if Effect.CHARGE not in row.effects:
+        return plan
+    limit = "" if policy.retries.max == NEVER else f" of {policy.retries.max}"
+    return f"{plan}, for retry {state.budget.retries}{limit}"
+
+
+def _plan(policy: Policy, state: MachineState, effects: frozenset[Effect], now: float) -> str:
+    within = "" if state.timeout.time == NEVER else f" (up to {format_duration(state.timeout.time - now)})"
+    match state.phase:
+        case State.WAITING_FOR_SLICES:
+            known = facts(policy, state, now)
+            pause = (
+                f"backing off {format_duration(state.backoff_until - now)}, then "
+                if known.backing_off
+                else ""
+            )
+            return f"{pause}waiting for {known.min_slices} of {known.total_slices} slices{within}"
+        case State.RESUMING:
+            return f"starting attempt {state.budget.attempt} on {_slices(state.active)}"
+        case State.RUNNING:
+            return "stepping"
+    if not state.live:
+        return "cleaning up"
+    return f"saving {'a checkpoint' if Effect.CHECKPOINT in effects else 'a snapshot'}{within}"
+
+
+def _slices(indices: Iterable[int]) -> str:
+    ordered = sorted(indices)
+    if len(ordered) > 8:
+        return f"{len(ordered)} slices"
+    if len(ordered) < 2:
+        return f"slice {ordered[0]}" if ordered else "no slice"
+    return f"slices {', '.join(map(str, ordered))}"

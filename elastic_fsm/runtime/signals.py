@@ -1,0 +1,105 @@
+"""Turns signals into events, and hands the earlier handlers back afterwards."""
+
+import collections
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+logger = logging.getLogger("elastic_fsm")
+
+_undo_in_child: list[Callable[[], None]] = []
+
+
+def _after_fork() -> None:
+    # A data loader's worker must die of SIGTERM as usual, and must not report that as our own.
+    while _undo_in_child:
+        _undo_in_child.pop()()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def handlers(new: Mapping[int, Callable[[int, Any], None]]) -> Iterator[None]:
+    earlier = {number: signal.signal(number, handler) for number, handler in new.items()}
+
+    def restore() -> None:
+        for number, handler in earlier.items():
+            # None stands for a handler that native code installed, which Python cannot put back.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    with _undone(restore):
+        yield
+
+
+@contextlib.contextmanager
+def _undone(undo: Callable[[], None]) -> Iterator[None]:
+    _undo_in_child.append(undo)
+    try:
+        yield
+    finally:
+        if undo in _undo_in_child:
+            _undo_in_child.remove(undo)
+            undo()
+
+
+@contextlib.contextmanager
+def report_signals(names: tuple[str, ...], report: Callable[[str], None]) -> Iterator[None]:
+    """Calls `report` once for each of these signals, even while the main thread is in native code."""
+    if not on_main_thread():
+        logger.warning("not on the main thread, so signals are not handled: SIGTERM and Ctrl-C will not save")
+        yield
+        return
+    tally = _Tally({signal.Signals[name] for name in names}, report)
+    # Python's handlers wait for the main thread, which may be compiling for minutes; the wake-up byte does not.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    listener = threading.Thread(target=tally.listen, args=(reader,), name="elastic-fsm signals", daemon=True)
+    listener.start()
+    earlier_fd = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+
+    def restore_fd() -> None:
+        signal.set_wakeup_fd(earlier_fd)
+
+    try:
+        with _undone(restore_fd), handlers(dict.fromkeys(tally.numbers, tally.handle)):
+            yield
+    finally:
+        reader.shutdown(socket.SHUT_RD)
+        listener.join()
+        reader.close()
+        writer.close()
+
+
+class _Tally:
+    """Each signal comes by two routes, and is reported by whichever is first."""
+
+    def __init__(self, numbers: set[int], report: Callable[[str], None]) -> None:
+        self.numbers = numbers
+        self._report = report
+        self._seen: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._lock = threading.RLock()  # a handler can interrupt a handler
+
+    def handle(self, number: int, frame: object) -> None:
+        self._count(number, "handler", "socket")
+
+    def listen(self, reader: socket.socket) -> None:
+        while numbers := reader.recv(64):
+            for number in numbers:
+                if number in self.numbers:
+                    self._count(number, "socket", "handler")
+
+    def _count(self, number: int, route: str, other_route: str) -> None:
+        with self._lock:
+            self._seen[route, number] += 1
+            if self._seen[route, number] > self._seen[other_route, number]:
+                self._report(signal.Signals(number).name)

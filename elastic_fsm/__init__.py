@@ -1,0 +1,25 @@
+"""Keeps JAX training alive when slices fail, hang or are preempted, as a YAML policy says."""
+
+from elastic_fsm.api import classify, run_with_policy
+from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import ErrorKind
+from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
+from elastic_fsm.runtime.listeners import Listener, Transition
+from elastic_fsm.training.job import Context, Result
+
+__all__ = [
+    "Context",
+    "ElasticRuntimeError",
+    "ErrorKind",
+    "Listener",
+    "Policy",
+    "PolicyError",
+    "Preempted",
+    "Result",
+    "Transition",
+    "classify",
+    "load_policy",
+    "run_with_policy",
+]

@@ -1,0 +1,73 @@
+"""The public functions. JAX is imported only when a run starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from elastic_fsm.machine import classification
+from elastic_fsm.policy.loader import PolicySource, load_policy
+from elastic_fsm.runtime.listeners import Listener
+from elastic_fsm.training.job import Context, Job, Result
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+
+def run_with_policy(
+    step_fn: Callable[[Any, Context], Any],
+    policy: PolicySource,
+    *,
+    init_fn: Callable[[Context], Any] | None = None,
+    num_steps: int | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    data: Callable[[Context], Any] | None = None,
+    slices: int | None = None,
+    probe: Callable[[], Iterable[int]] | None = None,
+    mesh: Callable[[Any], Mesh] | None = None,
+    shardings: Callable[[Mesh, Any], Any] | None = None,
+    on_attempt: Callable[[Context], object] | None = None,
+    listeners: Iterable[Listener] = (),
+) -> Result:
+    """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
+
+    Args:
+        step_fn: One step. It may donate `state`.
+        policy: A path, the name of a bundled policy, or a `Policy`.
+        init_fn: Gives a fresh state on `ctx.mesh`. Its values are used only if there is nothing to restore.
+        num_steps: The total, over all restarts. Without it, the run goes on until `ctx.finish()`.
+        run_dir: Holds the journal and the checkpoints. Calling again with the same folder continues the run.
+        data: Gives an iterator with `get_state` and `set_state`, offered as `ctx.data`, for each attempt.
+        slices: Splits the devices evenly into this many slices. By default they go by their slice index.
+        probe: Gives the ids of the healthy slices. By default, each is given a tiny computation.
+        mesh: Builds the mesh from an array of devices with a row for each active slice.
+        shardings: Given a mesh and the state's shapes, says where restored leaves go.
+        on_attempt: Runs before each attempt's first step; rebuild here whatever holds devices.
+        listeners: Are told of logged values, commits, rollbacks and transitions.
+
+    Raises:
+        PolicyError: The policy cannot be used. No step has run.
+        ElasticRuntimeError: Retries or a timeout are used up, or saved progress cannot be restored.
+        Preempted: The run was told to leave.
+        Exception: Your own bug, or running out of memory, is raised unchanged.
+    """
+    loaded = load_policy(policy)
+    job = Job(step_fn, init_fn, num_steps, data, probe, mesh, shardings, on_attempt)
+    from elastic_fsm.training.run import run_job
+
+    return run_job(job, loaded, _local_folder(run_dir), slices, listeners)
+
+
+def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:
+    """What kind of failure `error` is, and by which rule. A policy's own rules are tried first."""
+    return classification.classify(error, () if policy is None else load_policy(policy).errors)
+
+
+def _local_folder(run_dir: str | os.PathLike[str] | None) -> Path | None:
+    if run_dir is None:
+        return None
+    if not os.fspath(run_dir) or "://" in os.fspath(run_dir):
+        raise ValueError(f"run_dir must be a folder on a mounted file system, not {os.fspath(run_dir)!r}")
+    return Path(run_dir).expanduser().resolve()

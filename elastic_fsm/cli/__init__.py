@@ -1,0 +1,26 @@
+"""The `elastic-fsm` command. Each subcommand is one thin module, and imports JAX only if it needs it."""
+
+from typing import Any
+
+import click
+
+from elastic_fsm.cli.demo import demo
+from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except PolicyError as error:
+            click.echo(str(error), err=True)
+            ctx.exit(1)
+        except ElasticRuntimeError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, commands=[demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="elastic-fsm")
+def main() -> None:
+    """Keeps JAX training alive when slices fail, hang or are preempted."""

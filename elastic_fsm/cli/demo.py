@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import click
+
+from elastic_fsm.policy.bundled import DEFAULT_POLICY
+from elastic_fsm.policy.loader import load_policy
+
+
+@click.command()
+@click.option("--policy", default=DEFAULT_POLICY, show_default=True, help="A policy file, or a bundled name.")
+@click.option(
+    "--run-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A new folder in which to keep the journal and the checkpoints.",
+)
+def demo(policy: str, run_dir: Path | None) -> None:
+    """Train a small model, break it, and check that it recovers."""
+    if run_dir and any(run_dir.glob("*")):
+        raise click.BadParameter(f"{run_dir} is not empty; name a new folder", param_hint="--run-dir")
+    loaded = load_policy(policy)
+    from elastic_fsm.demo.show import run_demo
+
+    if not run_demo(loaded, run_dir):
+        raise SystemExit(1)

@@ -1,0 +1,28 @@
+"""Clears away what a lost attempt leaves behind."""
+
+import contextlib
+import traceback
+
+import jax
+
+from elastic_fsm.policy.model import Cleanup
+
+
+def clean_up(options: Cleanup, error: BaseException | None) -> None:
+    with contextlib.suppress(Exception):  # it raises if there is no trace, or if the trace's devices are gone
+        jax.profiler.stop_trace()  # type: ignore[no-untyped-call]
+    _release_frames(error)
+    if options.clear_caches:
+        jax.clear_caches()  # type: ignore[no-untyped-call]
+    if options.delete_live_arrays:
+        for array in jax.live_arrays():  # type: ignore[no-untyped-call]
+            array.delete()
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """The error is kept, as a cause to report. The arrays in its frames' variables must not be."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

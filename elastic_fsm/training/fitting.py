@@ -1,0 +1,120 @@
+"""The shardings of a state on a mesh, and the numbers of slices on which there are none."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.faults import summarize
+from elastic_fsm.training.layout import Layout, MisfitError, Placement, Site, checked
+from elastic_fsm.training.structure import flatten
+from elastic_fsm.training.topology import Topology
+
+MAX_LEAVES_NAMED = 5
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class Fitting:
+    def __init__(
+        self, topology: Topology, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None
+    ) -> None:
+        self._topology = topology
+        self._sizes = sizes
+        self._hook = hook
+        self._measured: Layout | None = None
+        self._misfits: dict[int, str] = {}
+        self._refused: dict[int, str] = {}
+
+    def shardings(self, layout: Layout, shapes: Any, site: Site) -> dict[str, NamedSharding]:
+        """By path. `shapes` is the state with a `ShapeDtypeStruct` for each array."""
+        chosen = self._chosen_by_hook(shapes, site.mesh)
+        shardings, misfits = {}, []
+        alike: dict[Placement, NamedSharding] = {}
+        for path, placement in layout.placements.items():
+            try:
+                if (choice := chosen.get(path)) is not None:
+                    shardings[path] = _from_choice(choice, placement, site.mesh)
+                else:
+                    shardings[path] = alike[placement] = alike.get(placement) or placement.sharding(site)
+            except MisfitError as error:
+                misfits.append(f"{path} {error}")
+        if misfits:
+            more = len(misfits) - MAX_LEAVES_NAMED
+            raise MisfitError(
+                "; ".join(misfits[:MAX_LEAVES_NAMED]) + (f"; and {more} more" if more > 0 else "")
+            )
+        return shardings
+
+    def measure(self, layout: Layout, shapes: Any) -> frozenset[int]:
+        """The sizes to rule out. Each is logged once, with its leaves."""
+        if layout != self._measured:
+            misfits = {size: why for size in self._sizes if (why := self._misfit(layout, shapes, size))}
+            for size in sorted(misfits.keys() - self._misfits.keys()):
+                logger.warning("%d slices are ruled out: %s", size, misfits[size])
+            self._measured, self._misfits = layout, misfits
+        return self._ruled_out()
+
+    def refuse(self, size: int, error: Exception) -> frozenset[int]:
+        """Rules out a size on which the user's own code could not build the mesh or the state."""
+        self._refused[size] = summarize(error)
+        logger.warning("%d slices are ruled out: %s", size, self._refused[size])
+        return self._ruled_out()
+
+    def warn_of_lost_axes(self, layout: Layout, site: Site) -> None:
+        one_slice = len(next(iter(self._topology.slices.values())))
+        sharded = any(any(placement.spec) for placement in layout.placements.values())
+        if layout.devices == one_slice < len(site.devices) and sharded and not self._hook:
+            logger.warning(
+                "this run has only been on one slice, where jit drops the slice axis from a PartitionSpec: "
+                "leaves that init_fn did not place with jax.device_put may now be replicated across slices; "
+                "pass shardings= to say where they go"
+            )
+
+    def _ruled_out(self) -> frozenset[int]:
+        reasons = self._misfits | self._refused
+        if reasons.keys() >= set(self._sizes):
+            size = self._sizes[-1]
+            raise ElasticRuntimeError(
+                f"the state fits no size that the policy allows; on {size} slices, {reasons[size]}"
+            )
+        return frozenset(reasons)
+
+    def _misfit(self, layout: Layout, shapes: Any, size: int) -> str | None:
+        indices = list(self._topology.slices)[:size]
+        try:
+            mesh = self._topology.mesh(indices)
+        except (ValueError, AssertionError) as error:
+            return f"the mesh builder raised {summarize(error)}"
+        try:
+            self.shardings(layout, shapes, Site(mesh, self._topology.devices(indices)))
+        except MisfitError as error:
+            return str(error)
+        return None
+
+    def _chosen_by_hook(self, shapes: Any, mesh: Mesh) -> dict[str, Any]:
+        if self._hook is None:
+            return {}
+        with jax.set_mesh(mesh):
+            prefix = self._hook(mesh, shapes)
+        choices: list[Any] = []
+        jax.tree.map(
+            lambda choice, subtree: choices.extend([choice] * len(jax.tree.leaves(subtree))),
+            prefix,
+            shapes,
+            is_leaf=lambda node: node is None,
+        )
+        return dict(zip(flatten(shapes)[0], choices, strict=True))
+
+
+def _from_choice(choice: Any, placement: Placement, mesh: Mesh) -> NamedSharding:
+    if isinstance(choice, PartitionSpec):
+        return checked(mesh, choice, placement.shape, placement.memory_kind)
+    if isinstance(choice, NamedSharding) and isinstance(choice.mesh, Mesh):
+        return checked(choice.mesh, choice.spec, placement.shape, choice.memory_kind)
+    raise TypeError(
+        f"shardings= must give each leaf a PartitionSpec, a NamedSharding or None, not {choice!r}"
+    )

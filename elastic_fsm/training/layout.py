@@ -1,0 +1,137 @@
+"""Where each leaf goes on a mesh of any size."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class MisfitError(ValueError):
+    """A leaf cannot be placed on a mesh."""
+
+
+@dataclass(frozen=True)
+class OwnMesh:
+    """A mesh that the job made itself, with its devices as places in `ctx.devices`."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    types: tuple[str, ...]
+    places: tuple[int, ...]
+    out_of: int
+
+    @classmethod
+    def of(cls, mesh: Mesh, devices: Sequence[Any]) -> "OwnMesh":
+        place = {device: index for index, device in enumerate(devices)}
+        if not place.keys() >= set(mesh.devices.flat):
+            raise ValueError("the state lies on devices of inactive slices; place it on ctx.mesh")
+        places = tuple(place[device] for device in mesh.devices.flat)
+        types = tuple(kind.name for kind in mesh.axis_types)
+        return cls(mesh.axis_names, mesh.devices.shape, types, places, len(devices))
+
+    def on(self, devices: Sequence[Any]) -> Mesh:
+        if len(devices) != self.out_of:
+            raise MisfitError("lies on a mesh of the job's own, which only a `mesh=` builder can resize")
+        grid = np.array([devices[place] for place in self.places], dtype=object).reshape(self.shape)
+        return Mesh(grid, self.names, axis_types=tuple(AxisType[name] for name in self.types))
+
+
+@dataclass(frozen=True)
+class Site:
+    """An attempt's mesh, and all of its devices."""
+
+    mesh: Mesh
+    devices: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: tuple[int, ...]
+    spec: tuple[Any, ...] = ()
+    memory_kind: str | None = None  # None for the devices' default
+    own_mesh: OwnMesh | None = None
+
+    def sharding(self, site: Site) -> NamedSharding:
+        mesh = self.own_mesh.on(site.devices) if self.own_mesh else site.mesh
+        return checked(mesh, PartitionSpec(*self.spec), self.shape, self.memory_kind)
+
+
+def checked(mesh: Mesh, spec: Any, shape: tuple[int, ...], memory_kind: str | None) -> NamedSharding:
+    """The sharding, if it divides `shape`."""
+    for length, entry in zip(shape, spec, strict=False):
+        axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+        if missing := set(axes) - set(mesh.axis_names):
+            raise MisfitError(
+                f"is sharded over {sorted(missing)}, but the mesh has the axes {mesh.axis_names}"
+            )
+        if length % (parts := math.prod(mesh.shape[axis] for axis in axes)):
+            raise MisfitError(f"has a dimension of {length}, which cannot be split in {parts}")
+    return NamedSharding(mesh, spec, memory_kind=memory_kind)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each JAX array's placement at the largest size run so far.
+
+    A smaller mesh cannot be trusted to tell: jit drops an axis of size 1 from the specs that it returns.
+    """
+
+    devices: int = 0
+    placements: dict[str, Placement] = field(default_factory=dict)
+
+    def seen(self, paths: Sequence[str], leaves: Sequence[Any], site: Site) -> "Layout":
+        """The layout after seeing these leaves on this site."""
+        arrays = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.Array)}
+        meshes = {leaf.sharding.mesh for leaf in arrays.values() if isinstance(leaf.sharding, NamedSharding)}
+        own = {mesh: OwnMesh.of(mesh, site.devices) for mesh in meshes if mesh != site.mesh}
+        # Arrays that merely sit on a device are replicated beside the rest, wherever that is.
+        home = None if site.mesh in meshes else next(iter(own.values()), None)
+        default_memory = site.devices[0].default_memory().kind
+        placements = {}
+        for path, leaf in arrays.items():
+            sharding, known = leaf.sharding, self.placements.get(path)
+            memory_kind = None if sharding.memory_kind == default_memory else sharding.memory_kind
+            if isinstance(sharding, NamedSharding):
+                now = Placement(leaf.shape, tuple(sharding.spec), memory_kind, own.get(sharding.mesh))
+            else:
+                now = Placement(leaf.shape, (), memory_kind, home)
+                if known != now and not sharding.is_fully_replicated:
+                    logger.warning(
+                        "%s has no PartitionSpec, so a restore replicates it; pass shardings=", path
+                    )
+            placements[path] = known if known and self._still_holds(known, now, leaf, site) else now
+        return Layout(max(self.devices, len(site.devices)), placements)
+
+    def _still_holds(self, known: Placement, now: Placement, leaf: jax.Array, site: Site) -> bool:
+        if (known.shape, known.memory_kind, known.own_mesh) != (now.shape, now.memory_kind, now.own_mesh):
+            return False
+        if known == now or len(site.devices) < self.devices:
+            return True
+        try:
+            return bool(known.sharding(site).is_equivalent_to(leaf.sharding, leaf.ndim))
+        except MisfitError:
+            return False
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Layout":
+        placements = {}
+        for path, fields in data["placements"].items():
+            own_mesh = fields["own_mesh"] and OwnMesh(**_tuples(fields["own_mesh"]))
+            placements[path] = Placement(**_tuples(fields) | {"own_mesh": own_mesh})
+        return cls(data["devices"], placements)
+
+
+def _tuples(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _tuples(value) for key, value in data.items()}
+    return tuple(map(_tuples, data)) if isinstance(data, list) else data

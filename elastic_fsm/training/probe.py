@@ -1,0 +1,98 @@
+"""Asks which slices are healthy, without ever waiting past a deadline."""
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from elastic_fsm.training.topology import Topology
+
+MAX_STUCK_PROBES = 4
+
+logger = logging.getLogger("elastic_fsm")
+
+_increment = jax.jit(lambda values: values + 1)
+
+
+def in_background(work: Callable[[], Any]) -> Future[Any]:
+    """Unlike a thread pool's, this thread cannot keep the process alive if `work` never returns."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="elastic-fsm probe", daemon=True).start()
+    return future
+
+
+class DeviceProbe:
+    """A tiny computation on each slice, all at once."""
+
+    def __init__(self, topology: Topology, timeout: float) -> None:
+        self._topology = topology
+        self._timeout = timeout
+        self._checks: dict[int, Future[Any]] = {}
+
+    def __call__(self, busy: Collection[int]) -> frozenset[int]:
+        """Busy slices are not asked: a probe would queue behind their step, and the watchdog has them."""
+        idle = [index for index in self._topology.slices if index not in busy]
+        for index in idle:
+            # A slice that never answered its last check is not given another thread to hold.
+            if index not in self._checks or self._checks[index].done():
+                self._checks[index] = in_background(functools.partial(_check, self._topology.slices[index]))
+        checks = {index: self._checks[index] for index in idle}
+        done, _ = wait(checks.values(), self._timeout)
+        for index, check in checks.items():
+            if check not in done or check.exception():
+                logger.debug(
+                    "slice %d failed its probe: %s", index, check.exception() if check in done else "timeout"
+                )
+        return frozenset(busy) | {
+            index for index, check in checks.items() if check in done and not check.exception()
+        }
+
+
+def _check(devices: list[Any]) -> None:
+    sharding = NamedSharding(Mesh(np.array(devices), ("device",)), PartitionSpec("device"))
+    values = np.arange(len(devices), dtype=np.int32)
+    if not np.array_equal(_increment(jax.device_put(values, sharding)), values + 1):
+        raise ArithmeticError("the slice computed a wrong sum")
+
+
+class UserProbe:
+    """The user's function. Raises what it raises, or `TimeoutError`."""
+
+    def __init__(self, probe: Callable[[], Iterable[int]], known: Collection[int], timeout: float) -> None:
+        self._probe = probe
+        self._known = frozenset(known)
+        self._timeout = timeout
+        self._calls: list[Future[Any]] = []
+
+    def __call__(self, busy: Collection[int]) -> frozenset[int]:
+        self._calls = [call for call in self._calls if not call.done()]
+        if len(self._calls) >= MAX_STUCK_PROBES:
+            raise TimeoutError(f"{len(self._calls)} earlier calls of the probe have not returned")
+        started, call = time.monotonic(), in_background(self._ask)
+        self._calls.append(call)
+        if not wait([call], self._timeout).done:
+            raise TimeoutError(f"the probe gave no answer in {time.monotonic() - started:.3g}s")
+        healthy: frozenset[int] = call.result()
+        return healthy
+
+    def _ask(self) -> frozenset[int]:
+        answer = list(self._probe())
+        if not self._known.issuperset(answer) or any(isinstance(index, bool | np.bool_) for index in answer):
+            raise ValueError(
+                f"the probe returned {answer}; it must return slice ids from {sorted(self._known)}"
+            )
+        return frozenset(map(int, answer))

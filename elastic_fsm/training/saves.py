@@ -1,0 +1,163 @@
+"""The newest snapshot, the buffers for the next, and the checkpoint being written from one of them."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from elastic_fsm.machine import events
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.faults import summarize
+from elastic_fsm.training.snapshot import Snapshot
+from elastic_fsm.training.structure import Template
+
+if TYPE_CHECKING:
+    from elastic_fsm.training.checkpoints import Checkpoints
+
+SMALL_STATE_BYTES = 128 * 2**20
+"""Up to this size, a third host copy is cheaper than a snapshot put off."""
+
+logger = logging.getLogger("elastic_fsm")
+
+
+@dataclass
+class _Write:
+    snapshot: Snapshot
+    deadline: float
+    done: threading.Event = field(default_factory=threading.Event)
+    given_up: threading.Event = field(default_factory=threading.Event)
+
+
+class Saves:
+    def __init__(self, policy: Policy, checkpoints: "Checkpoints | None", inbox: Inbox) -> None:
+        self.newest: Snapshot | None = None
+        self.last_checkpoint = Progress()
+        self._policy = policy
+        self._checkpoints = checkpoints
+        self._inbox = inbox
+        self._lock = threading.Lock()
+        self._spare: Snapshot | None = None  # the one before the newest, kept for its buffers
+        self._write: _Write | None = None
+        self._stored_step: int | None = None
+        self._error: Exception | None = None
+        self._owes_checkpoint = False
+        self._closed = False
+
+    @property
+    def has_disk(self) -> bool:
+        return self._checkpoints is not None
+
+    @property
+    def has_room(self) -> bool:
+        """False while the only buffers for another snapshot are being written to disk."""
+        write = self._write
+        return not write or write.snapshot is not self._spare or write.snapshot.nbytes <= SMALL_STATE_BYTES
+
+    def load(self, learn_template: Callable[[], Template | None]) -> Snapshot | None:
+        """The newest whole copy: from memory, else from disk."""
+        snapshot = self.newest
+        if snapshot is None and self._checkpoints and (snapshot := self._checkpoints.restore(learn_template)):
+            self._stored_step, self.last_checkpoint = snapshot.step, snapshot.bookmark.progress
+            self.newest = None if self._policy.snapshot.every.never else snapshot
+        if self._owes_checkpoint:
+            self.begin_write()
+        return snapshot
+
+    def holds(self, step: int) -> bool:
+        newest = self.newest
+        return step == (newest.step if newest else self._stored_step)
+
+    def take(self, capture: Callable[[Snapshot | None], Snapshot]) -> Snapshot:
+        """Makes `capture(donor)` the newest snapshot. The one before stays whole until then."""
+        with self._lock:
+            donor, self._spare = self._spare, None
+            if self._write and self._write.snapshot is donor:
+                donor = None
+        snapshot = capture(donor)
+        with self._lock:
+            self._spare, self.newest = self.newest, snapshot
+        return snapshot
+
+    def begin_write(self) -> None:
+        """Starts writing the newest snapshot, unless it is on disk or another is being written."""
+        with self._lock:
+            snapshot = self.newest
+            if (
+                self._closed
+                or self._write
+                or not self.has_disk
+                or not snapshot
+                or snapshot.step == self._stored_step
+            ):
+                return
+            self.last_checkpoint, self._owes_checkpoint = snapshot.bookmark.progress, False
+            write = self._write = _Write(snapshot, time.monotonic() + self._policy.timeouts.save)
+            threading.Thread(
+                target=self._store, args=(write,), name="elastic-fsm checkpoint", daemon=True
+            ).start()
+
+    def wait(self) -> None:
+        """Waits for the write under way, if any, then does as `check`."""
+        if write := self._write:
+            write.done.wait(min(write.deadline - time.monotonic(), threading.TIMEOUT_MAX))
+        self.check()
+
+    def check(self) -> None:
+        """Raises, once, what a write has failed of. The policy then decides; the next `load` writes again."""
+        with self._lock:
+            if self._write and time.monotonic() >= self._write.deadline:
+                step, limit = self._write.snapshot.step, self._policy.cite("timeouts.save")
+                self._error = TimeoutError(f"the checkpoint of step {step} was not written in time ({limit})")
+                self._give_up()
+            error, self._error = self._error, None
+        if error:
+            self._owes_checkpoint = True
+            raise error
+
+    def flush(self) -> None:
+        """At the end of a run: gets the newest snapshot onto disk, or says why not."""
+        for _ in ("the write under way", "the newest snapshot"):
+            self.begin_write()
+            try:
+                self.wait()
+            except Exception as error:
+                logger.error("a last checkpoint could not be written: %s", summarize(error))
+
+    def close(self) -> None:
+        with self._lock:
+            if self._write:
+                step = self._write.snapshot.step
+                logger.warning(
+                    "gave up the checkpoint of step %d for lack of time; the one before stands", step
+                )
+                self._give_up()
+            self._closed, self.newest, self._spare = True, None, None
+
+    def _give_up(self) -> None:
+        assert self._write
+        self._write.given_up.set()
+        self._write = None
+
+    def _store(self, write: _Write) -> None:
+        assert self._checkpoints
+        failure = None
+        try:
+            self._checkpoints.write(write.snapshot, write.given_up)
+        except Exception as error:
+            failure = error
+        with self._lock:
+            if self._write is write:
+                self._write, self._error = None, failure
+                if failure is None:
+                    self._note_stored(write.snapshot)
+        write.done.set()
+
+    def _note_stored(self, snapshot: Snapshot) -> None:
+        self._stored_step = snapshot.step
+        self._inbox.post(events.Stored(snapshot.step))
+        if self._policy.snapshot.every.never and self.newest is snapshot:
+            self.newest = self._spare = None

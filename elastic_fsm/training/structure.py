@@ -1,0 +1,106 @@
+"""A pytree's structure as JSON. Its classes are never stored: they come back from `init_fn`'s own tree."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+Signature = dict[str, str]
+"""Each leaf's path, and its dtype and shape."""
+
+
+def flatten(state: Any) -> tuple[list[str], list[Any], Any]:
+    """The state's paths, leaves and treedef."""
+    keyed, treedef = jax.tree.flatten_with_path(state)
+    return [f"state{jax.tree_util.keystr(path)}" for path, _ in keyed], [leaf for _, leaf in keyed], treedef
+
+
+def describe_leaf(leaf: Any) -> str:
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return f"{leaf.dtype}{list(leaf.shape)}"
+    if isinstance(leaf, int | float):
+        return "a number"
+    return "a function" if callable(leaf) else type(leaf).__name__
+
+
+def signature(state: Any) -> Signature:
+    paths, leaves, _ = flatten(state)
+    return dict(zip(paths, map(describe_leaf, leaves), strict=True))
+
+
+@dataclass(frozen=True)
+class Template:
+    """What `init_fn` returns, without its arrays."""
+
+    tree: Any
+    signature: Signature
+
+    def differences(self, saved: Signature, first: Signature) -> list[str]:
+        """Steps may change a leaf's type, so it is enough to match the state that the saved run began with."""
+        if self.signature == first:
+            return []
+        return [
+            f"{path} is {saved.get(path, 'absent')} in the checkpoint, but {self.signature.get(path, 'absent')} now"
+            for path in {**saved, **self.signature}
+            if self.signature.get(path) != saved.get(path)
+        ]
+
+
+def key_name(key: Any) -> str:
+    return jax.tree_util.keystr((key,), simple=True)
+
+
+def outline(tree: Any, numbers: Iterator[int] | None = None) -> Any:
+    """A leaf becomes its number; a node, its kind and its children."""
+    numbers = numbers or itertools.count()
+    if tree is None:
+        return None
+    if jax.tree_util.all_leaves([tree]):
+        return next(numbers)
+    keyed, _ = _one_level(tree)
+    children = [outline(child, numbers) for _, child in keyed]
+    if type(tree) in (list, tuple):
+        return {"kind": type(tree).__name__, "children": children}
+    if type(tree) is dict and all(type(key) in (str, int) for key in tree):
+        return {"kind": "dict", "keys": [key.key for key, _ in keyed], "children": children}
+    keys = [key_name(key) for key, _ in keyed]
+    return {"kind": "node", "class": type(tree).__name__, "keys": keys, "children": children}
+
+
+class StructureError(ValueError):
+    pass
+
+
+def rebuild(shape: Any, leaves: Sequence[Any], template: Any, strict: bool) -> Any:
+    """The reverse of `outline`. A class that `template` lacks is an error if `strict`, else it becomes a dict."""
+    if shape is None:
+        return None
+    if isinstance(shape, int):
+        if leaves[shape] is None and not callable(template):
+            raise StructureError("the saved state holds a function, and init_fn has none in its place")
+        return template if leaves[shape] is None else leaves[shape]
+    keyed, treedef = ([], None) if jax.tree_util.all_leaves([template]) else _one_level(template)
+    known = {key_name(key): child for key, child in keyed}
+    keys = shape.get("keys") or range(len(shape["children"]))
+    children = [
+        rebuild(child, leaves, known.get(str(key)), strict)
+        for key, child in zip(keys, shape["children"], strict=True)
+    ]
+    if treedef and template is not None and list(known) == list(map(str, keys)):
+        return treedef.unflatten(children)
+    if shape["kind"] == "node" and strict:
+        raise StructureError(
+            f"the saved state holds a {shape['class']}, and init_fn has none like it in its place"
+        )
+    if "keys" in shape:
+        return dict(zip(keys, children, strict=True))
+    return tuple(children) if shape["kind"] == "tuple" else children
+
+
+def _one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    asked = itertools.count()  # the first question is about the node itself
+    keyed, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(asked) > 0)
+    return [(path[0], child) for path, child in keyed], treedef

@@ -1,0 +1,80 @@
+"""Moves arrays between devices and host buffers that the devices never share."""
+
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+
+_ALIGNMENT = 64  # XLA's CPU client adopts memory that is aligned so, and copies any other
+_CHUNK_BYTES = 32 * 2**20
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+def to_host(arrays: Sequence[jax.Array], buffers: Sequence[_Array]) -> None:
+    """Fills each buffer from its array, reading one replica of each shard."""
+    shards = [
+        (buffer[(*shard.index, ...)], shard.data)
+        for array, buffer in zip(arrays, buffers, strict=True)
+        for shard in array.addressable_shards
+        if shard.replica_id == 0
+    ]
+    for _, data in shards:
+        data.copy_to_host_async()
+    _copy_all([(target, np.asarray(data)) for target, data in shards])
+
+
+def to_devices(buffers: Sequence[_Array], shardings: Sequence[NamedSharding]) -> list[jax.Array]:
+    """New arrays, which stay as they are when the buffers are written again."""
+    copies: list[tuple[_Array, _Array]] = []
+    plans = [_pieces(buffer, sharding, copies) for buffer, sharding in zip(buffers, shardings, strict=True)]
+    _copy_all(copies)
+    arrays = [
+        jax.make_array_from_callback(buffer.shape, sharding, lambda index, pieces=pieces: pieces[str(index)])  # type: ignore[misc]
+        for buffer, sharding, pieces in zip(buffers, shardings, plans, strict=True)
+    ]
+    return jax.block_until_ready(arrays)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _pieces(
+    buffer: _Array, sharding: NamedSharding, copies: list[tuple[_Array, _Array]]
+) -> dict[str, _Array]:
+    """What to hand JAX for each shard. A CPU device would adopt the buffer itself, so it gets a copy."""
+    indices = {str(index): index for index in sharding.addressable_devices_indices_map(buffer.shape).values()}
+    pieces = {name: buffer[(*(index or ()), ...)] for name, index in indices.items()}
+    if next(iter(sharding.device_set)).platform != "cpu":
+        return pieces
+    private = {name: _aligned_like(piece) for name, piece in pieces.items()}
+    copies += zip(private.values(), pieces.values(), strict=True)
+    return private
+
+
+def _aligned_like(array: _Array) -> _Array:
+    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(array.shape, array.dtype, raw, offset=-raw.ctypes.data % _ALIGNMENT)
+
+
+def _copy_all(pairs: Sequence[tuple[_Array, _Array]]) -> None:
+    """Copies each source to its target; on several cores, when there is enough to be worth the threads."""
+    if sum(source.nbytes for _, source in pairs) < _CHUNK_BYTES:
+        for target, source in pairs:
+            np.copyto(target, source)
+        return
+    chunks = []
+    for target, source in pairs:
+        parts = (
+            min(len(source), math.ceil(source.nbytes / _CHUNK_BYTES)) if source.nbytes > _CHUNK_BYTES else 0
+        )
+        split = (
+            zip(np.array_split(target, parts), np.array_split(source, parts), strict=True) if parts else None
+        )
+        chunks += split or [(target, source)]
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="elastic-fsm copy") as pool:
+        list(pool.map(np.copyto, *zip(*chunks, strict=True)))

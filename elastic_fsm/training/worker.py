@@ -1,0 +1,124 @@
+"""Carries out orders on the caller's own thread, where the user's code expects to run."""
+
+import contextlib
+import functools
+import threading
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
+from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.interrupter import Interrupted, Interrupter
+from elastic_fsm.runtime.orders import Order
+from elastic_fsm.training.attempt import Attempt
+from elastic_fsm.training.cleanup import clean_up
+from elastic_fsm.training.restore import Restorer
+from elastic_fsm.training.workshop import Workshop
+
+
+class Worker:
+    def __init__(self, shop: Workshop, step: int, saved_at: int | None) -> None:
+        """`saved_at` is the step at which the last attempt stopped and saved, if it did."""
+        self.interrupter = Interrupter()
+        self.order: Order | None = None
+        self.cancelled = 0  # the newest attempt whose remaining orders are void
+        self.stopped = threading.Event()
+        self._shop = shop
+        self._restorer = Restorer(shop)
+        self._attempt: Attempt | None = None
+        self._step = step
+        self._saved_at = saved_at
+        self._error: BaseException | None = None
+
+    @property
+    def step(self) -> int:
+        attempt = self._attempt
+        return attempt.ctx.step if attempt else self._step
+
+    @property
+    def step_seconds(self) -> float:
+        attempt = self._attempt
+        return attempt.pacer.step_seconds if attempt else 0.0
+
+    def progress(self) -> object:
+        attempt = self._attempt
+        return attempt and (attempt.ctx.step, attempt.pacer.markers_passed)
+
+    def serve(self) -> Any:
+        """Returns the state, once the run is closed."""
+        try:
+            while not isinstance(order := self._shop.orders.take(), Close):
+                self.order = order
+                if isinstance(order, Abort) or order.attempt > self.cancelled:
+                    self._carry_out(order)
+            return self._attempt and self._attempt.state
+        finally:
+            self._drop_attempt()
+            self.stopped.set()
+
+    def _carry_out(self, order: Resume | Run | Save | Abort) -> None:
+        try:
+            self.interrupter.run(order, functools.partial(self._obey, order))
+        except Interrupted:
+            self._drop_attempt()
+        except BaseException as error:
+            self._report(order, error)
+
+    def _obey(self, order: Resume | Run | Save | Abort) -> None:
+        shop = self._shop
+        match order:
+            case Resume():
+                self._resume(order)
+            case Run() if self._attempt:
+                self._attempt.run()
+            case Save() if self._attempt:
+                self._attempt.save(order.to_disk)
+                self._saved_at = self.step
+                if not shop.orders.pending:  # else the machine waits for the answer to a later order
+                    shop.inbox.post(events.Drained(order.attempt, saved=True))
+            case Abort():
+                self._drop_attempt()
+                error, self._error = self._error, None
+                clean_up(shop.policy.cleanup, error)
+                shop.inbox.post(events.Drained(order.attempt, saved=False))
+
+    def _resume(self, order: Resume) -> None:
+        shop = self._shop
+        self._drop_attempt()
+        if (mesh := self._restorer.mesh(order.attempt, order.slices)) is None:
+            return
+        attempt = Attempt(shop, order.attempt, order.slices, mesh)
+        ctx = attempt.ctx
+        if (start := self._restorer.restore(ctx)) is None:
+            return
+        attempt.begin(start)
+        if ctx.step != self._saved_at:
+            shop.audience.tell("on_rollback", ctx.step)
+        with jax.set_mesh(mesh):
+            self._restorer.open_data(ctx, start.bookmark)
+            if shop.job.on_attempt:
+                shop.job.on_attempt(ctx)
+        self._attempt, self._saved_at = attempt, None
+        shop.inbox.post(events.Resumed(order.attempt, ctx.step))
+
+    def _report(self, order: Order, error: BaseException) -> None:
+        shop = self._shop
+        if self._attempt:
+            with contextlib.suppress(Exception):  # what was logged just before a bug helps to find it
+                self._attempt.metrics.deliver(wait=False)
+        self._drop_attempt()
+        self._error = error
+        fault = describe_fault(shop.policy, error, None if isinstance(order, Abort) else order.attempt)
+        if fault.kind is Trigger.UNKNOWN:
+            fault = replace(fault, healthy=shop.health.ask())
+        shop.inbox.post(fault, error)
+
+    def _drop_attempt(self) -> None:
+        self._shop.watchdog.watch(None)
+        if attempt := self._attempt:
+            self._step, self._attempt = self.step, None
+            attempt.release()

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from elastic_fsm.api import run_with_policy
@@ -73,9 +74,7 @@ def run_with_faults(
 
     Raises `AssertionError` if the run ends before a fault's step.
     """
-    saboteur = _Saboteur(
-        step_fn, load_policy(policy), list(faults), options.get("slices"), options.get("probe")
-    )
+    saboteur = _Saboteur(step_fn, load_policy(policy), list(faults), options.get("slices"), options.get("probe"))
     options["probe"] = saboteur.probe
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if any(isinstance(fault, Sigterm) for fault in saboteur.pending):
@@ -99,18 +98,15 @@ def assert_recovers(
     The states must be bit-identical, unless a `tolerance` (relative and absolute) allows floats to differ,
     as they do after a resize, which sums in another order.
     """
-    unbroken = run_with_policy(step_fn, policy, **options | {"run_dir": None, "listeners": ()})
+    unobserved: dict[str, Any] = options | {"run_dir": None, "listeners": ()}
+    unbroken = run_with_policy(step_fn, policy, **unobserved)
     expected, last_step = _on_host(unbroken.state), unbroken.step
     del unbroken
     broken = run_with_faults(step_fn, policy, faults, **options)
     found = _on_host(broken.state)
-    different = [
-        path for path in {**expected, **found} if not _same(expected.get(path), found.get(path), tolerance)
-    ]
+    different = [path for path in {**expected, **found} if not _same(expected.get(path), found.get(path), tolerance)]
     if broken.step != last_step:
-        raise AssertionError(
-            f"with faults the run ends at step {broken.step}, and without them at {last_step}"
-        )
+        raise AssertionError(f"with faults the run ends at step {broken.step}, and without them at {last_step}")
     if different:
         raise AssertionError(
             f"with faults, {len(different)} of {len(expected)} leaves end differently: {', '.join(different[:10])}. "
@@ -121,8 +117,7 @@ def assert_recovers(
 
 def _on_host(state: Any) -> dict[str, Any]:
     def fetch(leaf: Any) -> Any:
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return np.array(None if callable(leaf) else jax.random.key_data(leaf) if is_key else leaf)
+        return np.array(None if callable(leaf) else jax.random.key_data(leaf) if structure.is_prng_key(leaf) else leaf)
 
     paths, leaves, _ = structure.flatten(state)
     return dict(zip(paths, map(fetch, leaves), strict=True))
@@ -131,13 +126,9 @@ def _on_host(state: Any) -> dict[str, Any]:
 def _same(expected: Any, found: Any, tolerance: float) -> bool:
     if expected is None or found is None or (expected.shape, expected.dtype) != (found.shape, found.dtype):
         return False
-    if tolerance and jax.dtypes.issubdtype(expected.dtype, np.inexact):
-        return np.allclose(
-            found.astype(complex), expected.astype(complex), tolerance, tolerance, equal_nan=True
-        )
-    return bool(
-        np.array_equal(expected, found) if expected.dtype.hasobject else expected.tobytes() == found.tobytes()
-    )
+    if tolerance and jnp.issubdtype(expected.dtype, np.inexact):
+        return np.allclose(found.astype(complex), expected.astype(complex), tolerance, tolerance, equal_nan=True)
+    return bool(np.array_equal(expected, found) if expected.dtype.hasobject else expected.tobytes() == found.tobytes())
 
 
 @dataclass
@@ -177,9 +168,7 @@ class _Saboteur:
 
     def probe(self) -> set[int]:
         now = time.monotonic()
-        return set(self._probe()) - {
-            out.slice for out in self._outages if now < out.until_time and out.steps_left > 0
-        }
+        return set(self._probe()) - {out.slice for out in self._outages if now < out.until_time and out.steps_left > 0}
 
     def _step(self, state: Any, ctx: Context) -> Any:
         state = self._step_fn(state, ctx)  # first, so that a fault finds the old state donated

@@ -57,12 +57,7 @@ def init_fn(ctx: Context) -> State:
         values = random.normal(0, 0.05, (rows, columns)).astype(np.float32)
         return jax.device_put(values, NamedSharding(ctx.mesh, _BY_ROW))
 
-    widths = {
-        "qkv": (WIDTH, 3 * WIDTH),
-        "out": (WIDTH, WIDTH),
-        "up": (WIDTH, 2 * WIDTH),
-        "down": (2 * WIDTH, WIDTH),
-    }
+    widths = {"qkv": (WIDTH, 3 * WIDTH), "out": (WIDTH, WIDTH), "up": (WIDTH, 2 * WIDTH), "down": (2 * WIDTH, WIDTH)}
     params = {
         "embedding": weights(WIDTH, VOCABULARY),
         "position": weights(CONTEXT, WIDTH),
@@ -88,11 +83,11 @@ def _train(state: State, tokens: Any) -> tuple[State, Any]:
 
 
 def _by_row(array: Any) -> Any:
-    return jax.lax.with_sharding_constraint(array, _BY_ROW if array.ndim else PartitionSpec())  # type: ignore[no-untyped-call]
+    return jax.lax.with_sharding_constraint(array, _BY_ROW if array.ndim else PartitionSpec())
 
 
 def _loss(params: State, tokens: Any, dropout_key: Any) -> Any:
-    params = jax.lax.with_sharding_constraint(params, PartitionSpec())  # type: ignore[no-untyped-call]
+    params = jax.lax.with_sharding_constraint(params, PartitionSpec())
     x = params["embedding"].T[tokens[:, :-1]] + params["position"]
     x = _by_row(x * jax.random.bernoulli(dropout_key, 0.95, (*x.shape[:2], 1)))
     for layer in params["layers"]:

@@ -48,17 +48,12 @@ class _Commentary(Listener):
 
 def run_demo(policy: Policy, run_dir: Path | None) -> bool:
     """Whether the broken run came out as it should."""
-    jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
-    jax.config.update("jax_num_cpu_devices", SLICES * DEVICES_PER_SLICE)  # type: ignore[no-untyped-call]
-    logging.getLogger("elastic_fsm").addHandler(logging.NullHandler())  # the commentary tells it instead
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", SLICES * DEVICES_PER_SLICE)
+    logging.getLogger("elastic_fsm").disabled = True  # the commentary tells it instead
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     policy = override(policy, {"snapshot": {"every": "10 steps"}}, origin="the demo")
-    job: dict[str, Any] = {
-        "init_fn": model.init_fn,
-        "data": model.Batches,
-        "num_steps": STEPS,
-        "slices": SLICES,
-    }
+    job: dict[str, Any] = {"init_fn": model.init_fn, "data": model.Batches, "num_steps": STEPS, "slices": SLICES}
 
     console.print(
         f"Training a {model.LAYERS}-layer transformer on {len(model.corpus()) // 1000} kB of Python's own sources: "
@@ -80,9 +75,7 @@ def run_demo(policy: Policy, run_dir: Path | None) -> bool:
         testing.Sigterm(73),
     )
     listeners = [history, _Commentary(console)]
-    broken = testing.run_with_faults(
-        model.step_fn, policy, faults, run_dir=run_dir, listeners=listeners, **job
-    )
+    broken = testing.run_with_faults(model.step_fn, policy, faults, run_dir=run_dir, listeners=listeners, **job)
 
     first, last = history.steps[0]["loss"], history.steps[-1]["loss"]
     console.print(f"\nLoss: {first:.4f} -> {last:.4f} (unbroken: {reference.steps[-1]['loss']:.4f})")
@@ -98,7 +91,4 @@ def run_demo(policy: Policy, run_dir: Path | None) -> bool:
 
 
 def _bits(state: model.State) -> list[bytes]:
-    return [
-        np.asarray(leaf).tobytes()
-        for leaf in jax.tree.leaves(state | {"key": jax.random.key_data(state["key"])})
-    ]
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state | {"key": jax.random.key_data(state["key"])})]

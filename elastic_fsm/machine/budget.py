@@ -40,10 +40,6 @@ def backoff_delay(backoff: Backoff, budget: Budget) -> float:
         return 0.0
     exponent = min(budget.retries - 2, math.log(_LONGEST_WAIT, backoff.factor) if backoff.factor > 1 else 0)
     # The first start is in the seed, so that two jobs with one policy do not retry in step.
-    digest = hashlib.sha256(
-        f"{backoff.seed} {budget.first_start:.3f} {budget.total_retries}".encode()
-    ).digest()
+    digest = hashlib.sha256(f"{backoff.seed} {budget.first_start:.3f} {budget.total_retries}".encode()).digest()
     chance = int.from_bytes(digest[:4]) / 2**32
-    return min(
-        backoff.max, backoff.initial * math.pow(backoff.factor, exponent) * (1 + backoff.jitter * chance)
-    )
+    return min(backoff.max, backoff.initial * math.pow(backoff.factor, exponent) * (1 + backoff.jitter * chance))

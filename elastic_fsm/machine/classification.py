@@ -77,9 +77,7 @@ def classify(error: BaseException, rules: Sequence[ErrorRule] = ()) -> Classific
     return _decide(_read_chain(error, seen=set()), rules)
 
 
-def classify_text(
-    message: str, type_name: str = "JaxRuntimeError", rules: Sequence[ErrorRule] = ()
-) -> Classification:
+def classify_text(message: str, type_name: str = "JaxRuntimeError", rules: Sequence[ErrorRule] = ()) -> Classification:
     """Classifies a message as if an exception of the named class had carried it."""
     return _decide(_read(_implied_types(type_name), message), rules)
 
@@ -134,9 +132,7 @@ def _read_chain(error: BaseException, seen: set[int]) -> _Report:
     seen.add(id(error))
     report = _read(_implied_types(type(error).__name__) | _class_names(type(error)), _message(error))
     causes = [
-        _read_chain(cause, seen)
-        for cause in _causes(error, report)
-        if id(cause) not in seen and len(seen) < MAX_ERRORS
+        _read_chain(cause, seen) for cause in _causes(error, report) if id(cause) not in seen and len(seen) < MAX_ERRORS
     ]
     return replace(report, causes=(*report.causes, *causes))
 
@@ -190,6 +186,4 @@ def _implied_types(type_name: str) -> frozenset[str]:
 
 
 def _class_names(cls: type) -> frozenset[str]:
-    return frozenset(
-        name for base in cls.__mro__ for name in (base.__name__, f"{base.__module__}.{base.__qualname__}")
-    )
+    return frozenset(name for base in cls.__mro__ for name in (base.__name__, f"{base.__module__}.{base.__qualname__}"))

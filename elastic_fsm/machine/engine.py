@@ -64,9 +64,7 @@ class Machine:
 
     def _charge(self, state: MachineState, unexplained: bool, now: float) -> MachineState:
         budget = charge(state.budget, unexplained)
-        state = replace(
-            state, budget=budget, backoff_until=now + backoff_delay(self.policy.retries.backoff, budget)
-        )
+        state = replace(state, budget=budget, backoff_until=now + backoff_delay(self.policy.retries.backoff, budget))
         return self._wait(state, now) if state.phase is State.WAITING_FOR_SLICES else state
 
     def _wait(self, state: MachineState, now: float) -> MachineState:

@@ -48,9 +48,7 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
             state = _probe(policy, state, answering, event.time)
             return state, Trigger.SLICE_DOWN if state.live and state.lost else Trigger.POLLED
         case events.Measured(ruled_out=ruled_out):
-            return replace(state, ruled_out=ruled_out), Trigger.MISFIT if len(
-                state.active
-            ) in ruled_out else None
+            return replace(state, ruled_out=ruled_out), Trigger.MISFIT if len(state.active) in ruled_out else None
         case events.Resumed(step=step):
             best = max(step, state.budget.best_step)
             return replace(state, budget=replace(state.budget, best_step=best)), Trigger.RESUMED
@@ -110,9 +108,7 @@ def _commit(state: MachineState, step: int) -> MachineState:
 
 
 def _notice(policy: Policy, state: MachineState, event: events.Noticed) -> Observation:
-    state = replace(
-        state, roster=state.roster.after_notice(event.slices, event.time + policy.preemption.grace)
-    )
+    state = replace(state, roster=state.roster.after_notice(event.slices, event.time + policy.preemption.grace))
     if not state.live or event.slices.isdisjoint(state.active):
         return state, None
     return _hurry(state, event.time + policy.timeouts.drain), Trigger.NOTICE

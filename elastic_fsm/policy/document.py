@@ -41,9 +41,7 @@ class Document:
 def read_document(source: bytes, file: str) -> Document:
     """Raises `PolicyError` if nothing can be read; lesser faults go into the document's findings."""
     if len(source) > MAX_BYTES:
-        raise _refusal(
-            Position(file), f"a policy may be at most {MAX_BYTES // 1024} KiB; is this the right file?"
-        )
+        raise _refusal(Position(file), f"a policy may be at most {MAX_BYTES // 1024} KiB; is this the right file?")
     document = Document(file)
     try:
         roots = [root for root in _Composer(source, file).roots() if root.value != ""]
@@ -56,9 +54,7 @@ def read_document(source: bytes, file: str) -> Document:
     except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as "\UFFFFFFFF"
         raise _refusal(Position(file), f"this is not valid YAML: {error}; use single quotes") from None
     if len(roots) > 1:
-        raise _refusal(
-            _position(file, roots[1].start_mark), "a file holds one policy; remove the `---` above"
-        )
+        raise _refusal(_position(file, roots[1].start_mark), "a file holds one policy; remove the `---` above")
     if roots:
         document.data = _Builder(document).build(roots[0], ())
     return document
@@ -138,9 +134,7 @@ class _Builder:
                     if isinstance(source, yaml.MappingNode):
                         merged = self._entries(source, depth + 1) | merged
                     else:
-                        self._report(
-                            source, "`<<` merges mappings; write the alias of one, as in `<<: *base`"
-                        )
+                        self._report(source, "`<<` merges mappings; write the alias of one, as in `<<: *base`")
             elif (name := key.value.lower()) in own:
                 first = self._at(own[name][0]).line
                 self._report(key, f"{quote(name)} is already set on line {first}; keep only one")
@@ -152,9 +146,7 @@ class _Builder:
         self._visited += 1
         if depth > MAX_DEPTH or self._visited > MAX_VALUES:
             limits = f"{MAX_VALUES} keys and values, {MAX_DEPTH} deep"
-            raise _refusal(
-                self._at(node), f"with aliases expanded, a policy may hold at most {limits}; shorten it"
-            )
+            raise _refusal(self._at(node), f"with aliases expanded, a policy may hold at most {limits}; shorten it")
         return self._at(node)
 
     def _at(self, node: yaml.Node) -> Position:

@@ -110,8 +110,7 @@ class _Compiler:
                 self._complain(node, f"is not a guard variable; {suggest(name, Facts._fields)}")
             case _:
                 self._complain(
-                    node,
-                    f"is not allowed: a guard only compares variables and whole numbers, as in {_EXAMPLE}",
+                    node, f"is not allowed: a guard only compares variables and whole numbers, as in {_EXAMPLE}"
                 )
         return lambda facts: False, None
 

@@ -118,9 +118,7 @@ def _lineage(path: Path, named_at: Position) -> Iterator[Document]:
             document.findings += error.findings
             return
         if os.path.realpath(path) in seen or len(seen) > MAX_ANCESTORS:
-            fault = (
-                "leads back to this file" if len(seen) <= MAX_ANCESTORS else f"goes over {MAX_ANCESTORS} deep"
-            )
+            fault = "leads back to this file" if len(seen) <= MAX_ANCESTORS else f"goes over {MAX_ANCESTORS} deep"
             document.report(("extends",), f"extending {quote(parent_name)} {fault}; extend a bundled policy")
             return
         seen.append(os.path.realpath(path))
@@ -135,9 +133,7 @@ def _read(path: Path, named_at: Position) -> Document:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         advice = f"among the bundled policies, {suggest(path.stem, bundled_policies())}"
-        raise PolicyError(
-            [Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}")]
-        ) from None
+        raise PolicyError([Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}")]) from None
     document = read_document(source, str(path))
     check_schema(document)
     return document

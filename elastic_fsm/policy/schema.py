@@ -12,11 +12,7 @@ from elastic_fsm.policy.findings import Finding, quote, suggest
 
 _Schema = dict[str, Any]
 
-_EXPECTED = {
-    "object": "a mapping (`key: value` lines)",
-    "array": "a list (`- item` lines)",
-    "string": "text",
-}
+_EXPECTED = {"object": "a mapping (`key: value` lines)", "array": "a list (`- item` lines)", "string": "text"}
 
 
 @functools.cache
@@ -100,7 +96,7 @@ def _canonical(value: Any, schema: _Schema) -> Any:
         known = {key: child for part in parts for key, child in part.get("properties", {}).items()}
         return {key: _canonical(item, known.get(key, {})) for key, item in value.items()}
     if isinstance(value, list):
-        items = next((part["items"] for part in parts if "items" in part), {})
+        items: _Schema = next((part["items"] for part in parts if "items" in part), {})
         return [_canonical(item, items) for item in value]
     if not isinstance(value, str):
         return value

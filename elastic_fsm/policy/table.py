@@ -42,9 +42,7 @@ def read_table(document: Document, inherited: Sequence[Row]) -> list[Row]:
             continue
         path, name = ("transitions", index), entry.get("name")
         if name in lines:
-            document.report(
-                (*path, "name"), f"line {lines[name]} already has a row {quote(name)}; rename one"
-            )
+            document.report((*path, "name"), f"line {lines[name]} already has a row {quote(name)}; rename one")
         elif name:
             lines[name] = document.position(path).line
         if "remove" in entry:
@@ -89,11 +87,7 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
         guard=guard,
         to=to,
         effects=frozenset(map(Effect, listed(entry.get("do")))),
-        outcome=Outcome(entry["outcome"])
-        if "outcome" in entry
-        else Outcome.FAILED
-        if to is State.FAILED
-        else None,
+        outcome=Outcome(entry["outcome"]) if "outcome" in entry else Outcome.FAILED if to is State.FAILED else None,
         position=document.position(path),
     )
     for key, problem in _impossibilities(row):
@@ -102,9 +96,7 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
 
 
 def _expand(words: Any, kind: type, groups: dict[str, tuple[Any, ...]]) -> tuple[Any, ...]:
-    return tuple(
-        dict.fromkeys(member for word in listed(words) for member in groups.get(word) or [kind(word)])
-    )
+    return tuple(dict.fromkeys(member for word in listed(words) for member in groups.get(word) or [kind(word)]))
 
 
 def _impossibilities(row: Row) -> Iterator[tuple[str, str]]:

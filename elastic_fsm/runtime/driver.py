@@ -74,9 +74,7 @@ class Inbox:
 
 
 class Driver:
-    def __init__(
-        self, policy: Policy, inbox: Inbox, audience: Audience, book: journal.Journal | None
-    ) -> None:
+    def __init__(self, policy: Policy, inbox: Inbox, audience: Audience, book: journal.Journal | None) -> None:
         self.state = MachineState()
         self.cause: BaseException | None = None  # the newest error that the machine heard of
         self.verdict = ""  # why the run ended
@@ -154,7 +152,5 @@ class Driver:
             logger.log(level, "%s at step %d: %s", decision.source, step, message)
             return
         logger.log(level, "%s -> %s at step %d: %s", decision.source, decision.to, step, message)
-        transition = Transition(
-            time, decision.trigger, decision.source, decision.to, step, decision.outcome, message
-        )
+        transition = Transition(time, decision.trigger, decision.source, decision.to, step, decision.outcome, message)
         self._audience.tell("on_transition", transition)

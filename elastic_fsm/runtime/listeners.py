@@ -45,9 +45,7 @@ class Audience:
         self._listeners = list(listeners)
         for listener in self._listeners:
             if isinstance(listener, type) or not any(hasattr(listener, name) for name in _METHODS):
-                raise TypeError(
-                    f"{listener!r} is not a listener; pass an object with any of {', '.join(_METHODS)}"
-                )
+                raise TypeError(f"{listener!r} is not a listener; pass an object with any of {', '.join(_METHODS)}")
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]] | None] = queue.SimpleQueue()
         self._failed: set[tuple[int, str]] = set()
         self._thread = threading.Thread(target=self._deliver, name="elastic-fsm listeners", daemon=True)
@@ -75,7 +73,5 @@ class Audience:
                         getattr(listener, method)(*arguments)
                 except Exception:
                     if (id(listener), method) not in self._failed:
-                        logger.exception(
-                            "%s.%s failed; it is reported only once", type(listener).__name__, method
-                        )
+                        logger.exception("%s.%s failed; it is reported only once", type(listener).__name__, method)
                     self._failed.add((id(listener), method))

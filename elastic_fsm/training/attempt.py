@@ -22,9 +22,7 @@ from elastic_fsm.training.workshop import Workshop
 class Attempt:
     def __init__(self, shop: Workshop, number: int, slices: tuple[int, ...], mesh: jax.sharding.Mesh) -> None:
         topology = shop.topology
-        self.ctx = Context(
-            0, number, slices, len(topology.slices), topology.devices(slices), mesh, None, self
-        )
+        self.ctx = Context(0, number, slices, len(topology.slices), topology.devices(slices), mesh, None, self)
         self.state: Any = None
         self.pacer = Pacer(None)
         self.metrics = Metrics(shop.audience, number)
@@ -48,9 +46,7 @@ class Attempt:
         self._finishing = self._shop.orders.bell.rung = True
 
     def allow(self, seconds: float) -> None:
-        self._shop.watchdog.watch(
-            Watch(self.ctx.attempt, seconds, f"ctx.allow gave it {format_duration(seconds)}")
-        )
+        self._shop.watchdog.watch(Watch(self.ctx.attempt, seconds, f"ctx.allow gave it {format_duration(seconds)}"))
         self._unusual_step = self._shop.orders.bell.rung = True
 
     def log(self, values: dict[str, Any]) -> None:
@@ -117,7 +113,7 @@ class Attempt:
     def _settle(self) -> None:
         """Waits for all the work of the steps so far, and raises any error in it."""
         self.pacer.catch_up()
-        jax.block_until_ready([leaf for leaf in jax.tree.leaves(self.state) if isinstance(leaf, jax.Array)])  # type: ignore[no-untyped-call]
+        jax.block_until_ready([leaf for leaf in jax.tree.leaves(self.state) if isinstance(leaf, jax.Array)])
         self.metrics.deliver(wait=True)
 
     def _plan_saves(self) -> None:

@@ -67,9 +67,7 @@ def read(folder: Path) -> Stored:
     """Raises if any part is missing or differs from what was written."""
     manifest = _read_manifest(folder)
     with _checkpointer() as checkpointer:
-        tree = checkpointer.restore(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeRestore()}))[
-            _ITEM
-        ]
+        tree = checkpointer.restore(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeRestore()}))[_ITEM]
     leaves = [_leaf(entry, tree) for entry in manifest["leaves"]]
     return Stored(_bookmark(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves)
 
@@ -91,19 +89,12 @@ def _checkpointer() -> Any:
 
 def _is_bulk(value: Any) -> bool:
     """Whether Orbax alone holds this value. All others are in the manifest, with their exact types."""
-    return (
-        isinstance(value, np.ndarray)
-        and value.size > 0
-        and value.dtype.kind in "biufcV"
-        and value.dtype.isnative
-    )
+    return isinstance(value, np.ndarray) and value.size > 0 and value.dtype.kind in "biufcV" and value.dtype.isnative
 
 
 def _orbax_takes(value: Any) -> bool:
     return (
-        _is_bulk(value)
-        or isinstance(value, float | str | np.number)
-        or (isinstance(value, int) and abs(value) < 2**63)
+        _is_bulk(value) or isinstance(value, float | str | np.number) or (isinstance(value, int) and abs(value) < 2**63)
     )
 
 
@@ -113,22 +104,13 @@ def _orbax_tree(snapshot: Snapshot) -> tuple[Any, list[list[str]]]:
     keyed, _ = jax.tree.flatten_with_path(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
     addresses = [[structure.key_name(key) for key in path] for path, _ in keyed]
     names = {".".join(address) for address in addresses}
-    if (
-        len(names) == len(addresses)
-        and all(map(_SAFE_KEY.fullmatch, names))
-        and any(v is not None for v in values)
-    ):
+    if len(names) == len(addresses) and all(map(_SAFE_KEY.fullmatch, names)) and any(v is not None for v in values):
         return snapshot.treedef.unflatten(values), addresses
     return {"step": snapshot.step, "leaves": values}, [["leaves", str(index)] for index in range(len(values))]
 
 
 def _entry(leaf: Leaf, address: list[str]) -> dict[str, Any]:
-    entry = {
-        "path": leaf.path,
-        "description": leaf.description,
-        "weak_type": leaf.weak_type,
-        "key_impl": leaf.key_impl,
-    }
+    entry = {"path": leaf.path, "description": leaf.description, "weak_type": leaf.weak_type, "key_impl": leaf.key_impl}
     if _is_bulk(leaf.value):
         return entry | {"address": address, "crc32": _array_crc(leaf.value)}
     return entry | {"value": None if callable(leaf.value) else plain.encode(leaf.value)}

@@ -46,9 +46,7 @@ class Checkpoints:
                 self._discard(final)
             draft.rename(final)
             self._stored_step = snapshot.step
-            ours = [
-                folder for folder in self._newest_first() if (folder / checkpoint_format.MANIFEST).exists()
-            ]
+            ours = [folder for folder in self._newest_first() if (folder / checkpoint_format.MANIFEST).exists()]
             for old in ours[int(min(len(ours), self._policy.checkpoint.keep)) :]:
                 self._discard(old)
         finally:
@@ -75,10 +73,7 @@ class Checkpoints:
             except Exception as error:
                 # Storage that is only unwell must not cost a good checkpoint: the policy decides on that.
                 kind = classify(error, self._policy.errors).kind
-                if isinstance(error, ElasticRuntimeError) or kind in (
-                    ErrorKind.TRANSIENT,
-                    ErrorKind.OUT_OF_MEMORY,
-                ):
+                if isinstance(error, ElasticRuntimeError) or kind in (ErrorKind.TRANSIENT, ErrorKind.OUT_OF_MEMORY):
                     raise
                 faults[folder] = error
             else:
@@ -89,9 +84,7 @@ class Checkpoints:
 
     def _set_aside(self, faults: dict[Path, Exception], restored_step: int) -> None:
         if not faults and restored_step < self._stored_step:
-            logger.warning(
-                "the checkpoint of step %d is gone; going back to %d", self._stored_step, restored_step
-            )
+            logger.warning("the checkpoint of step %d is gone; going back to %d", self._stored_step, restored_step)
         for folder, error in faults.items():
             self._damaged.mkdir(exist_ok=True)
             moved = folder.rename(self._damaged / f"{folder.name}-{uuid.uuid4().hex[:8]}")
@@ -102,9 +95,7 @@ class Checkpoints:
 
     def _unreadable(self, faults: dict[Path, Exception]) -> ElasticRuntimeError:
         reasons = [f"step {folder.name}: {summarize(error)}" for folder, error in faults.items()]
-        detail = "\n  ".join(
-            reasons or [f"the journal records one at step {self._stored_step}, which is gone"]
-        )
+        detail = "\n  ".join(reasons or [f"the journal records one at step {self._stored_step}, which is gone"])
         return ElasticRuntimeError(
             f"this run has saved progress, but no checkpoint in {self._root} can be read:\n  {detail}\n"
             "Put a good one back, or choose another run_dir to start from step 0."
@@ -150,9 +141,7 @@ def _reassemble(stored: Stored, template: Template | None) -> Snapshot:
     leaves, placements = [], {}
     for path, leaf in zip(paths, found, strict=True):
         is_saved = isinstance(leaf, Leaf)
-        leaves.append(
-            replace(leaf, path=path) if is_saved else Leaf(path, leaf, structure.describe_leaf(leaf))
-        )
+        leaves.append(replace(leaf, path=path) if is_saved else Leaf(path, leaf, structure.describe_leaf(leaf)))
         if is_saved and leaf.path in stored.layout.placements:
             placements[path] = stored.layout.placements[leaf.path]
     return Snapshot(stored.bookmark, replace(stored.layout, placements=placements), treedef, leaves)

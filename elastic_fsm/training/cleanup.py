@@ -10,12 +10,12 @@ from elastic_fsm.policy.model import Cleanup
 
 def clean_up(options: Cleanup, error: BaseException | None) -> None:
     with contextlib.suppress(Exception):  # it raises if there is no trace, or if the trace's devices are gone
-        jax.profiler.stop_trace()  # type: ignore[no-untyped-call]
+        jax.profiler.stop_trace()
     _release_frames(error)
     if options.clear_caches:
-        jax.clear_caches()  # type: ignore[no-untyped-call]
+        jax.clear_caches()
     if options.delete_live_arrays:
-        for array in jax.live_arrays():  # type: ignore[no-untyped-call]
+        for array in jax.live_arrays():
             array.delete()
 
 

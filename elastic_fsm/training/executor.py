@@ -65,9 +65,7 @@ class InProcess:
         self._shop.orders.give(close)
         if time_left > 0:
             arguments = (close.salvage, patience)
-            threading.Thread(
-                target=self._wind_up, args=arguments, name="elastic-fsm close", daemon=True
-            ).start()
+            threading.Thread(target=self._wind_up, args=arguments, name="elastic-fsm close", daemon=True).start()
 
     def _wind_up(self, salvage: bool, patience: float) -> None:
         if not salvage:

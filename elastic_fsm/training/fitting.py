@@ -19,9 +19,7 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Fitting:
-    def __init__(
-        self, topology: Topology, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None
-    ) -> None:
+    def __init__(self, topology: Topology, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None) -> None:
         self._topology = topology
         self._sizes = sizes
         self._hook = hook
@@ -44,9 +42,7 @@ class Fitting:
                 misfits.append(f"{path} {error}")
         if misfits:
             more = len(misfits) - MAX_LEAVES_NAMED
-            raise MisfitError(
-                "; ".join(misfits[:MAX_LEAVES_NAMED]) + (f"; and {more} more" if more > 0 else "")
-            )
+            raise MisfitError("; ".join(misfits[:MAX_LEAVES_NAMED]) + (f"; and {more} more" if more > 0 else ""))
         return shardings
 
     def measure(self, layout: Layout, shapes: Any) -> frozenset[int]:
@@ -115,6 +111,4 @@ def _from_choice(choice: Any, placement: Placement, mesh: Mesh) -> NamedSharding
         return checked(mesh, choice, placement.shape, placement.memory_kind)
     if isinstance(choice, NamedSharding) and isinstance(choice.mesh, Mesh):
         return checked(choice.mesh, choice.spec, placement.shape, choice.memory_kind)
-    raise TypeError(
-        f"shardings= must give each leaf a PartitionSpec, a NamedSharding or None, not {choice!r}"
-    )
+    raise TypeError(f"shardings= must give each leaf a PartitionSpec, a NamedSharding or None, not {choice!r}")

@@ -15,9 +15,7 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Health:
-    def __init__(
-        self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], inbox: Inbox
-    ) -> None:
+    def __init__(self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], inbox: Inbox) -> None:
         self._policy = policy
         self._probe = probe
         self._inbox = inbox

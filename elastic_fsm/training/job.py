@@ -55,12 +55,12 @@ class Context:
         active, total = len(self.slices), self.total_slices
         if not isinstance(value, Integral):
             return value if active == total else value * active / total
-        if value * active % total:
+        if int(value) * active % total:
             raise ValueError(
                 f"{value} * {active} / {total} slices is not a whole number; "
                 f"use a multiple of {total}, or list the sizes that work in slices.sizes"
             )
-        return value * active // total
+        return int(value) * active // total
 
 
 @dataclass(frozen=True)

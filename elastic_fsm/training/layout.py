@@ -68,9 +68,7 @@ def checked(mesh: Mesh, spec: Any, shape: tuple[int, ...], memory_kind: str | No
     for length, entry in zip(shape, spec, strict=False):
         axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if missing := set(axes) - set(mesh.axis_names):
-            raise MisfitError(
-                f"is sharded over {sorted(missing)}, but the mesh has the axes {mesh.axis_names}"
-            )
+            raise MisfitError(f"is sharded over {sorted(missing)}, but the mesh has the axes {mesh.axis_names}")
         if length % (parts := math.prod(mesh.shape[axis] for axis in axes)):
             raise MisfitError(f"has a dimension of {length}, which cannot be split in {parts}")
     return NamedSharding(mesh, spec, memory_kind=memory_kind)
@@ -89,7 +87,7 @@ class Layout:
     def seen(self, paths: Sequence[str], leaves: Sequence[Any], site: Site) -> "Layout":
         """The layout after seeing these leaves on this site."""
         arrays = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.Array)}
-        meshes = {leaf.sharding.mesh for leaf in arrays.values() if isinstance(leaf.sharding, NamedSharding)}
+        meshes: set[Any] = {leaf.sharding.mesh for leaf in arrays.values() if isinstance(leaf.sharding, NamedSharding)}
         own = {mesh: OwnMesh.of(mesh, site.devices) for mesh in meshes if mesh != site.mesh}
         # Arrays that merely sit on a device are replicated beside the rest, wherever that is.
         home = None if site.mesh in meshes else next(iter(own.values()), None)
@@ -103,9 +101,7 @@ class Layout:
             else:
                 now = Placement(leaf.shape, (), memory_kind, home)
                 if known != now and not sharding.is_fully_replicated:
-                    logger.warning(
-                        "%s has no PartitionSpec, so a restore replicates it; pass shardings=", path
-                    )
+                    logger.warning("%s has no PartitionSpec, so a restore replicates it; pass shardings=", path)
             placements[path] = known if known and self._still_holds(known, now, leaf, site) else now
         return Layout(max(self.devices, len(site.devices)), placements)
 

@@ -28,7 +28,7 @@ class Metrics:
         """Passes on what is ready, in order; with `wait`, all. Raises the error that a value carries."""
         while self._pending:
             step, names, leaves, treedef = self._pending[0]
-            if not wait and not all(leaf.is_ready() for leaf in leaves if isinstance(leaf, jax.Array)):
+            if not wait and not all(leaf.is_ready() for leaf in leaves if hasattr(leaf, "is_ready")):
                 return
             values = treedef.unflatten(map(_on_host, leaves))
             self._audience.tell("on_log", step, self._attempt, dict(zip(names, values, strict=True)))
@@ -38,9 +38,7 @@ class Metrics:
 def _keep(leaf: Any) -> Any:
     """A copy, because the next step may donate or overwrite the original."""
     if isinstance(leaf, jax.core.Tracer):
-        raise TypeError(
-            "ctx.log was called inside a jitted function; return the value, and log it in step_fn"
-        )
+        raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
     if isinstance(leaf, jax.Array):
         return _copy(leaf.addressable_data(0) if leaf.is_fully_replicated else leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -34,9 +34,7 @@ class Pacer:
         self._marker = marker
         now = time.monotonic()
         self.step_seconds, self._lap = (now - self._lap) / steps, now
-        self.stride = max(
-            1, min(MAX_STRIDE, 2 * self.stride, int(STRIDE_SECONDS / (self.step_seconds + 1e-9)))
-        )
+        self.stride = max(1, min(MAX_STRIDE, 2 * self.stride, int(STRIDE_SECONDS / (self.step_seconds + 1e-9))))
 
     def catch_up(self) -> None:
         """Waits for the newest mark, and raises the error that it carries."""
@@ -67,16 +65,10 @@ class Pacer:
         return self._survey(state)
 
     def _survey(self, state: Any) -> jax.Array | None:
-        arrays = {
-            path: leaf for path, leaf in jax.tree.leaves_with_path(state) if isinstance(leaf, jax.Array)
-        }
-        changed = [
-            path for path, leaf in arrays.items() if path not in self._seen or self._seen[path]() is not leaf
-        ]
+        arrays = {path: leaf for path, leaf in jax.tree.leaves_with_path(state) if isinstance(leaf, jax.Array)}
+        changed = [path for path, leaf in arrays.items() if path not in self._seen or self._seen[path]() is not leaf]
         self._seen = {path: weakref.ref(leaf) for path, leaf in arrays.items()}
-        self._path = (
-            max(changed, key=lambda path: _weight(arrays[path]), default=None) if self._checks else None
-        )
+        self._path = max(changed, key=lambda path: _weight(arrays[path]), default=None) if self._checks else None
         return None if self._path is None else arrays[self._path]
 
 

@@ -54,12 +54,8 @@ class DeviceProbe:
         done, _ = wait(checks.values(), self._timeout)
         for index, check in checks.items():
             if check not in done or check.exception():
-                logger.debug(
-                    "slice %d failed its probe: %s", index, check.exception() if check in done else "timeout"
-                )
-        return frozenset(busy) | {
-            index for index, check in checks.items() if check in done and not check.exception()
-        }
+                logger.debug("slice %d failed its probe: %s", index, check.exception() if check in done else "timeout")
+        return frozenset(busy) | {index for index, check in checks.items() if check in done and not check.exception()}
 
 
 def _check(devices: list[Any]) -> None:
@@ -92,7 +88,5 @@ class UserProbe:
     def _ask(self) -> frozenset[int]:
         answer = list(self._probe())
         if not self._known.issuperset(answer) or any(isinstance(index, bool | np.bool_) for index in answer):
-            raise ValueError(
-                f"the probe returned {answer}; it must return slice ids from {sorted(self._known)}"
-            )
+            raise ValueError(f"the probe returned {answer}; it must return slice ids from {sorted(self._known)}")
         return frozenset(map(int, answer))

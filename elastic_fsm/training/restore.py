@@ -92,9 +92,7 @@ class Restorer:
         layout = Layout().seen(paths, leaves, site)
         if not self._fits(ctx, layout, treedef.unflatten(map(_shape_of, leaves))):
             return None
-        return Start(
-            state, Bookmark(Progress(), self._first_position, None, structure.signature(state)), layout
-        )
+        return Start(state, Bookmark(Progress(), self._first_position, None, structure.signature(state)), layout)
 
     def _fits(self, ctx: Context, layout: Layout, shapes: Any) -> bool:
         ruled_out = self._shop.fitting.measure(layout, shapes)
@@ -115,14 +113,12 @@ def data_position(ctx: Context) -> Any:
     try:
         return [plain.encode(position)]
     except TypeError as error:
-        raise TypeError(
-            f"the data iterator's position: {error}; have get_state return plain values"
-        ) from None
+        raise TypeError(f"the data iterator's position: {error}; have get_state return plain values") from None
 
 
 def _shape_of(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)  # type: ignore[no-untyped-call]
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     return leaf
 
 

@@ -68,9 +68,7 @@ class _Run:
             book = stack.enter_context(contextlib.closing(journal.Journal(run_dir / journal.FILE_NAME)))
             checkpoints = Checkpoints(run_dir, policy, history.budget.stored_step if history.budget else 0)
         total, timeout = len(topology.slices), policy.slices.probe_timeout
-        probe = (
-            UserProbe(job.probe, topology.slices, timeout) if job.probe else DeviceProbe(topology, timeout)
-        )
+        probe = UserProbe(job.probe, topology.slices, timeout) if job.probe else DeviceProbe(topology, timeout)
         self._shop = Workshop(
             job=job,
             policy=policy,
@@ -135,6 +133,8 @@ class _Run:
         self._shop.orders.bell.rung = True
 
     def _on_hang(self, watch: Watch) -> None:
-        message = f"no work finished in time at step {self._worker.step}: {watch.limit}"
-        logger.warning("%s. The threads are at:\n%s", message, format_stacks(self._caller))
+        message = f"no work finished in time: {watch.limit}"
+        logger.warning(
+            "at step %d, %s. The threads are at:\n%s", self._worker.step, message, format_stacks(self._caller)
+        )
         self._shop.inbox.post(events.Faulted(watch.attempt, Trigger.HANG, message), TimeoutError(message))

@@ -86,19 +86,11 @@ class Saves:
         """Starts writing the newest snapshot, unless it is on disk or another is being written."""
         with self._lock:
             snapshot = self.newest
-            if (
-                self._closed
-                or self._write
-                or not self.has_disk
-                or not snapshot
-                or snapshot.step == self._stored_step
-            ):
+            if self._closed or self._write or not self.has_disk or not snapshot or snapshot.step == self._stored_step:
                 return
             self.last_checkpoint, self._owes_checkpoint = snapshot.bookmark.progress, False
             write = self._write = _Write(snapshot, time.monotonic() + self._policy.timeouts.save)
-            threading.Thread(
-                target=self._store, args=(write,), name="elastic-fsm checkpoint", daemon=True
-            ).start()
+            threading.Thread(target=self._store, args=(write,), name="elastic-fsm checkpoint", daemon=True).start()
 
     def wait(self) -> None:
         """Waits for the write under way, if any, then does as `check`."""
@@ -131,9 +123,7 @@ class Saves:
         with self._lock:
             if self._write:
                 step = self._write.snapshot.step
-                logger.warning(
-                    "gave up the checkpoint of step %d for lack of time; the one before stands", step
-                )
+                logger.warning("gave up the checkpoint of step %d for lack of time; the one before stands", step)
                 self._give_up()
             self._closed, self.newest, self._spare = True, None, None
 

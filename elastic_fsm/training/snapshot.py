@@ -13,7 +13,7 @@ from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training import plain, transfer
 from elastic_fsm.training.layout import Layout, Site
-from elastic_fsm.training.structure import Signature, describe_leaf, flatten
+from elastic_fsm.training.structure import Signature, describe_leaf, flatten, is_prng_key
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,13 @@ class Snapshot:
         """The state, with a `ShapeDtypeStruct` for each JAX array."""
         placements = self.layout.placements
         return self.treedef.unflatten(
-            _shape(leaf, placements[leaf.path].shape) if leaf.path in placements else leaf.value
-            for leaf in self.leaves
+            _shape(leaf, placements[leaf.path].shape) if leaf.path in placements else leaf.value for leaf in self.leaves
         )
 
 
 def _shape(leaf: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     dtype = jax.random.key_dtype(leaf.key_impl) if leaf.key_impl else leaf.value.dtype
-    return jax.ShapeDtypeStruct(shape, dtype)  # type: ignore[no-untyped-call]
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def require_saveable(paths: Sequence[str], leaves: Sequence[Any]) -> None:
@@ -91,13 +90,13 @@ def capture(state: Any, bookmark: Bookmark, layout: Layout, site: Site, donor: S
         if not isinstance(value, jax.Array):
             leaves.append(Leaf(path, _private(value), describe_leaf(value)))
             continue
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        is_key = is_prng_key(value)
         array = jax.random.key_data(value) if is_key else value
         arrays.append(array)
         buffers.append(_buffer_for(array, spare.pop(path, None)))
         key_impl = str(jax.random.key_impl(value)) if is_key else None
         leaves.append(Leaf(path, buffers[-1], describe_leaf(value), array.weak_type, key_impl))
-    jax.block_until_ready(arrays)  # type: ignore[no-untyped-call]
+    jax.block_until_ready(arrays)
     transfer.to_host(arrays, buffers)
     return Snapshot(bookmark, layout.seen(paths, values, site), treedef, leaves)
 
@@ -114,9 +113,7 @@ def _private(value: Any) -> Any:
 def place(snapshot: Snapshot, shardings: Mapping[str, NamedSharding]) -> Any:
     """The state, back on the devices."""
     on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings]
-    arrays = transfer.to_devices(
-        [leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices]
-    )
+    arrays = transfer.to_devices([leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices])
     placed = {leaf.path: _retyped(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
     return snapshot.treedef.unflatten(
         placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves
@@ -131,9 +128,7 @@ def _retyped(leaf: Leaf, array: jax.Array) -> Any:
     if leaf.key_impl:
         typed = jax.random.wrap_key_data(array, impl=leaf.key_impl)
     elif leaf.weak_type:
-        typed = jax.lax.convert_element_type_p.bind(
-            array, new_dtype=array.dtype, weak_type=True, sharding=None
-        )
+        typed = jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     else:
         return array
     assert isinstance(array.sharding, NamedSharding)

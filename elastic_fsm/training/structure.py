@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Signature = dict[str, str]
@@ -16,6 +17,10 @@ def flatten(state: Any) -> tuple[list[str], list[Any], Any]:
     """The state's paths, leaves and treedef."""
     keyed, treedef = jax.tree.flatten_with_path(state)
     return [f"state{jax.tree_util.keystr(path)}" for path, _ in keyed], [leaf for _, leaf in keyed], treedef
+
+
+def is_prng_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def describe_leaf(leaf: Any) -> str:
@@ -86,15 +91,12 @@ def rebuild(shape: Any, leaves: Sequence[Any], template: Any, strict: bool) -> A
     known = {key_name(key): child for key, child in keyed}
     keys = shape.get("keys") or range(len(shape["children"]))
     children = [
-        rebuild(child, leaves, known.get(str(key)), strict)
-        for key, child in zip(keys, shape["children"], strict=True)
+        rebuild(child, leaves, known.get(str(key)), strict) for key, child in zip(keys, shape["children"], strict=True)
     ]
     if treedef and template is not None and list(known) == list(map(str, keys)):
         return treedef.unflatten(children)
     if shape["kind"] == "node" and strict:
-        raise StructureError(
-            f"the saved state holds a {shape['class']}, and init_fn has none like it in its place"
-        )
+        raise StructureError(f"the saved state holds a {shape['class']}, and init_fn has none like it in its place")
     if "keys" in shape:
         return dict(zip(keys, children, strict=True))
     return tuple(children) if shape["kind"] == "tuple" else children

@@ -30,9 +30,7 @@ def group_devices(devices: Sequence[Any], count: int | None) -> dict[int, list[A
 class Topology:
     def __init__(self, slices: dict[int, list[Any]], builder: Callable[[Any], Mesh] | None) -> None:
         if len(sizes := {len(devices) for devices in slices.values()}) > 1:
-            raise ValueError(
-                f"slices must be of one size, but these have {sorted(sizes)} devices; pass slices="
-            )
+            raise ValueError(f"slices must be of one size, but these have {sorted(sizes)} devices; pass slices=")
         self.slices = slices
         self._builder = builder
 
@@ -47,7 +45,5 @@ class Topology:
         if not isinstance(mesh, Mesh):
             raise TypeError(f"the mesh builder must return a jax.sharding.Mesh, not {type(mesh).__name__}")
         if not set(mesh.devices.flat) <= set(grid.flat):
-            raise ValueError(
-                "the mesh builder used devices of inactive slices; build from the array it is given"
-            )
+            raise ValueError("the mesh builder used devices of inactive slices; build from the array it is given")
         return mesh

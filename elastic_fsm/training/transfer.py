@@ -40,16 +40,16 @@ def to_devices(buffers: Sequence[_Array], shardings: Sequence[NamedSharding]) ->
         jax.make_array_from_callback(buffer.shape, sharding, lambda index, pieces=pieces: pieces[str(index)])  # type: ignore[misc]
         for buffer, sharding, pieces in zip(buffers, shardings, plans, strict=True)
     ]
-    return jax.block_until_ready(arrays)  # type: ignore[no-any-return, no-untyped-call]
+    return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
 
 
-def _pieces(
-    buffer: _Array, sharding: NamedSharding, copies: list[tuple[_Array, _Array]]
-) -> dict[str, _Array]:
+def _pieces(buffer: _Array, sharding: NamedSharding, copies: list[tuple[_Array, _Array]]) -> dict[str, _Array]:
     """What to hand JAX for each shard. A CPU device would adopt the buffer itself, so it gets a copy."""
-    indices = {str(index): index for index in sharding.addressable_devices_indices_map(buffer.shape).values()}
+    indices: dict[str, Any] = {
+        str(index): index for index in sharding.addressable_devices_indices_map(buffer.shape).values()
+    }
     pieces = {name: buffer[(*(index or ()), ...)] for name, index in indices.items()}
-    if next(iter(sharding.device_set)).platform != "cpu":
+    if sharding.mesh.devices.flat[0].platform != "cpu":
         return pieces
     private = {name: _aligned_like(piece) for name, piece in pieces.items()}
     copies += zip(private.values(), pieces.values(), strict=True)
@@ -67,14 +67,10 @@ def _copy_all(pairs: Sequence[tuple[_Array, _Array]]) -> None:
         for target, source in pairs:
             np.copyto(target, source)
         return
-    chunks = []
+    chunks: list[tuple[_Array, _Array]] = []
     for target, source in pairs:
-        parts = (
-            min(len(source), math.ceil(source.nbytes / _CHUNK_BYTES)) if source.nbytes > _CHUNK_BYTES else 0
-        )
-        split = (
-            zip(np.array_split(target, parts), np.array_split(source, parts), strict=True) if parts else None
-        )
+        parts = min(len(source), math.ceil(source.nbytes / _CHUNK_BYTES)) if source.nbytes > _CHUNK_BYTES else 0
+        split = zip(np.array_split(target, parts), np.array_split(source, parts), strict=True) if parts else None
         chunks += split or [(target, source)]
     with ThreadPoolExecutor(_THREADS, thread_name_prefix="elastic-fsm copy") as pool:
         list(pool.map(np.copyto, *zip(*chunks, strict=True)))

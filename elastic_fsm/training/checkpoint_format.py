@@ -1,17 +1,19 @@
 """One checkpoint: an ordinary Orbax step folder, and a manifest of what Orbax would not keep."""
 
+import contextlib
 import json
+import logging
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
-import orbax.checkpoint as ocp
 
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
@@ -24,7 +26,24 @@ MANIFEST = "elastic_fsm.json"
 
 _ITEM = "default"  # the name under which a CheckpointManager expects a lone tree
 _CHUNK_BYTES = 32 * 2**20
-_SAFE_KEY = re.compile(r"\w[\w\-./~ ]*")
+_SAFE_KEY = re.compile(r"\w([\w\-.~ ]|/[\w~])*")  # a key is a path in the store, where "a/" and "a" are one
+_ORBAX_DTYPE = re.compile(r"bool|int4|u?int(8|16|32|64)|bfloat16|float(16|32|64|8_e4m3fn|8_e5m2)|complex(64|128)")
+
+
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Orbax calls `logging.basicConfig` if the root logger has no handler, which makes the user's call a no-op."""
+    stand_in = logging.StreamHandler() if not logging.root.handlers else logging.NullHandler()
+    stand_in.setLevel(logging.WARNING)
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+
+
+with _root_logger_kept():
+    import orbax.checkpoint as ocp
 
 
 @dataclass(frozen=True)
@@ -38,9 +57,10 @@ class Stored:
 
 
 def write(snapshot: Snapshot, folder: Path) -> None:
-    tree, addresses = _orbax_tree(snapshot)
+    outline = structure.outline(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
+    tree, addresses = _orbax_tree(snapshot, outline)
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
-    with _checkpointer() as checkpointer:
+    with _root_logger_kept(), _checkpointer() as checkpointer:
         checkpointer.save(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, chunked)}))
     bookmark = snapshot.bookmark
     manifest = {
@@ -50,7 +70,7 @@ def write(snapshot: Snapshot, folder: Path) -> None:
         "finished_within": bookmark.finished_within,
         "first_signature": bookmark.first_signature,
         "layout": snapshot.layout.to_json(),
-        "outline": structure.outline(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves)),
+        "outline": outline,
         "leaves": [_entry(leaf, address) for leaf, address in zip(snapshot.leaves, addresses, strict=True)],
     }
     with (folder / MANIFEST).open("w") as file:
@@ -66,7 +86,7 @@ def read_bookmark(folder: Path) -> Bookmark:
 def read(folder: Path) -> Stored:
     """Raises if any part is missing or differs from what was written."""
     manifest = _read_manifest(folder)
-    with _checkpointer() as checkpointer:
+    with _root_logger_kept(), _checkpointer() as checkpointer:
         tree = checkpointer.restore(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeRestore()}))[_ITEM]
     leaves = [_leaf(entry, tree) for entry in manifest["leaves"]]
     return Stored(_bookmark(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves)
@@ -89,30 +109,49 @@ def _checkpointer() -> Any:
 
 def _is_bulk(value: Any) -> bool:
     """Whether Orbax alone holds this value. All others are in the manifest, with their exact types."""
-    return isinstance(value, np.ndarray) and value.size > 0 and value.dtype.kind in "biufcV" and value.dtype.isnative
+    if not (isinstance(value, np.ndarray) and value.size > 0 and value.dtype.isnative):
+        return False
+    return bool(_ORBAX_DTYPE.fullmatch(value.dtype.name)) or hasattr(ml_dtypes, value.dtype.name)
 
 
-def _orbax_takes(value: Any) -> bool:
-    return (
-        _is_bulk(value) or isinstance(value, float | str | np.number) or (isinstance(value, int) and abs(value) < 2**63)
-    )
+def _for_orbax(value: Any) -> Any:
+    """None for what Orbax cannot hold. An array of a dtype that it may lack goes as its bits."""
+    if _is_bulk(value):
+        return value if _ORBAX_DTYPE.fullmatch(value.dtype.name) else value.view(f"u{value.itemsize}")
+    if isinstance(value, np.number):
+        return value if _ORBAX_DTYPE.fullmatch(value.dtype.name) else None
+    if type(value) is str:
+        return value.encode(errors="backslashreplace").decode()
+    return value if type(value) is float or (isinstance(value, int) and abs(value) < 2**63) else None
 
 
-def _orbax_tree(snapshot: Snapshot) -> tuple[Any, list[list[str]]]:
+def _orbax_tree(snapshot: Snapshot, outline: Any) -> tuple[Any, list[list[str]]]:
     """The tree to give Orbax, and each leaf's keys in it: the user's own, wherever Orbax can take them."""
-    values = [leaf.value if _orbax_takes(leaf.value) else None for leaf in snapshot.leaves]
-    keyed, _ = jax.tree.flatten_with_path(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
-    addresses = [[structure.key_name(key) for key in path] for path, _ in keyed]
+    values = [_for_orbax(leaf.value) for leaf in snapshot.leaves]
+    addresses: list[list[str]] = []
+
+    # Plain containers only: Orbax writes a class with both named and numbered children, but cannot read it back.
+    def build(shape: Any, address: list[str]) -> Any:
+        if isinstance(shape, int):
+            addresses.append(address)
+            return values[shape]
+        if shape is None:
+            return None
+        keys = map(str, shape.get("keys") or range(len(shape["children"])))
+        children = {key: build(child, [*address, key]) for key, child in zip(keys, shape["children"], strict=True)}
+        return children if "keys" in shape else list(children.values())
+
+    tree = build(outline, [])
     names = {".".join(address) for address in addresses}
     if len(names) == len(addresses) and all(map(_SAFE_KEY.fullmatch, names)) and any(v is not None for v in values):
-        return snapshot.treedef.unflatten(values), addresses
+        return tree, addresses
     return {"step": snapshot.step, "leaves": values}, [["leaves", str(index)] for index in range(len(values))]
 
 
 def _entry(leaf: Leaf, address: list[str]) -> dict[str, Any]:
     entry = {"path": leaf.path, "description": leaf.description, "weak_type": leaf.weak_type, "key_impl": leaf.key_impl}
     if _is_bulk(leaf.value):
-        return entry | {"address": address, "crc32": _array_crc(leaf.value)}
+        return entry | {"address": address, "dtype": leaf.value.dtype.name, "crc32": _array_crc(leaf.value)}
     return entry | {"value": None if callable(leaf.value) else plain.encode(leaf.value)}
 
 
@@ -120,7 +159,7 @@ def _leaf(entry: dict[str, Any], tree: Any) -> Leaf:
     if "address" in entry:
         for key in entry["address"]:
             tree = tree[int(key) if isinstance(tree, list) else key]
-        value = np.asarray(tree)
+        value = np.asarray(tree).view(entry["dtype"])
         if _array_crc(value) != entry["crc32"]:
             raise ValueError(f"{entry['path']} does not match its checksum")
     else:

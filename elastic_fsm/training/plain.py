@@ -23,7 +23,7 @@ def encode(value: Any) -> Any:
         return {"bytes": base64.b64encode(value).decode()}
     if kind is complex:
         return {"complex": [value.real, value.imag]}
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.fields:
+    if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject and not value.dtype.fields:
         name = value.dtype.name if hasattr(ml_dtypes, value.dtype.name) else value.dtype.str
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {"numpy": [name, shape, encode(value.tobytes())]}
@@ -43,6 +43,6 @@ def decode(data: Any) -> Any:
             return complex(*content)
         case "numpy":
             name, shape, raw = content
-            array = np.frombuffer(decode(raw), np.dtype(name))
-            return array[0] if shape is None else array.reshape(shape).copy()
+            array = np.ndarray(shape or (), np.dtype(name), bytearray(decode(raw)))
+            return array[()] if shape is None else array
     return _COLLECTIONS[kind](map(decode, content))

@@ -1,6 +1,7 @@
 """A whole copy of the state in host memory, and the ways from the devices to it and back."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,12 +73,17 @@ def _shape(leaf: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
 
 def require_saveable(paths: Sequence[str], leaves: Sequence[Any]) -> None:
     for path, leaf in zip(paths, leaves, strict=True):
-        if isinstance(leaf, jax.Array) or callable(leaf):
+        if isinstance(leaf, jax.Array) or _is_function(leaf):
             continue
         try:
-            plain.encode(np.empty(0, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf)
+            plain.encode(np.empty(0, leaf.dtype) if type(leaf) is np.ndarray else leaf)
         except TypeError as error:
             raise TypeError(f"{path}: {error}; keep arrays, numbers and text in the state") from None
+
+
+def _is_function(leaf: Any) -> bool:
+    """A function is not saved. An object that is merely callable may be a model, whose weights would be lost."""
+    return isinstance(leaf, functools.partial) or (callable(leaf) and hasattr(leaf, "__name__"))
 
 
 def capture(state: Any, bookmark: Bookmark, layout: Layout, site: Site, donor: Snapshot | None) -> Snapshot:

@@ -44,7 +44,13 @@ class Restorer:
 
     def restore(self, ctx: Context) -> Start | None:
         shop, site = self._shop, Site(ctx.mesh, ctx.devices)
-        saved = shop.saves.load(functools.partial(_learn_template, shop.job, ctx))
+        try:
+            saved = shop.saves.load(functools.partial(_learn_template, shop.job, ctx))
+        except ValueError as error:
+            if not _is_indivisible(error):
+                raise
+            self._refuse(ctx.attempt, ctx.slices, error)
+            return None
         if saved is None:
             return self._initialize(ctx, site)
         shapes = saved.shapes()
@@ -83,7 +89,7 @@ class Restorer:
             with jax.set_mesh(ctx.mesh):
                 state = init_fn(ctx) if init_fn else None
         except ValueError as error:
-            if not any(words in str(error) for words in ("divisible", "evenly divide")):
+            if not _is_indivisible(error):
                 raise
             self._refuse(ctx.attempt, ctx.slices, error)
             return None
@@ -114,6 +120,10 @@ def data_position(ctx: Context) -> Any:
         return [plain.encode(position)]
     except TypeError as error:
         raise TypeError(f"the data iterator's position: {error}; have get_state return plain values") from None
+
+
+def _is_indivisible(error: ValueError) -> bool:
+    return any(words in str(error) for words in ("divisible", "evenly divide"))
 
 
 def _shape_of(leaf: Any) -> Any:

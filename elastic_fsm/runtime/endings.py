@@ -5,6 +5,9 @@ import logging
 import os
 import signal
 import sys
+import threading
+import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from elastic_fsm.machine.observation import CTRL_C
@@ -13,6 +16,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
 
+_EXIT_SECONDS = 0.5
 _SHOW_CURSOR = b"\x1b[?25h"  # the progress bar hides it
 
 
@@ -38,9 +42,28 @@ def ending_error(
 
 
 def exit_code(error: BaseException | None) -> int:
+    if error is None:
+        return 0
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT
     return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+
+
+def exit_despite(is_stuck: Callable[[], bool], code: int) -> None:
+    """Python waits at exit for a thread pool's threads, even those stuck in storage. This ends that wait."""
+
+    def leave_soon() -> None:
+        if is_stuck():
+            exiting.set()
+
+    def leave() -> None:
+        exiting.wait()
+        time.sleep(_EXIT_SECONDS)
+        exit_now(code)
+
+    exiting = threading.Event()
+    threading.Thread(target=leave, name="elastic-fsm exit", daemon=True).start()
+    threading._register_atexit(leave_soon)  # type: ignore[attr-defined]  # `atexit` runs only after that wait
 
 
 def exit_now(code: int) -> NoReturn:

@@ -19,7 +19,7 @@ class InProcess:
     def __init__(self, shop: Workshop, worker: Worker) -> None:
         self._shop = shop
         self._worker = worker
-        self._hung = False
+        self._hung = self._saving = False
         self._timer: threading.Timer | None = None
 
     @property
@@ -27,9 +27,13 @@ class InProcess:
         return self._worker.step
 
     def carry_out(self, action: Action, time_left: float) -> None:
+        if not isinstance(action, Decision | Poll):
+            self._saving = isinstance(action, Save)
         match action:
             case Decision():
                 self._hung = action.trigger is Trigger.HANG
+                if action.trigger is Trigger.TERMINATE and self._saving:
+                    self._write_at_half_time(time_left)
             case Poll():
                 self._shop.health.answer(action)
             case Abort():
@@ -38,8 +42,7 @@ class InProcess:
             case Close():
                 self._close(action, time_left)
             case Save(to_disk=True):
-                # If the step is still not over by half time, an older snapshot on disk beats none.
-                self._after(time_left / 2, self._shop.saves.begin_write)
+                self._write_at_half_time(time_left)
                 self._shop.orders.give(action)
             case _:
                 self.cancel_timer()
@@ -48,6 +51,10 @@ class InProcess:
     def cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    def _write_at_half_time(self, time_left: float) -> None:
+        """If the step is still not over by then, an older snapshot on disk beats none."""
+        self._after(time_left / 2, self._shop.saves.begin_write)
 
     def _stop_attempt(self, attempt: int, time_left: float) -> None:
         self._worker.cancelled = attempt

@@ -21,6 +21,8 @@ class Metrics:
     def add(self, step: int, values: dict[str, Any]) -> None:
         if self._audience:
             leaves, treedef = jax.tree.flatten(list(values.values()))
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+                raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
             with jax.set_mesh(None):
                 self._pending.append((step, list(values), [_keep(leaf) for leaf in leaves], treedef))
 
@@ -37,8 +39,6 @@ class Metrics:
 
 def _keep(leaf: Any) -> Any:
     """A copy, because the next step may donate or overwrite the original."""
-    if isinstance(leaf, jax.core.Tracer):
-        raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
     if isinstance(leaf, jax.Array):
         return _copy(leaf.addressable_data(0) if leaf.is_fully_replicated else leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-MAX_STRIDE = 12  # two strides are in flight, and CPU collectives deadlock somewhere past 30
+MAX_STRIDE = 64
+MAX_CPU_MESH_STRIDE = 4  # CPU collectives deadlock past 32 computations in flight, and a step may have several
 STRIDE_SECONDS = 0.1
 MAX_CHECKS_BETWEEN_SURVEYS = 1024
 
@@ -20,6 +21,7 @@ class Pacer:
         self.stride = 1
         self.step_seconds = 0.0
         self.markers_passed = 0
+        self._on_cpu_mesh = False
         self._marker: jax.Array | None = None
         self._path: tuple[Any, ...] | None = None
         self._seen: dict[tuple[Any, ...], weakref.ref[jax.Array]] = {}
@@ -29,12 +31,18 @@ class Pacer:
 
     def pace(self, state: Any, steps: int) -> None:
         """After `steps` more steps: marks the newest, and waits for the previous mark."""
-        marker = self._mark(state)
-        self.catch_up()
-        self._marker = marker
+        leaf = self._changed_leaf(state)
+        if self._on_cpu_mesh:
+            # These devices share the host's cores, so running ahead of them gains nothing.
+            self._marker, longest = leaf, MAX_CPU_MESH_STRIDE
+            self.catch_up()
+        else:
+            marker, longest = _mark(leaf), MAX_STRIDE
+            self.catch_up()
+            self._marker = marker
         now = time.monotonic()
         self.step_seconds, self._lap = (now - self._lap) / steps, now
-        self.stride = max(1, min(MAX_STRIDE, 2 * self.stride, int(STRIDE_SECONDS / (self.step_seconds + 1e-9))))
+        self.stride = max(1, min(longest, 2 * self.stride, int(STRIDE_SECONDS / (self.step_seconds + 1e-9))))
 
     def catch_up(self) -> None:
         """Waits for the newest mark, and raises the error that it carries."""
@@ -42,14 +50,6 @@ class Pacer:
             self._marker.block_until_ready()
             self._marker = None
             self.markers_passed += 1
-
-    def _mark(self, state: Any) -> jax.Array | None:
-        leaf = self._changed_leaf(state)
-        if leaf is None:
-            return None
-        # One shard is enough, and a tenth of the cost: the devices of a step wait for each other.
-        with jax.set_mesh(None):
-            return _marker_of(leaf.addressable_data(0))  # type: ignore[no-any-return]
 
     def _changed_leaf(self, state: Any) -> jax.Array | None:
         """An array that the steps wrote. Flattening a large model costs too much to do each time."""
@@ -67,9 +67,23 @@ class Pacer:
     def _survey(self, state: Any) -> jax.Array | None:
         arrays = {path: leaf for path, leaf in jax.tree.leaves_with_path(state) if isinstance(leaf, jax.Array)}
         changed = [path for path, leaf in arrays.items() if path not in self._seen or self._seen[path]() is not leaf]
+        self._on_cpu_mesh = any(_spans_cpu_devices(arrays[path]) for path in changed)
         self._seen = {path: weakref.ref(leaf) for path, leaf in arrays.items()}
         self._path = max(changed, key=lambda path: _weight(arrays[path]), default=None) if self._checks else None
         return None if self._path is None else arrays[self._path]
+
+
+def _mark(leaf: jax.Array | None) -> jax.Array | None:
+    if leaf is None:
+        return None
+    # One shard is enough, and a tenth of the cost: the devices of a step wait for each other.
+    with jax.set_mesh(None):
+        return _marker_of(leaf.addressable_data(0))  # type: ignore[no-any-return]
+
+
+def _spans_cpu_devices(leaf: jax.Array) -> bool:
+    devices: set[Any] = leaf.sharding.device_set
+    return len(devices) > 1 and next(iter(devices)).platform == "cpu"
 
 
 def _weight(leaf: jax.Array) -> tuple[bool, int]:

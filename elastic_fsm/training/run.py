@@ -105,6 +105,8 @@ class _Run:
         if self._error is None and not shop.saves.has_disk:
             shop.audience.tell("on_commit", worker.step)
         shop.audience.dismiss(COURTESY_SECONDS if self._driver.state.signal else shop.policy.timeouts.save)
+        if shop.saves.is_stuck():
+            endings.exit_despite(shop.saves.is_stuck, endings.exit_code(self._error))
         if self._error is not None:
             raise self._error
         return Result(state, worker.step)

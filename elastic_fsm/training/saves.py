@@ -42,6 +42,7 @@ class Saves:
         self._lock = threading.Lock()
         self._spare: Snapshot | None = None  # the one before the newest, kept for its buffers
         self._write: _Write | None = None
+        self._abandoned: list[threading.Event] = []
         self._stored_step: int | None = None
         self._error: Exception | None = None
         self._owes_checkpoint = False
@@ -56,6 +57,10 @@ class Saves:
         """False while the only buffers for another snapshot are being written to disk."""
         write = self._write
         return not write or write.snapshot is not self._spare or write.snapshot.nbytes <= SMALL_STATE_BYTES
+
+    def is_stuck(self) -> bool:
+        """Whether a write that was given up still holds its threads."""
+        return not all(done.is_set() for done in self._abandoned)
 
     def load(self, learn_template: Callable[[], Template | None]) -> Snapshot | None:
         """The newest whole copy: from memory, else from disk."""
@@ -130,6 +135,7 @@ class Saves:
     def _give_up(self) -> None:
         assert self._write
         self._write.given_up.set()
+        self._abandoned.append(self._write.done)
         self._write = None
 
     def _store(self, write: _Write) -> None:

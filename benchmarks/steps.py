@@ -1,0 +1,122 @@
+"""What a healthy step pays for running under a policy, watchdog on, beside a bare loop."""
+
+import functools
+import statistics
+import time
+
+import common
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from elastic_fsm import run_with_policy
+
+POLICY = common.policy()
+WARM_UP = 200
+
+
+def one_device(grid):
+    return Mesh(grid[:1, :1], ("slice", "device"))
+
+
+def every_device(grid):
+    return Mesh(grid, ("slice", "device"))
+
+
+def seconds_a_step(loop, update, init, mesh, steps):
+    """Both loops run the same function, which reads the clock after the warm-up and after the last step."""
+    marks, edges = [], {WARM_UP, WARM_UP + steps}
+
+    def step_fn(state, ctx):
+        if ctx.step in edges:
+            jax.block_until_ready(state)
+            marks.append(time.perf_counter())
+        return update(state)
+
+    loop(step_fn, init, mesh, WARM_UP + steps + 1)
+    return (marks[1] - marks[0]) / steps
+
+
+class BareContext:
+    step = 0
+
+
+def bare(step_fn, init, mesh, steps):
+    ctx = BareContext()
+    ctx.mesh = mesh(np.array([jax.devices()]))
+    # Past 32 computations in flight, CPU collectives deadlock: even a bare loop has to wait now and then.
+    window = 24 if ctx.mesh.size > 1 else steps
+    with jax.set_mesh(ctx.mesh):
+        state = init(ctx)
+        for first in range(0, steps, window):
+            for ctx.step in range(first, min(first + window, steps)):
+                state = step_fn(state, ctx)
+            jax.block_until_ready(state)
+
+
+def under_policy(step_fn, init, mesh, steps):
+    run_with_policy(step_fn, POLICY, init_fn=init, num_steps=steps, mesh=mesh)
+
+
+def compare(update, init, mesh, steps, rounds):
+    loops = {"bare": bare, "control": bare, "ours": under_policy}
+    timers = {name: functools.partial(seconds_a_step, loop, update, init, mesh, steps) for name, loop in loops.items()}
+    return common.interleave(timers, rounds)
+
+
+def show_added(name, seconds):
+    bare_time, ours = (statistics.median(seconds[key]) * 1e6 for key in ("bare", "ours"))
+    common.report(f"{name}: {ours - bare_time:.2f} µs added to {bare_time:.2f} µs (target 2 µs)", ours - bare_time <= 2)
+
+
+def show_ratio(name, seconds):
+    ours, control = (common.ratio(seconds, key, "bare") for key in ("ours", "control"))
+    length = statistics.median(seconds["bare"]) * 1e3
+    common.report(f"{name} ({length:.2f} ms): {ours:.3f} x bare; control {control:.3f} (target 1.01)", ours <= 1.01)
+
+
+def millisecond_step(mesh):
+    """A chain of matrix products, as long as takes about 1 ms here."""
+
+    def init(ctx):
+        return jax.device_put(np.ones((128, 128), np.float32), NamedSharding(ctx.mesh, PartitionSpec("device")))
+
+    def chain(length):
+        product = lambda _, x: jnp.tanh(x @ np.eye(128, dtype=np.float32))  # noqa: E731
+        return jax.jit(lambda x: jax.lax.fori_loop(0, length, product, x - x.mean()), donate_argnums=0)
+
+    length = 8
+    for _ in range(3):
+        length = max(1, round(length * 1e-3 / seconds_a_step(bare, chain(length), init, mesh, 200)))
+    return chain(length), init
+
+
+def nnx_step():
+    def build():
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(*(nnx.Linear(32, 32, rngs=rngs) for _ in range(50)))
+        return nnx.split((model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)))
+
+    graph, fresh = build()
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(state):
+        model, optimizer = nnx.merge(graph, state)
+        optimizer.update(model, nnx.grad(lambda model: model(jnp.ones((16, 32))).var())(model))
+        return nnx.state((model, optimizer))
+
+    return update, lambda ctx: jax.tree.map(jnp.copy, fresh), len(jax.tree.leaves(fresh))
+
+
+if __name__ == "__main__":
+    show_added("a step that does nothing", compare(lambda state: state, lambda ctx: 0, one_device, 200_000, 9))
+    trivial = jax.jit(lambda x: x + 1, donate_argnums=0)
+    show_added("a trivial jitted step", compare(trivial, lambda ctx: jnp.zeros(()), one_device, 20_000, 15))
+    show_ratio("one device", compare(*millisecond_step(one_device), one_device, 300, 30))
+    show_ratio(f"{jax.device_count()} devices", compare(*millisecond_step(every_device), every_device, 300, 30))
+    update, init, leaves = nnx_step()
+    show_ratio(f"NNX, {leaves} leaves", compare(update, init, one_device, 200, 21))
+    common.finish()

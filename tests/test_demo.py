@@ -1,0 +1,26 @@
+import subprocess
+import sys
+
+
+def demo(*arguments):
+    return subprocess.run([sys.executable, "-m", "elastic_fsm", "demo", *arguments], capture_output=True, text=True)
+
+
+def test_the_demo_meets_each_fault_and_ends_bit_identical():
+    result = demo()
+    assert (result.returncode, result.stderr) == (0, "")
+    for words in ("injected", "14  RUNNING -> DRAINING", "DRAINING: hang", "DRAINING: a preemption", "are bit-identical"):
+        assert words in result.stdout
+
+
+def test_the_resizing_demo_shrinks_grows_and_learns():
+    result = demo("--policy", "replica_resize")
+    assert result.returncode == 0, result.stderr
+    assert "Slices: 4 -> 3 -> 4" in result.stdout
+    assert "The loss fell" in result.stdout
+
+
+def test_an_unknown_policy_gets_advice_and_no_traceback():
+    result = demo("--policy", "replica_resise")
+    assert result.returncode == 1
+    assert result.stderr.endswith("did you mean 'replica_resize'?\n")

@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FIRST_CALL = """
+import elastic_fsm, sys
+assert elastic_fsm.__file__.startswith(sys.argv[1]), elastic_fsm.__file__
+print(elastic_fsm.run_with_policy(lambda state, ctx: ctx.finish(), "policies/pause_resume.yaml").step)
+"""
+
+
+def output(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path):
+    if source == "wheel":
+        output(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        [requirement] = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        requirement = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("not a git checkout")
+    site = tmp_path / "site"
+    output(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    # The dependencies come from this environment, but not its editable copy of the package.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
+    assert output(sys.executable, "-S", "-c", FIRST_CALL, site, cwd=tmp_path, env=environment) == "1\n"
+    assert "demo" in output(sys.executable, "-S", site / "bin/elastic-fsm", "--help", cwd=tmp_path, env=environment)

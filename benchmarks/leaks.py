@@ -41,9 +41,9 @@ if __name__ == "__main__":
         result = run_with_policy(step_fn, policy, probe=lambda: range(4 - attempt % 2), **options)
     assert attempt > RECOVERIES
     assert np.all(result.state == result.step)
-    # The first fifth is the warm-up. One state leaked by one recovery in a hundred would show.
+    # The first fifth is the warm-up; TensorStore may add a pool thread later. A leak in one recovery of 100 would show.
     for name, slack, values in zip(
-        ("MiB", "threads", "handles"), (6 * STATE_MIB, 1, 1), zip(*samples, strict=True), strict=True
+        ("MiB", "threads", "handles"), (6 * STATE_MIB, 4, 1), zip(*samples, strict=True), strict=True
     ):
         early, late = statistics.median(values[20:40]), statistics.median(values[80:])
         common.report(f"{name}: {early:.0f} at recoveries 200-400, {late:.0f} at 800-1,000", late - early <= slack)

@@ -9,8 +9,9 @@ def demo(*arguments):
 def test_the_demo_meets_each_fault_and_ends_bit_identical():
     result = demo()
     assert (result.returncode, result.stderr) == (0, "")
-    for words in ("injected", "14  RUNNING -> DRAINING", "DRAINING: hang", "DRAINING: a preemption", "are bit-identical"):
+    for words in ("injected", "14  RUNNING -> DRAINING", "DRAINING: hang", "DRAINING: a preemption"):
         assert words in result.stdout
+    assert "are bit-identical" in result.stdout
 
 
 def test_the_resizing_demo_shrinks_grows_and_learns():

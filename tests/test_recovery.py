@@ -259,7 +259,7 @@ def test_the_job_limit_ends_a_stuck_step():
     def stuck(state, ctx):
         threading.Event().wait()
 
-    with pytest.raises(ElasticRuntimeError, match="timeouts.job"):
+    with pytest.raises(ElasticRuntimeError, match=r"timeouts.job"):
         run_with_policy(stuck, quick(timeouts={"job": "300ms", "first_step": "never"}))
 
 
@@ -271,7 +271,7 @@ def test_the_wait_for_slices_ends():
 def test_a_probe_that_never_answers_cannot_hold_up_the_wait():
     release = threading.Event()
     policy = quick(timeouts={"wait": "200ms"}, slices={"probe_timeout": "10ms"})
-    with pytest.raises(ElasticRuntimeError, match="timeouts.wait"):
+    with pytest.raises(ElasticRuntimeError, match=r"timeouts.wait"):
         run_with_policy(step_fn, policy, probe=release.wait, **JOB)
     release.set()
 
@@ -337,12 +337,12 @@ def test_the_users_error_rules_come_first(unbroken):
 
 
 def test_fail_fast_never_retries():
-    with pytest.raises(ElasticRuntimeError, match="retries.max is 0"):
+    with pytest.raises(ElasticRuntimeError, match=r"retries.max is 0"):
         run_with_policy(failing({3: [lost_slice()]}), "fail_fast", **JOB)
 
 
 def test_a_policy_that_the_job_cannot_meet_is_refused_before_any_step(tmp_path):
-    with pytest.raises(PolicyError, match="slices.min is above the 4"):
+    with pytest.raises(PolicyError, match=r"slices.min is above the 4"):
         run_with_policy(step_fn, quick(slices={"min": 5}), run_dir=tmp_path / "run", **JOB)
     assert not list(tmp_path.iterdir())
 

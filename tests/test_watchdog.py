@@ -73,12 +73,12 @@ def test_an_allowance_ends_with_its_step():
         if ctx.step == 3:
             threading.Event().wait()
 
-    with pytest.raises(ElasticRuntimeError, match="timeouts.step is 200ms"):
+    with pytest.raises(ElasticRuntimeError, match=r"timeouts.step is 200ms"):
         run_with_policy(step, quick(timeouts={"step": "200ms"}, retries={"max": 0}), num_steps=5)
 
 
 def test_the_first_step_has_a_limit_too():
-    with pytest.raises(ElasticRuntimeError, match="timeouts.first_step is 100ms") as raised:
+    with pytest.raises(ElasticRuntimeError, match=r"timeouts.first_step is 100ms") as raised:
         run_with_policy(
             lambda *_: threading.Event().wait(), quick(timeouts={"first_step": "100ms"}, retries={"max": 1})
         )

@@ -1,13 +1,16 @@
 """Finds a policy file, follows `extends`, and lays each file over its parent."""
 
+import copy
+import functools
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from elastic_fsm.policy.bundled import DEFAULT_POLICY, bundled_policies
 from elastic_fsm.policy.document import MAX_BYTES, Document, read_document
-from elastic_fsm.policy.error_rules import read_error_rules
+from elastic_fsm.policy.error_rules import ErrorRule, read_error_rules
 from elastic_fsm.policy.findings import Finding, PolicyError, Position, quote, suggest
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.schema import check_schema
@@ -50,26 +53,36 @@ def policy_from_data(data: Mapping[str, Any], origin: str) -> Policy:
 
 
 def policy_to_data(policy: Policy) -> dict[str, Any]:
-    """The settings and the table, as one file with no parent would hold them."""
-    data: dict[str, Any] = {}
+    """The whole policy, as one file with no parent would hold it."""
+    data: dict[str, Any] = {"version": 1}
     for name, setting in policy.settings.items():
         *sections, key = name.split(".")
         parent = data
         for section in sections:
             parent = parent.setdefault(section, {})
         parent[key] = setting.value
-    return data | {"transitions": [_row_to_data(row) for row in policy.transitions]}
+    return data | {
+        "errors": [_rule_to_data(rule) for rule in policy.errors],
+        "transitions": [_row_to_data(row) for row in policy.transitions],
+    }
+
+
+def _rule_to_data(rule: ErrorRule) -> dict[str, Any]:
+    conditions = {"type": rule.types, "status": rule.statuses, "contains": rule.patterns}
+    return {"name": rule.name, "kind": rule.kind.value} | {
+        key: list(words) for key, words in conditions.items() if words
+    }
 
 
 def _row_to_data(row: Row) -> dict[str, Any]:
     entry = {
         "name": row.name,
-        "from": list(row.sources),
-        "on": list(row.triggers),
+        "from": [state.value for state in row.sources],
+        "on": [trigger.value for trigger in row.triggers],
         "guard": row.guard and row.guard.text,
-        "to": row.to,
-        "do": sorted(row.effects),
-        "outcome": row.outcome,
+        "to": row.to and row.to.value,
+        "do": sorted(effect.value for effect in row.effects),
+        "outcome": row.outcome and row.outcome.value,
     }
     return {key: value for key, value in entry.items() if value}
 
@@ -134,6 +147,13 @@ def _read(path: Path, named_at: Position) -> Document:
         reason = getattr(error, "strerror", error)
         advice = f"among the bundled policies, {suggest(path.stem, bundled_policies())}"
         raise PolicyError([Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}")]) from None
-    document = read_document(source, str(path))
+    document = _checked(source, str(path))
+    return replace(document, data=copy.deepcopy(document.data), findings=list(document.findings))
+
+
+@functools.lru_cache(maxsize=32)
+def _checked(source: bytes, file: str) -> Document:
+    """Cached by content, so that an edited file is read again. Callers must not change the result."""
+    document = read_document(source, file)
     check_schema(document)
     return document

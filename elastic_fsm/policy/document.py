@@ -45,6 +45,8 @@ def read_document(source: bytes, file: str) -> Document:
     document = Document(file)
     try:
         roots = [root for root in _Composer(source, file).roots() if root.value != ""]
+    except PolicyError:  # a ValueError, but already worded
+        raise
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise _refusal(_position(file, mark), f"this is not valid YAML: {_explain(error)}") from None
@@ -64,6 +66,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     problem = ", ".join(part[:200] for part in (error.context, error.problem) if part)
     if "'\\t'" in problem:
         return "it has a tab; indent with spaces"
+    if error.problem_mark and "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or ""):
+        return f"{problem}; the file has no-break spaces, as text from a web page may; retype them as plain spaces"
     return f"{problem}; check the indentation and brackets, and quote text that holds : # * or {{"
 
 
@@ -119,7 +123,7 @@ class _Builder:
             entries = self._entries(node, len(path))
             self._document.keys |= {(*path, name): self._at(key) for name, (key, _) in entries.items()}
             return {name: self.build(value, (*path, name)) for name, (_, value) in entries.items()}
-        return node.value if getattr(node, "style", None) else _plain_scalar(node.value)
+        return node.value if getattr(node, "style", None) else plain_scalar(node.value)
 
     def _entries(self, node: yaml.MappingNode, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
@@ -156,7 +160,7 @@ class _Builder:
         self._document.findings.append(Finding(self._at(node), message))
 
 
-def _plain_scalar(text: str) -> Any:
+def plain_scalar(text: str) -> Any:
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):

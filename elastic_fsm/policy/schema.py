@@ -7,7 +7,7 @@ from typing import Any
 import jsonschema
 
 from elastic_fsm.policy.bundled import SCHEMA_FILE
-from elastic_fsm.policy.document import Document, KeyPath
+from elastic_fsm.policy.document import Document, KeyPath, plain_scalar
 from elastic_fsm.policy.findings import Finding, quote, suggest
 
 _Schema = dict[str, Any]
@@ -64,6 +64,9 @@ def _key_advice(key: str, schema: _Schema) -> str:
 
 
 def _value_advice(value: Any, schema: _Schema) -> str:
+    validator = jsonschema.Draft7Validator(policy_schema()).evolve(schema=schema)
+    if isinstance(value, str) and validator.is_valid(plain_scalar(value)):
+        return "remove the quotes"
     if "errorMessage" in schema:
         return str(schema["errorMessage"])
     if words := _words(schema):

@@ -46,13 +46,14 @@ class Machine:
             state = self._charge(state, decision.trigger is Trigger.UNKNOWN and not state.lost, now)
         if decision.row and decision.row.to is None:
             return state, ()
+        draining_by = state.timeout if state.phase is State.DRAINING else Deadline()
         state = replace(state, phase=decision.to, since=now, job_end_seen=False, timeout=Deadline())
         if decision.outcome:
             return self._end(state, decision, Effect.SNAPSHOT in effects)
         if decision.to is State.RUNNING:
             return state, (Run(state.budget.attempt),)
         if decision.to is State.DRAINING:
-            return self._drain(state, effects)
+            return self._drain(state, effects, draining_by)
         # A table may go straight from a live attempt to the next; the old one must still stop.
         saved = decision.trigger is Trigger.DRAINED
         stop = (Abort(state.budget.attempt),) if state.live and not saved else ()
@@ -81,13 +82,16 @@ class Machine:
             timeout=self._deadline(state.since, "resume"),
         )
 
-    def _drain(self, state: MachineState, effects: frozenset[Effect]) -> Step:
+    def _drain(self, state: MachineState, effects: frozenset[Effect], draining_by: Deadline) -> Step:
         attempt = state.budget.attempt
         if Effect.ABORT in effects or not state.live:
             state = replace(state, live=False, finished=False)
             return self._limited(state, "drain"), (Abort(attempt),)
         save = Save(attempt, to_disk=Effect.CHECKPOINT in effects)
-        return self._limited(state, "drain" if state.noticed else "save"), (save,)
+        if not state.noticed:
+            return self._limited(state, "save"), (save,)
+        # The notice's time keeps running, even if a second save follows the first.
+        return replace(state, timeout=min(self._limited(state, "drain").timeout, draining_by)), (save,)
 
     def _end(self, state: MachineState, decision: Decision, salvage: bool) -> Step:
         # A run that asks for a new process has given up on this one's step already.

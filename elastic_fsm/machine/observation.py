@@ -108,7 +108,7 @@ def _commit(state: MachineState, step: int) -> MachineState:
 
 
 def _notice(policy: Policy, state: MachineState, event: events.Noticed) -> Observation:
-    state = replace(state, roster=state.roster.after_notice(event.slices, event.time + policy.preemption.grace))
+    state = replace(state, roster=state.roster.after_notice(event.slices, event.time, policy.preemption.grace))
     if not state.live or event.slices.isdisjoint(state.active):
         return state, None
     return _hurry(state, event.time + policy.timeouts.drain), Trigger.NOTICE

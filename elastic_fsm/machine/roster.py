@@ -22,12 +22,14 @@ class Roster:
         settling = tuple(sorted((index, time) for index, time in ready_at.items() if now < time))
         return Roster(candidates.difference(index for index, _ in settling), settling, notices, polled=True)
 
-    def after_notice(self, slices: frozenset[int], grace_end: float) -> "Roster":
+    def after_notice(self, slices: frozenset[int], now: float, grace: float) -> "Roster":
+        # A repeated notice does not put the end off, but one that comes after the end is a new notice.
+        standing = {index: end for index, end in self.notices if index not in slices or now < end}
         return replace(
             self,
             healthy=self.healthy - slices,
             settling=tuple(entry for entry in self.settling if entry[0] not in slices),
-            notices=tuple(sorted((dict.fromkeys(slices, grace_end) | dict(self.notices)).items())),
+            notices=tuple(sorted((dict.fromkeys(slices, now + grace) | standing).items())),
         )
 
     def choose(self, count: int, preferred: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import transitions
 
@@ -19,11 +20,21 @@ class _Lookup:
     row: Row | None = None
 
 
+class _QuietState(transitions.State):
+    """`transitions` logs every entry, exit and callback at INFO, which would litter the user's own log."""
+
+    def enter(self, event_data: transitions.EventData) -> None:
+        pass
+
+    def exit(self, event_data: transitions.EventData) -> None:
+        pass
+
+
 class Table:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._machine = transitions.Machine(
             model=None,
-            states=[state.value for state in State],
+            states=[_QuietState(state.value) for state in State],
             initial=State.WAITING_FOR_SLICES.value,
             auto_transitions=False,
             send_event=True,
@@ -34,8 +45,7 @@ class Table:
                     trigger.value,
                     source=[source.value for source in row.sources],
                     dest=row.to.value if row.to else None,
-                    conditions=functools.partial(_guard_holds, row),
-                    after=functools.partial(_note, row),
+                    conditions=functools.partial(_take, row),
                 )
 
     def lookup(self, state: State, trigger: Trigger, facts: Facts) -> tuple[Row | None, State]:
@@ -47,9 +57,8 @@ class Table:
         return lookup.row, State(lookup.state)
 
 
-def _guard_holds(row: Row, data: transitions.EventData) -> bool:
-    return row.guard is None or row.guard.holds(data.model.facts)  # type: ignore[attr-defined]
-
-
-def _note(row: Row, data: transitions.EventData) -> None:
-    data.model.row = row  # type: ignore[attr-defined]
+def _take(row: Row, data: transitions.EventData) -> bool:
+    lookup = cast(_Lookup, data.model)
+    if row.guard is None or row.guard.holds(lookup.facts):
+        lookup.row = row
+    return lookup.row is row

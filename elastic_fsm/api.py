@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from elastic_fsm.machine import classification
 from elastic_fsm.policy.loader import PolicySource, load_policy
-from elastic_fsm.runtime.listeners import Listener
+from elastic_fsm.runtime.listeners import Audience, Listener
+from elastic_fsm.runtime.uplink import Uplink
 from elastic_fsm.training.job import Context, Job, Result
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def run_with_policy(
 ) -> Result:
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
+    Under `elastic-fsm run`, the supervisor's policy, run folder and slices take the place of these.
+
     Args:
         step_fn: One step. It may donate `state`.
         policy: A path, the name of a bundled policy, or a `Policy`.
@@ -53,11 +56,19 @@ def run_with_policy(
         Preempted: The run was told to leave.
         Exception: Your own bug, or running out of memory, is raised unchanged.
     """
-    loaded = load_policy(policy)
     job = Job(step_fn, init_fn, num_steps, data, probe, mesh, shardings, on_attempt)
-    from elastic_fsm.training.run import run_job
+    if Uplink.current:
+        from elastic_fsm.training.supervised import run_supervised
 
-    return run_job(job, loaded, _local_folder(run_dir), slices, listeners)
+        return run_supervised(job, listeners, Uplink.current)
+    loaded, folder = load_policy(policy), None if run_dir is None else local_folder(run_dir)
+    import jax
+
+    from elastic_fsm.training.launched import LaunchedRun
+    from elastic_fsm.training.run import Run
+
+    kind = Run if jax.process_count() == 1 else LaunchedRun
+    return kind(job, loaded, slices, Audience(listeners)).see_through(folder)
 
 
 def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:
@@ -65,9 +76,7 @@ def classify(error: BaseException, policy: PolicySource | None = None) -> classi
     return classification.classify(error, () if policy is None else load_policy(policy).errors)
 
 
-def _local_folder(run_dir: str | os.PathLike[str] | None) -> Path | None:
-    if run_dir is None:
-        return None
+def local_folder(run_dir: str | os.PathLike[str]) -> Path:
     if not os.fspath(run_dir) or "://" in os.fspath(run_dir):
         raise ValueError(f"run_dir must be a folder on a mounted file system, not {os.fspath(run_dir)!r}")
     return Path(run_dir).expanduser().resolve()

@@ -23,8 +23,15 @@ snapshot: {every: 30s}              # to host memory: a duration, "50 steps" or 
 checkpoint: {every: 10m, keep: 3}   # to disk; also whenever the run ends
 preemption: {grace: 30s, signals: [SIGTERM]}
 cleanup: {clear_caches: false, delete_live_arrays: false}
-healing: {resume_delay: 0s}
 exit_codes: {preempted: 143, restart: 42}
+
+healing:                # under a supervisor: suspend a sick slice, wait, resume it, cool down
+  resume_delay: 0s
+  cooldown: 0s
+  timeout: 5m
+  relapse_window: 1m    # sick again this soon after a heal, with no commit between: back off
+  backoff: {initial: 1s, factor: 2, max: 5m}
+  quarantine: {after: 3, duration: 10m}   # failed heals or starts in a row
 
 # The first row whose state, event and guard match is taken.
 transitions:
@@ -32,7 +39,7 @@ transitions:
   - {name: save-and-leave, from: RUNNING, on: [terminate, interrupt], to: DRAINING, do: checkpoint}
   - {name: keep-saving, from: DRAINING, on: [terminate, interrupt], guard: saving}
   - {name: leave-now, from: any, on: [terminate, interrupt], to: DRAINING, outcome: preempted}
-  - {name: leave, from: DRAINING, on: [drained, timeout, job_timeout, loss, fatal, out_of_memory],
+  - {name: leave, from: DRAINING, on: [drained, stranded, timeout, job_timeout, loss, fatal, out_of_memory],
      guard: leaving, to: DRAINING, outcome: preempted}
 
   # The healthy path.
@@ -59,7 +66,7 @@ transitions:
   - {name: last-save, from: DRAINING, on: job_timeout, guard: finished}
   - {name: out-of-time, from: any, on: job_timeout, to: FAILED, do: snapshot}
   - {name: no-slices, from: WAITING_FOR_SLICES, on: timeout, to: FAILED}
-  - {name: stuck, from: DRAINING, on: timeout, guard: not saving, to: DRAINING, outcome: restart}
+  - {name: stuck, from: DRAINING, on: [timeout, stranded], guard: not saving, to: DRAINING, outcome: restart}
 
   # Everything else spends a retry.
   - {name: out-of-retries, from: any, on: [loss, timeout, crashed],

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from elastic_fsm.cli.demo import demo
+from elastic_fsm.cli.run import run
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
@@ -20,7 +21,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=[demo, run], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="elastic-fsm")
 def main() -> None:
     """Keeps JAX training alive when slices fail, hang or are preempted."""

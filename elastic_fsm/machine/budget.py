@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from elastic_fsm.machine.state import Budget
-from elastic_fsm.policy.model import Backoff
+from elastic_fsm.policy.model import Backoff, Growth
 from elastic_fsm.policy.vocabulary import Facts
 
 _LONGEST_WAIT = 1e12  # keeps a backoff with no maximum within a float
@@ -36,10 +36,15 @@ def used_up(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
 
 def backoff_delay(backoff: Backoff, budget: Budget) -> float:
     """The wait before the retry that `budget` has just been charged for."""
-    if budget.retries < 2 or not backoff.initial:
+    if budget.retries < 2:
         return 0.0
-    exponent = min(budget.retries - 2, math.log(_LONGEST_WAIT, backoff.factor) if backoff.factor > 1 else 0)
     # The first start is in the seed, so that two jobs with one policy do not retry in step.
     digest = hashlib.sha256(f"{backoff.seed} {budget.first_start:.3f} {budget.total_retries}".encode()).digest()
     chance = int.from_bytes(digest[:4]) / 2**32
-    return min(backoff.max, backoff.initial * math.pow(backoff.factor, exponent) * (1 + backoff.jitter * chance))
+    return min(backoff.max, grown_delay(backoff, budget.retries - 2) * (1 + backoff.jitter * chance))
+
+
+def grown_delay(growth: Growth, times: int) -> float:
+    """The initial wait, grown that many times, before the maximum is applied."""
+    exponent = min(times, math.log(_LONGEST_WAIT, growth.factor) if growth.factor > 1 else 0)
+    return growth.initial * math.pow(growth.factor, exponent)

@@ -48,6 +48,7 @@ class Measured(Event):
 class Resumed(Event):
     attempt: int
     step: int
+    work_left: bool = True
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,13 @@ class Drained(Event):
 
 
 @dataclass(frozen=True)
+class Stranded(Event):
+    """The answer to an `Abort` from a process that cannot rejoin its peers."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
 class Faulted(Event):
     """A classified error, or a hang. `healthy` is what a probe said just after, if one was asked."""
 
@@ -92,6 +100,13 @@ class Faulted(Event):
 @dataclass(frozen=True)
 class Noticed(Event):
     """These slices will soon be taken away."""
+
+    slices: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Replaced(Event):
+    """These slices have been healed, which ends any notice on them."""
 
     slices: frozenset[int]
 

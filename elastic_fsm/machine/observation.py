@@ -31,6 +31,8 @@ def is_late(state: MachineState, event: events.Event) -> bool:
             return event.phase is not state.phase
         case events.Drained():
             return state.phase is not State.DRAINING or event.saved != state.live
+        case events.Stranded():
+            return state.phase is not State.DRAINING or state.live
         case events.Measured() | events.Resumed():
             return state.phase is not State.RESUMING
         case events.Closed():
@@ -50,8 +52,10 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
         case events.Measured(ruled_out=ruled_out):
             return replace(state, ruled_out=ruled_out), Trigger.MISFIT if len(state.active) in ruled_out else None
         case events.Resumed(step=step):
-            best = max(step, state.budget.best_step)
-            return replace(state, budget=replace(state.budget, best_step=best)), Trigger.RESUMED
+            budget = replace(state.budget, best_step=max(step, state.budget.best_step))
+            # A supervisor learns only now whether a completed folder has been given more steps.
+            job_end = budget.first_start + policy.timeouts.job if event.work_left else state.job_end
+            return replace(state, budget=budget, job_end=job_end), Trigger.RESUMED
         case events.Committed(step=step):
             return _commit(state, step), None
         case events.Stored(step=step):
@@ -60,6 +64,10 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
             return replace(state, finished=True), Trigger.FINISHED
         case events.Drained():
             return state, Trigger.DRAINED
+        case events.Stranded():
+            return state, Trigger.STRANDED
+        case events.Replaced(slices=slices):
+            return replace(state, roster=state.roster.after_replacement(slices)), None
         case events.Faulted(healthy=answering):
             return state if answering is None else _probe(policy, state, answering, event.time), event.kind
         case events.Noticed():

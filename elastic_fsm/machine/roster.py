@@ -32,6 +32,9 @@ class Roster:
             notices=tuple(sorted((dict.fromkeys(slices, now + grace) | standing).items())),
         )
 
+    def after_replacement(self, slices: frozenset[int]) -> "Roster":
+        return replace(self, notices=tuple(entry for entry in self.notices if entry[0] not in slices))
+
     def choose(self, count: int, preferred: tuple[int, ...]) -> tuple[int, ...]:
         """`count` healthy slices, keeping as many of `preferred` as it can."""
         kept = self.healthy.intersection(preferred)

@@ -21,10 +21,14 @@ class Slices:
 
 
 @dataclass(frozen=True)
-class Backoff:
+class Growth:
     initial: float
     factor: float
     max: float
+
+
+@dataclass(frozen=True)
+class Backoff(Growth):
     jitter: float
     seed: int
 
@@ -72,8 +76,19 @@ class Cleanup:
 
 
 @dataclass(frozen=True)
+class Quarantine:
+    after: float
+    duration: float
+
+
+@dataclass(frozen=True)
 class Healing:
     resume_delay: float
+    cooldown: float
+    timeout: float
+    relapse_window: float
+    backoff: Growth
+    quarantine: Quarantine
 
 
 @dataclass(frozen=True)

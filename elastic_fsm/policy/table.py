@@ -13,7 +13,7 @@ _LIVE_STATES = tuple(state for state in State if state is not State.FAILED)
 _WAYS_TO_DRAIN = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
 # After these the attempt has no state left to save; after the next, it has nothing left to do.
 _WRECKS = frozenset({Trigger.MISFIT, *(Trigger(kind) for kind in ErrorKind)})
-_STANDSTILLS = _WRECKS | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED}
+_STANDSTILLS = _WRECKS | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED, Trigger.STRANDED}
 
 
 @dataclass(frozen=True)

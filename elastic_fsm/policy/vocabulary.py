@@ -35,6 +35,7 @@ class Trigger(StrEnum):
     TIMEOUT = auto()
     JOB_TIMEOUT = auto()
     CRASHED = auto()
+    STRANDED = auto()
     HANG = auto()
     SLICE_DOWN = auto()
     PREEMPTED = auto()

@@ -36,6 +36,13 @@ class Executor(Protocol):
         """Must not block. `time_left` is what the machine allows for it."""
 
 
+class Postbox(Protocol):
+    """`Inbox`, or what leads to one in another process."""
+
+    def post(self, event: events.Event, cause: BaseException | None = None) -> None: ...
+    def deliver(self, event: events.Event | None = None) -> None: ...
+
+
 @dataclass(frozen=True)
 class _Letter:
     event: events.Event | None

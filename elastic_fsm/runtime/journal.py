@@ -13,6 +13,7 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.state import Budget, Decision, MachineState
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.lock import lock_folder
 
 VERSION = 1
 FILE_NAME = "journal.jsonl"
@@ -36,9 +37,8 @@ _FIELD_TYPES: dict[str, Any] = {
 
 def describe(event: events.Event, state: MachineState, decision: Decision | None, step: int) -> Line:
     """The line for an event that led to `state`."""
-    fields = dataclasses.asdict(event)
-    name = type(event).__name__.lower()
-    line = {"version": VERSION, "time": fields.pop("time"), "event": decision.trigger if decision else name}
+    fields = event_fields(event)
+    line = {"version": VERSION, "time": event.time, "event": decision.trigger if decision else fields["type"]}
     if decision and (decision.outcome or (decision.row and decision.row.to)):
         line |= {"from": decision.source, "to": decision.to}
     line |= {"step": step, "state": state.phase, "slices": state.active if state.live else ()}
@@ -46,7 +46,13 @@ def describe(event: events.Event, state: MachineState, decision: Decision | None
         line |= {"row": decision.row.name, "row_at": str(decision.row.position)}
     if state.ending:
         line["outcome"] = state.ending.outcome
-    return line | {"budget": dataclasses.asdict(state.budget), "input": {"type": name, **fields}}
+    return line | {"budget": dataclasses.asdict(state.budget), "input": fields}
+
+
+def event_fields(event: events.Event) -> dict[str, Any]:
+    """All but its time."""
+    fields = {name: value for name, value in dataclasses.asdict(event).items() if name != "time"}
+    return {"type": type(event).__name__.lower(), **fields}
 
 
 def recorded_event(line: Line) -> events.Event:
@@ -55,7 +61,7 @@ def recorded_event(line: Line) -> events.Event:
     kind = _EVENT_TYPES[fields.pop("type")]
     for name in fields.keys() & _FIELD_TYPES.keys():
         fields[name] = None if fields[name] is None else _FIELD_TYPES[name](fields[name])
-    return kind(time=line["time"], **fields)
+    return kind(time=line.get("time", 0.0), **fields)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,19 @@ class History:
     mid_attempt: bool = False
     step: int = 0
     saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
+
+    @property
+    def stored_step(self) -> int:
+        return self.budget.stored_step if self.budget else 0
+
+
+@contextlib.contextmanager
+def open_folder(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
+    """Holds the folder's lock."""
+    with lock_folder(run_dir):
+        history = read_history(run_dir / FILE_NAME)
+        with contextlib.closing(Journal(run_dir / FILE_NAME)) as book:
+            yield history, book
 
 
 def read_history(path: Path) -> History:

@@ -46,7 +46,7 @@ class Audience:
         for listener in self._listeners:
             if isinstance(listener, type) or not any(hasattr(listener, name) for name in _METHODS):
                 raise TypeError(f"{listener!r} is not a listener; pass an object with any of {', '.join(_METHODS)}")
-        self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]] | threading.Event | None] = queue.SimpleQueue()
         self._failed: set[tuple[int, str]] = set()
         self._thread = threading.Thread(target=self._deliver, name="elastic-fsm listeners", daemon=True)
 
@@ -60,18 +60,30 @@ class Audience:
         if self._listeners:
             self._calls.put((method, arguments))
 
+    def catch_up(self, patience: float) -> None:
+        """Waits up to `patience` seconds for the listeners to hear all that they have been told so far."""
+        if self._listeners:
+            self._calls.put(heard := threading.Event())
+            heard.wait(patience)
+
     def dismiss(self, patience: float) -> None:
-        """Waits up to `patience` seconds for the listeners to hear all that they were told."""
+        """As `catch_up`, for the last time."""
         self._calls.put(None)
         self._thread.join(min(patience, threading.TIMEOUT_MAX))
 
     def _deliver(self) -> None:
-        for method, arguments in iter(self._calls.get, None):
-            for listener in self._listeners:
-                try:
-                    if hasattr(listener, method):
-                        getattr(listener, method)(*arguments)
-                except Exception:
-                    if (id(listener), method) not in self._failed:
-                        logger.exception("%s.%s failed; it is reported only once", type(listener).__name__, method)
-                    self._failed.add((id(listener), method))
+        for call in iter(self._calls.get, None):
+            if isinstance(call, threading.Event):
+                call.set()
+            else:
+                self._call_each(*call)
+
+    def _call_each(self, method: str, arguments: tuple[Any, ...]) -> None:
+        for listener in self._listeners:
+            try:
+                if hasattr(listener, method):
+                    getattr(listener, method)(*arguments)
+            except Exception:
+                if (id(listener), method) not in self._failed:
+                    logger.exception("%s.%s failed; it is reported only once", type(listener).__name__, method)
+                self._failed.add((id(listener), method))

@@ -11,6 +11,7 @@ from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
 _PLAIN_REASONS = {
     Trigger.FINISHED: "the last step is done",
     Trigger.CRASHED: "the previous process ended in the middle of an attempt",
+    Trigger.STRANDED: "this process cannot rejoin its peers",
     Trigger.JOB_TIMEOUT: "the job limit has run out",
 }
 _TIMEOUTS = {
@@ -38,7 +39,7 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
         case events.Polled():
             return health
         case events.Faulted():
-            probed = f", and the probe finds {_slices(state.lost)} down" if event.healthy is not None else ""
+            probed = f", with {_slices(state.lost)} down" if event.healthy is not None else ""
             return f"{event.kind} ({event.message}){probed}"
         case events.Measured():
             return f"the state cannot be divided over {len(state.active)} slices"

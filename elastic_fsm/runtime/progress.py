@@ -9,7 +9,8 @@ from elastic_fsm.machine.state import MachineState
 
 
 @contextlib.contextmanager
-def progress_bar(total: int | None, read: Callable[[], tuple[int, MachineState]]) -> Iterator[None]:
+def progress_bar(read: Callable[[], tuple[int, int | None, MachineState]]) -> Iterator[None]:
+    """`read` gives the step, the total if it is known, and the machine's state."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield
         return
@@ -18,10 +19,10 @@ def progress_bar(total: int | None, read: Callable[[], tuple[int, MachineState]]
 
     class Bar(progress.Progress):
         def get_renderables(self) -> Iterable[Any]:
-            step, state = read()
+            step, total, state = read()
             slices = f"{len(state.active) if state.live else 0}/{state.total_slices} slices"
             for task in self.task_ids:
-                self.update(task, completed=step, description=f"{state.phase}, {slices}")
+                self.update(task, completed=step, total=total, description=f"{state.phase}, {slices}")
             return super().get_renderables()
 
     columns = ("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn())
@@ -33,6 +34,6 @@ def progress_bar(total: int | None, read: Callable[[], tuple[int, MachineState]]
         transient=True,
         redirect_stdout=sys.stdout.isatty(),  # output that goes to a file must stay there
     )
-    bar.add_task("", total=total)
+    bar.add_task("", total=None)
     with bar:
         yield

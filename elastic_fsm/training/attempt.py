@@ -1,6 +1,5 @@
 """One attempt, once its state is in place: stepping, and saving when a save is due or ordered."""
 
-import functools
 import time
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import Progress, next_save
 from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
+from elastic_fsm.runtime.meetings import Need
 from elastic_fsm.runtime.watchdog import Watch
 from elastic_fsm.training import restore, snapshot
 from elastic_fsm.training.job import Context
@@ -22,7 +22,7 @@ from elastic_fsm.training.workshop import Workshop
 class Attempt:
     def __init__(self, shop: Workshop, number: int, slices: tuple[int, ...], mesh: jax.sharding.Mesh) -> None:
         topology = shop.topology
-        self.ctx = Context(0, number, slices, len(topology.slices), topology.devices(slices), mesh, None, self)
+        self.ctx = Context(0, number, slices, topology.total, topology.devices(slices), mesh, None, self)
         self.state: Any = None
         self.pacer = Pacer(None)
         self.metrics = Metrics(shop.audience, number)
@@ -36,6 +36,10 @@ class Attempt:
         self.ctx.step, self._seconds = start.bookmark.progress.step, start.bookmark.progress.seconds
         self._finishing = start.bookmark.is_complete(self._shop.job.num_steps)
         self.pacer = Pacer(self.state)
+
+    @property
+    def work_left(self) -> bool:
+        return not self._finishing
 
     def release(self) -> None:
         """Lets go of the devices' memory at once, even if the user has kept `ctx`."""
@@ -57,7 +61,7 @@ class Attempt:
 
     def run(self) -> None:
         """Steps until the work is done or there is another order."""
-        shop, ctx, orders = self._shop, self.ctx, self._shop.orders
+        shop, ctx, orders, team = self._shop, self.ctx, self._shop.orders, self._shop.team
         last = NEVER if shop.job.num_steps is None else shop.job.num_steps
         self._watch("first_step")
         self._plan_saves()
@@ -66,15 +70,17 @@ class Attempt:
                 if orders.bell.rung:
                     orders.bell.rung = False
                     shop.inbox.deliver()  # a signal rings before the machine has heard of it
-                if orders.pending:
+                need = team.agree(ctx.step, self._due(self._seconds, self._due_seconds))
+                if need is Need.STOP:
                     return
+                if self._save_as_scheduled(max(need, self._due(ctx.step, self._due_steps))):
+                    continue
                 first, started = ctx.step, time.monotonic()
-                self._step_until(int(max(first + 1, min(first + self.pacer.stride, self._save_step, last))))
+                self._step_until(
+                    int(max(first + 1, min(first + self.pacer.stride, *self._due_steps, team.horizon, last)))
+                )
                 self._keep_pace(ctx.step - first)
                 self._seconds += time.monotonic() - started
-                due = ctx.step >= self._save_step or self._seconds >= self._save_seconds
-                if due and not self._finishing and ctx.step < last:
-                    self._save_as_scheduled()
         shop.inbox.deliver(events.Finished(ctx.attempt))
 
     def save(self, to_disk: bool) -> None:
@@ -118,24 +124,28 @@ class Attempt:
 
     def _plan_saves(self) -> None:
         snapshot_due = next_save(self._shop.policy.snapshot.every, self._bookmark.progress)
-        self._checkpoint_due = next_save(self._checkpoint_interval, self._shop.saves.last_checkpoint)
-        self._save_step, self._save_seconds = map(min, snapshot_due, self._checkpoint_due)
+        checkpoint_due = next_save(self._checkpoint_interval, self._shop.saves.last_checkpoint)
+        self._due_steps, self._due_seconds = zip(snapshot_due, checkpoint_due, strict=True)
 
-    def _save_as_scheduled(self) -> None:
-        step, seconds = self._checkpoint_due
-        to_disk = self.ctx.step >= step or self._seconds >= seconds
-        if to_disk or self._shop.saves.has_room:
-            self._commit(to_disk)
-            self._plan_saves()
-            self._watch("step")
+    def _due(self, reached: float, marks: tuple[float, ...]) -> Need:
+        """What a count of steps or seconds calls for. Counts agree between processes, and clocks do not."""
+        if reached < min(marks) or self.ctx.step == self._bookmark.progress.step:
+            return Need.NOTHING
+        return Need.CHECKPOINT if reached >= marks[1] else Need.SNAPSHOT
+
+    def _save_as_scheduled(self, need: Need) -> bool:
+        if not need or (need is Need.SNAPSHOT and self._shop.saves.would_wait):
+            return False
+        self._commit(to_disk=need is Need.CHECKPOINT)
+        self._plan_saves()
+        self._watch("step")
+        return True
 
     def _commit(self, to_disk: bool) -> None:
         shop, ctx = self._shop, self.ctx
         self._settle()
         self._watch("save")
         if not shop.saves.holds(ctx.step):
-            if not shop.saves.has_room:
-                shop.saves.wait()
             self._bookmark = replace(
                 self._bookmark,
                 progress=Progress(ctx.step, self._seconds),
@@ -144,10 +154,9 @@ class Attempt:
             )
             site = Site(ctx.mesh, ctx.devices)
             with jax.set_mesh(None):
-                taken = shop.saves.take(
-                    functools.partial(snapshot.capture, self.state, self._bookmark, self._layout, site)
-                )
-            self._layout = taken.layout
+                surveyed = snapshot.survey(self.state, self._bookmark, self._layout, site)
+                shop.saves.take(surveyed)
+            self._layout = surveyed.layout
             shop.audience.tell("on_commit", ctx.step)
             shop.inbox.deliver(events.Committed(ctx.attempt, ctx.step))
         if to_disk:

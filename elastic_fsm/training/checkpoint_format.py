@@ -6,8 +6,7 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,10 @@ import numpy as np
 
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.training import plain, structure
+from elastic_fsm.training import plain
 from elastic_fsm.training.layout import Layout
-from elastic_fsm.training.snapshot import Bookmark, Leaf, Snapshot
+from elastic_fsm.training.snapshot import Bookmark, Leaf
+from elastic_fsm.training.stored import Stored, describe, described
 
 VERSION = 1
 MANIFEST = "elastic_fsm.json"
@@ -46,31 +46,20 @@ with _root_logger_kept():
     import orbax.checkpoint as ocp
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A checkpoint that was read whole. A function's place among the leaves holds None."""
-
-    bookmark: Bookmark
-    layout: Layout
-    outline: Any
-    leaves: Sequence[Leaf]
-
-
-def write(snapshot: Snapshot, folder: Path) -> None:
-    outline = structure.outline(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
-    tree, addresses = _orbax_tree(snapshot, outline)
+def write(snapshot: Stored, folder: Path) -> None:
+    tree, addresses = _orbax_tree(snapshot)
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     with _root_logger_kept(), _checkpointer() as checkpointer:
         checkpointer.save(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, chunked)}))
     bookmark = snapshot.bookmark
     manifest = {
         "version": VERSION,
-        "step": snapshot.step,
+        "step": snapshot.bookmark.progress.step,
         "position": bookmark.position,
         "finished_within": bookmark.finished_within,
         "first_signature": bookmark.first_signature,
         "layout": snapshot.layout.to_json(),
-        "outline": outline,
+        "outline": snapshot.outline,
         "leaves": [_entry(leaf, address) for leaf, address in zip(snapshot.leaves, addresses, strict=True)],
     }
     with (folder / MANIFEST).open("w") as file:
@@ -100,11 +89,18 @@ def _checkpointer() -> Any:
         (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
         *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (int, float, np.number, str)),
     )
-    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=types, use_compression=False)
+    # One process reads or writes the whole, so Orbax must not wait for the others.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=types, use_compression=False, multiprocessing_options=alone
+    )
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     registry.add(_ITEM, ocp.args.PyTreeSave, handler)
     registry.add(_ITEM, ocp.args.PyTreeRestore, handler)
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry))
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
+    composite = ocp.CompositeCheckpointHandler(handler_registry=registry, composite_options=options)
+    return ocp.Checkpointer(composite, multiprocessing_options=alone)
 
 
 def _is_bulk(value: Any) -> bool:
@@ -125,7 +121,7 @@ def _for_orbax(value: Any) -> Any:
     return value if type(value) is float or (isinstance(value, int) and abs(value) < 2**63) else None
 
 
-def _orbax_tree(snapshot: Snapshot, outline: Any) -> tuple[Any, list[list[str]]]:
+def _orbax_tree(snapshot: Stored) -> tuple[Any, list[list[str]]]:
     """The tree to give Orbax, and each leaf's keys in it: the user's own, wherever Orbax can take them."""
     values = [_for_orbax(leaf.value) for leaf in snapshot.leaves]
     addresses: list[list[str]] = []
@@ -141,18 +137,20 @@ def _orbax_tree(snapshot: Snapshot, outline: Any) -> tuple[Any, list[list[str]]]
         children = {key: build(child, [*address, key]) for key, child in zip(keys, shape["children"], strict=True)}
         return children if "keys" in shape else list(children.values())
 
-    tree = build(outline, [])
+    tree = build(snapshot.outline, [])
     names = {".".join(address) for address in addresses}
     if len(names) == len(addresses) and all(map(_SAFE_KEY.fullmatch, names)) and any(v is not None for v in values):
         return tree, addresses
-    return {"step": snapshot.step, "leaves": values}, [["leaves", str(index)] for index in range(len(values))]
+    return {"step": snapshot.bookmark.progress.step, "leaves": values}, [
+        ["leaves", str(index)] for index in range(len(values))
+    ]
 
 
 def _entry(leaf: Leaf, address: list[str]) -> dict[str, Any]:
-    entry = {"path": leaf.path, "description": leaf.description, "weak_type": leaf.weak_type, "key_impl": leaf.key_impl}
+    entry = describe(leaf)
     if _is_bulk(leaf.value):
         return entry | {"address": address, "dtype": leaf.value.dtype.name, "crc32": _array_crc(leaf.value)}
-    return entry | {"value": None if callable(leaf.value) else plain.encode(leaf.value)}
+    return entry | {"value": plain.encode(leaf.value)}
 
 
 def _leaf(entry: dict[str, Any], tree: Any) -> Leaf:
@@ -164,7 +162,7 @@ def _leaf(entry: dict[str, Any], tree: Any) -> Leaf:
             raise ValueError(f"{entry['path']} does not match its checksum")
     else:
         value = plain.decode(entry["value"])
-    return Leaf(entry["path"], value, entry["description"], entry["weak_type"], entry["key_impl"])
+    return described(entry, value)
 
 
 def _array_crc(array: Any) -> int:

@@ -5,8 +5,6 @@ import logging
 import shutil
 import threading
 import uuid
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from elastic_fsm.machine.classification import classify
@@ -14,12 +12,8 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.training import checkpoint_format, structure
-from elastic_fsm.training.checkpoint_format import Stored
-from elastic_fsm.training.snapshot import Leaf, Snapshot
-from elastic_fsm.training.structure import StructureError, Template
-
-MAX_DIFFERENCES_NAMED = 10
+from elastic_fsm.training import checkpoint_format
+from elastic_fsm.training.stored import Stored
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -34,9 +28,10 @@ class Checkpoints:
         self._stored_step = stored_step
         shutil.rmtree(self._staging, ignore_errors=True)
 
-    def write(self, snapshot: Snapshot, given_up: threading.Event) -> None:
+    def write(self, snapshot: Stored, given_up: threading.Event) -> None:
         """A checkpoint appears by one rename, so none is ever seen half written."""
-        draft, final = self._scratch(), self._root / str(snapshot.step)
+        step = snapshot.bookmark.progress.step
+        draft, final = self._scratch(), self.folder(step)
         try:
             checkpoint_format.write(snapshot, draft)
             if given_up.is_set():
@@ -45,7 +40,7 @@ class Checkpoints:
             if final.exists():
                 self._discard(final)
             draft.rename(final)
-            self._stored_step = snapshot.step
+            self._stored_step = step
             ours = [folder for folder in self._newest_first() if (folder / checkpoint_format.MANIFEST).exists()]
             for old in ours[int(min(len(ours), self._policy.checkpoint.keep)) :]:
                 self._discard(old)
@@ -54,18 +49,23 @@ class Checkpoints:
             with contextlib.suppress(OSError):
                 self._staging.rmdir()
 
+    def folder(self, step: int) -> Path:
+        return self._root / str(step)
+
+    def read(self, step: int) -> Stored:
+        return checkpoint_format.read(self.folder(step))
+
     def is_complete(self, num_steps: int | None) -> bool:
         try:
             return checkpoint_format.read_bookmark(self._newest_first()[0]).is_complete(num_steps)
         except Exception:  # the restore will say what is wrong
             return False
 
-    def restore(self, learn_template: Callable[[], Template | None]) -> Snapshot | None:
+    def restore(self) -> Stored | None:
         """The newest whole checkpoint, or None if there has never been one."""
         folders = self._newest_first()
         if not folders and not self._stored_step:
             return None
-        template = learn_template() if folders else None
         faults: dict[Path, Exception] = {}
         for folder in folders:
             try:
@@ -77,9 +77,8 @@ class Checkpoints:
                     raise
                 faults[folder] = error
             else:
-                snapshot = _fit(stored, template, folder)
-                self._set_aside(faults, snapshot.step)
-                return snapshot
+                self._set_aside(faults, stored.bookmark.progress.step)
+                return stored
         raise self._unreadable(faults) from next(iter(faults.values()), None)
 
     def _set_aside(self, faults: dict[Path, Exception], restored_step: int) -> None:
@@ -114,34 +113,3 @@ class Checkpoints:
         scratch.parent.mkdir(parents=True)
         folder.rename(scratch)
         shutil.rmtree(scratch.parent, ignore_errors=True)
-
-
-def _fit(stored: Stored, template: Template | None, folder: Path) -> Snapshot:
-    saved = {leaf.path: leaf.description for leaf in stored.leaves}
-    problems = template.differences(saved, stored.bookmark.first_signature) if template else []
-    if not problems:
-        try:
-            return _reassemble(stored, template)
-        except StructureError as error:
-            problems = [str(error)]
-    if (more := len(problems) - MAX_DIFFERENCES_NAMED) > 0:
-        problems[MAX_DIFFERENCES_NAMED:] = [f"and {more} more"]
-    detail = "\n  ".join(problems)
-    raise ElasticRuntimeError(
-        f"the checkpoint {folder} does not fit the state that init_fn gives:\n  {detail}\n"
-        "Bring back the model that wrote it, or choose another run_dir to start from step 0."
-    )
-
-
-def _reassemble(stored: Stored, template: Template | None) -> Snapshot:
-    slots = [None if leaf.value is None else leaf for leaf in stored.leaves]
-    tree = structure.rebuild(stored.outline, slots, template and template.tree, strict=template is not None)
-    # Without init_fn a class comes back as a dict, which changes its leaves' paths.
-    paths, found, treedef = structure.flatten(tree)
-    leaves, placements = [], {}
-    for path, leaf in zip(paths, found, strict=True):
-        is_saved = isinstance(leaf, Leaf)
-        leaves.append(replace(leaf, path=path) if is_saved else Leaf(path, leaf, structure.describe_leaf(leaf)))
-        if is_saved and leaf.path in stored.layout.placements:
-            placements[path] = stored.layout.placements[leaf.path]
-    return Snapshot(stored.bookmark, replace(stored.layout, placements=placements), treedef, leaves)

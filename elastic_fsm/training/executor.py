@@ -8,6 +8,7 @@ from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Save
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.training.saves import Saves
 from elastic_fsm.training.worker import Worker
 from elastic_fsm.training.workshop import Workshop
 
@@ -16,8 +17,9 @@ COURTESY_SECONDS = 1.0
 
 
 class InProcess:
-    def __init__(self, shop: Workshop, worker: Worker) -> None:
+    def __init__(self, shop: Workshop, saves: Saves, worker: Worker) -> None:
         self._shop = shop
+        self._saves = saves
         self._worker = worker
         self._hung = self._saving = False
         self._timer: threading.Timer | None = None
@@ -54,7 +56,7 @@ class InProcess:
 
     def _write_at_half_time(self, time_left: float) -> None:
         """If the step is still not over by then, an older snapshot on disk beats none."""
-        self._after(time_left / 2, self._shop.saves.begin_write)
+        self._after(time_left / 2, self._saves.begin_write)
 
     def _stop_attempt(self, attempt: int, time_left: float) -> None:
         self._worker.cancelled = attempt
@@ -76,9 +78,9 @@ class InProcess:
 
     def _wind_up(self, salvage: bool, patience: float) -> None:
         if not salvage:
-            self._shop.saves.begin_write()
+            self._saves.begin_write()
         self._worker.stopped.wait(min(patience, threading.TIMEOUT_MAX))
-        self._shop.saves.flush()
+        self._saves.flush()
         self._shop.inbox.post(events.Closed())
 
     def _interrupt_after(self, seconds: float, attempt: int, spare: type = Abort) -> None:

@@ -81,6 +81,8 @@ class Fitting:
 
     def _misfit(self, layout: Layout, shapes: Any, size: int) -> str | None:
         indices = list(self._topology.slices)[:size]
+        if len(indices) < size:  # without the devices, only trying that size can tell
+            return None
         try:
             mesh = self._topology.mesh(indices)
         except (ValueError, AssertionError) as error:

@@ -8,14 +8,14 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Poll
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
-from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.driver import Postbox
 from elastic_fsm.runtime.faults import describe_fault
 
 logger = logging.getLogger("elastic_fsm")
 
 
 class Health:
-    def __init__(self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], inbox: Inbox) -> None:
+    def __init__(self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], inbox: Postbox) -> None:
         self._policy = policy
         self._probe = probe
         self._inbox = inbox

@@ -86,8 +86,10 @@ class Layout:
 
     def seen(self, paths: Sequence[str], leaves: Sequence[Any], site: Site) -> "Layout":
         """The layout after seeing these leaves on this site."""
-        arrays = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.Array)}
-        meshes: set[Any] = {leaf.sharding.mesh for leaf in arrays.values() if isinstance(leaf.sharding, NamedSharding)}
+        arrays: dict[str, Any] = {
+            path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.Array)
+        }
+        meshes: set[Any] = {leaf.sharding.mesh for leaf in arrays.values() if _has_spec(leaf)}
         own = {mesh: OwnMesh.of(mesh, site.devices) for mesh in meshes if mesh != site.mesh}
         # Arrays that merely sit on a device are replicated beside the rest, wherever that is.
         home = None if site.mesh in meshes else next(iter(own.values()), None)
@@ -96,7 +98,7 @@ class Layout:
         for path, leaf in arrays.items():
             sharding, known = leaf.sharding, self.placements.get(path)
             memory_kind = None if sharding.memory_kind == default_memory else sharding.memory_kind
-            if isinstance(sharding, NamedSharding):
+            if _has_spec(leaf):
                 now = Placement(leaf.shape, tuple(sharding.spec), memory_kind, own.get(sharding.mesh))
             else:
                 now = Placement(leaf.shape, (), memory_kind, home)
@@ -125,6 +127,15 @@ class Layout:
             own_mesh = fields["own_mesh"] and OwnMesh(**_tuples(fields["own_mesh"]))
             placements[path] = Placement(**_tuples(fields) | {"own_mesh": own_mesh})
         return cls(data["devices"], placements)
+
+
+def is_local(leaf: Any) -> bool:
+    """Whether this is a JAX array that one process of several has to itself."""
+    return isinstance(leaf, jax.Array) and leaf.is_fully_addressable and jax.process_count() > 1
+
+
+def _has_spec(leaf: jax.Array) -> bool:
+    return isinstance(leaf.sharding, NamedSharding) and not is_local(leaf)
 
 
 def _tuples(data: Any) -> Any:

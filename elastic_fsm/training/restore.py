@@ -15,6 +15,7 @@ from elastic_fsm.training import plain, snapshot, structure
 from elastic_fsm.training.job import Context, Job
 from elastic_fsm.training.layout import Layout, Site
 from elastic_fsm.training.snapshot import Bookmark
+from elastic_fsm.training.stored import own_version
 from elastic_fsm.training.structure import Template
 from elastic_fsm.training.workshop import Workshop
 
@@ -72,7 +73,7 @@ class Restorer:
                 "for a Grain dataset, return iter(dataset)"
             )
         if bookmark.position is not None:
-            ctx.data.set_state(plain.decode(bookmark.position[0]))
+            ctx.data.set_state(own_version(bookmark.position, "the data position"))
         elif ctx.step:
             raise ElasticRuntimeError(
                 f"step {ctx.step} was saved without a data position, so data= would start again from its "
@@ -107,7 +108,7 @@ class Restorer:
 
     def _refuse(self, attempt: int, slices: tuple[int, ...], error: Exception) -> None:
         """An error on fewer slices than the job was written for is the size's fault; on all, the user's."""
-        if len(slices) == self._shop.policy.sizes(len(self._shop.topology.slices))[-1]:
+        if len(slices) == self._shop.policy.sizes(self._shop.topology.total)[-1]:
             raise error
         self._shop.inbox.post(events.Measured(attempt, self._shop.fitting.refuse(len(slices), error)))
 

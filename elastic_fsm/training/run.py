@@ -1,11 +1,12 @@
-"""One call of `run_with_policy`: puts the parts together, and sees the run to its end."""
+"""One call of `run_with_policy` with the machine in this process: puts the parts together, and sees it through."""
 
 import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -16,8 +17,8 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import endings, journal, signals
 from elastic_fsm.runtime.driver import Driver, Inbox
-from elastic_fsm.runtime.listeners import Audience, Listener
-from elastic_fsm.runtime.lock import lock_folder
+from elastic_fsm.runtime.listeners import Audience
+from elastic_fsm.runtime.meetings import Solo, Team
 from elastic_fsm.runtime.orders import Orders
 from elastic_fsm.runtime.progress import progress_bar
 from elastic_fsm.runtime.watchdog import Watch, Watchdog, format_stacks
@@ -31,97 +32,115 @@ from elastic_fsm.training.topology import Topology, group_devices
 from elastic_fsm.training.worker import Worker
 from elastic_fsm.training.workshop import Workshop
 
+if TYPE_CHECKING:
+    from elastic_fsm.training.checkpoints import Checkpoints
+
 logger = logging.getLogger("elastic_fsm")
 
 
-def run_job(
-    job: Job, policy: Policy, run_dir: Path | None, slices: int | None, listeners: Iterable[Listener]
-) -> Result:
-    if jax.process_count() > 1:
-        raise NotImplementedError("run_with_policy needs one controlling process; this job has several")
-    topology = Topology(group_devices(jax.devices(), slices), job.mesh)
-    policy.sizes(len(topology.slices))  # refuses a policy that this job can never satisfy
-    audience = Audience(listeners)
-    with contextlib.ExitStack() as stack:
-        if run_dir:
-            stack.enter_context(lock_folder(run_dir))
-        return _Run(job, policy, topology, audience, run_dir, stack).see_through()
-
-
-class _Run:
+class Run:
     """The driver has a thread of its own, so deadlines and signals are met whatever a step is doing."""
 
-    def __init__(
-        self,
-        job: Job,
-        policy: Policy,
-        topology: Topology,
-        audience: Audience,
-        run_dir: Path | None,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        inbox, history, book, checkpoints = Inbox(), journal.History(), None, None
-        if run_dir:
-            from elastic_fsm.training.checkpoints import Checkpoints  # Orbax takes seconds to import
-
-            history = journal.read_history(run_dir / journal.FILE_NAME)
-            book = stack.enter_context(contextlib.closing(journal.Journal(run_dir / journal.FILE_NAME)))
-            checkpoints = Checkpoints(run_dir, policy, history.budget.stored_step if history.budget else 0)
-        total, timeout = len(topology.slices), policy.slices.probe_timeout
-        probe = UserProbe(job.probe, topology.slices, timeout) if job.probe else DeviceProbe(topology, timeout)
-        self._shop = Workshop(
-            job=job,
-            policy=policy,
-            topology=topology,
-            fitting=Fitting(topology, policy.sizes(total), job.shardings),
-            health=Health(policy, probe, inbox),
-            saves=Saves(policy, checkpoints, inbox),
-            inbox=inbox,
-            orders=Orders(),
-            audience=audience,
-            watchdog=Watchdog(lambda: self._worker.progress(), self._on_hang),
-        )
-        self._worker: Worker = Worker(self._shop, history.step, history.saved_at)
-        self._executor = InProcess(self._shop, self._worker)
-        self._driver = Driver(policy, inbox, audience, book)
-        work_left = not (checkpoints and checkpoints.is_complete(job.num_steps))
-        self._started = events.Started(total, history.budget, history.outcome, history.mid_attempt, work_left)
+    def __init__(self, job: Job, policy: Policy, slices: int | None, audience: Audience) -> None:
+        self._job = job
+        self._policy = policy
+        self._audience = audience
+        self._topology = Topology(group_devices(jax.devices(), slices), job.mesh)
+        self._sizes = policy.sizes(self._topology.total)  # refuses a policy that this job can never satisfy
+        self._inbox, self._orders = Inbox(), Orders()
+        self._signals = (*policy.preemption.signals, CTRL_C)
         self._caller = threading.get_ident()
         self._error: BaseException | None = None
 
-    def see_through(self) -> Result:
-        shop, worker = self._shop, self._worker
+    def see_through(self, run_dir: Path | None) -> Result:
+        with contextlib.ExitStack() as stack:
+            self._assemble(run_dir, stack)
+            return self._serve()
+
+    def _assemble(self, run_dir: Path | None, stack: contextlib.ExitStack) -> None:
+        job, policy, topology = self._job, self._policy, self._topology
+        history, book, checkpoints = journal.History(), None, None
+        if run_dir:
+            from elastic_fsm.training.checkpoints import Checkpoints  # Orbax takes seconds to import
+
+            history, book = self._open_folder(run_dir, stack)
+            checkpoints = Checkpoints(run_dir, policy, history.stored_step)
+        probe = UserProbe(job.probe, topology.slices, policy.slices.probe_timeout) if job.probe else self._probe()
+        self._saves = self._make_saves(checkpoints)
+        self._watchdog = Watchdog(lambda: self._worker.progress(), self._on_hang)
+        shop = Workshop(
+            job=job,
+            policy=policy,
+            topology=topology,
+            fitting=Fitting(topology, self._sizes, job.shardings),
+            health=Health(policy, probe, self._inbox),
+            saves=self._saves,
+            inbox=self._inbox,
+            orders=self._orders,
+            team=self._make_team(),
+            audience=self._audience,
+            watchdog=self._watchdog,
+        )
+        self._worker: Worker = Worker(shop, history.step, history.saved_at)
+        self._executor = self._make_executor(shop)
+        self._driver = Driver(policy, self._inbox, self._audience, book)
+        work_left = not (checkpoints and checkpoints.is_complete(job.num_steps))
+        self._started = events.Started(topology.total, history.budget, history.outcome, history.mid_attempt, work_left)
+
+    def _open_folder(
+        self, run_dir: Path, stack: contextlib.ExitStack
+    ) -> tuple[journal.History, journal.Journal | None]:
+        return stack.enter_context(journal.open_folder(run_dir))
+
+    def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
+        return DeviceProbe(self._topology, self._policy.slices.probe_timeout)
+
+    def _make_saves(self, checkpoints: "Checkpoints | None") -> Saves:
+        return Saves(self._policy, checkpoints, self._inbox)
+
+    def _make_team(self) -> Team:
+        return Solo(self._orders)
+
+    def _make_executor(self, shop: Workshop) -> InProcess:
+        return InProcess(shop, self._saves, self._worker)
+
+    def _serve(self) -> Result:
+        worker, audience = self._worker, self._audience
         control = threading.Thread(target=self._control, name="elastic-fsm driver", daemon=True)
         with (
-            signals.report_signals((*shop.policy.preemption.signals, CTRL_C), self._on_signal),
+            signals.report_signals(self._signals, self._on_signal),
             worker.interrupter.installed(),
-            shop.watchdog,
-            progress_bar(shop.job.num_steps, lambda: (worker.step, self._driver.state)),
+            self._watchdog,
+            progress_bar(lambda: (worker.step, self._job.num_steps, self._driver.state)),
         ):
-            shop.audience.start()
+            audience.start()
             control.start()
             state = worker.serve()
             control.join()
-        if self._error is None and not shop.saves.has_disk:
-            shop.audience.tell("on_commit", worker.step)
-        shop.audience.dismiss(COURTESY_SECONDS if self._driver.state.signal else shop.policy.timeouts.save)
-        if shop.saves.is_stuck():
-            endings.exit_despite(shop.saves.is_stuck, endings.exit_code(self._error))
+        if self._error is None and not self._saves.has_disk:
+            audience.tell("on_commit", worker.step)
+        audience.dismiss(COURTESY_SECONDS if self._driver.state.signal else self._policy.timeouts.save)
+        if self._saves.is_stuck():
+            endings.exit_despite(self._saves.is_stuck, endings.exit_code(self._error))
         if self._error is not None:
             raise self._error
         return Result(state, worker.step)
 
     def _control(self) -> None:
-        shop, worker, driver = self._shop, self._worker, self._driver
+        driver = self._driver
         try:
             driver.run(self._executor, self._started)
-            self._error = endings.ending_error(shop.policy, driver.state, driver.verdict, driver.cause)
+            self._error = endings.ending_error(self._policy, driver.state, driver.verdict, driver.cause)
         except BaseException as error:  # a fault of our own must not leave the caller waiting for orders
             self._error = error
-            shop.orders.give(Close(0, salvage=False, patience=0))
+            self._orders.give(Close(0, salvage=False, patience=0))
         self._executor.cancel_timer()
-        shop.saves.close()
-        worker.cancelled = driver.state.budget.attempt
+        self._saves.close()
+        self._wind_down()
+
+    def _wind_down(self) -> None:
+        worker = self._worker
+        worker.cancelled = self._driver.state.budget.attempt
         worker.interrupter.interrupt(worker.order)
         # At a prompt or in a notebook, Ctrl-C must not cost the interpreter.
         at_a_prompt = isinstance(self._error, KeyboardInterrupt) and hasattr(sys, "ps1")
@@ -131,12 +150,12 @@ class _Run:
             endings.exit_now(code)
 
     def _on_signal(self, name: str) -> None:
-        self._shop.inbox.post(events.Signalled(name))
-        self._shop.orders.bell.rung = True
+        self._inbox.post(events.Signalled(name))
+        self._orders.bell.rung = True
 
     def _on_hang(self, watch: Watch) -> None:
         message = f"no work finished in time: {watch.limit}"
         logger.warning(
             "at step %d, %s. The threads are at:\n%s", self._worker.step, message, format_stacks(self._caller)
         )
-        self._shop.inbox.post(events.Faulted(watch.attempt, Trigger.HANG, message), TimeoutError(message))
+        self._inbox.post(events.Faulted(watch.attempt, Trigger.HANG, message), TimeoutError(message))

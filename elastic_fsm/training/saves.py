@@ -12,7 +12,8 @@ from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.driver import Inbox
 from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.training.snapshot import Snapshot
+from elastic_fsm.training.snapshot import Snapshot, capture
+from elastic_fsm.training.stored import Stored, fit
 from elastic_fsm.training.structure import Template
 
 if TYPE_CHECKING:
@@ -53,7 +54,12 @@ class Saves:
         return self._checkpoints is not None
 
     @property
-    def has_room(self) -> bool:
+    def would_wait(self) -> bool:
+        """Whether a snapshot that is due had better be put off."""
+        return not self._has_room
+
+    @property
+    def _has_room(self) -> bool:
         """False while the only buffers for another snapshot are being written to disk."""
         write = self._write
         return not write or write.snapshot is not self._spare or write.snapshot.nbytes <= SMALL_STATE_BYTES
@@ -65,7 +71,9 @@ class Saves:
     def load(self, learn_template: Callable[[], Template | None]) -> Snapshot | None:
         """The newest whole copy: from memory, else from disk."""
         snapshot = self.newest
-        if snapshot is None and self._checkpoints and (snapshot := self._checkpoints.restore(learn_template)):
+        if snapshot is None and self._checkpoints and (stored := self._read(self._checkpoints)):
+            name = f"the checkpoint {self._checkpoints.folder(stored.bookmark.progress.step)}"
+            snapshot = fit(stored, learn_template(), name)
             self._stored_step, self.last_checkpoint = snapshot.step, snapshot.bookmark.progress
             self.newest = None if self._policy.snapshot.every.never else snapshot
         if self._owes_checkpoint:
@@ -76,16 +84,17 @@ class Saves:
         newest = self.newest
         return step == (newest.step if newest else self._stored_step)
 
-    def take(self, capture: Callable[[Snapshot | None], Snapshot]) -> Snapshot:
-        """Makes `capture(donor)` the newest snapshot. The one before stays whole until then."""
+    def take(self, surveyed: Snapshot) -> None:
+        """Makes a copy the newest snapshot. The one before stays whole until then."""
+        if not self._has_room:
+            self.wait()
         with self._lock:
             donor, self._spare = self._spare, None
             if self._write and self._write.snapshot is donor:
                 donor = None
-        snapshot = capture(donor)
+        snapshot = self._capture(surveyed, donor)
         with self._lock:
             self._spare, self.newest = self.newest, snapshot
-        return snapshot
 
     def begin_write(self) -> None:
         """Starts writing the newest snapshot, unless it is on disk or another is being written."""
@@ -132,6 +141,15 @@ class Saves:
                 self._give_up()
             self._closed, self.newest, self._spare = True, None, None
 
+    def _read(self, checkpoints: "Checkpoints") -> Stored | None:
+        return checkpoints.restore()
+
+    def _capture(self, surveyed: Snapshot, donor: Snapshot | None) -> Snapshot:
+        return capture(surveyed, donor)
+
+    def _put_on_disk(self, checkpoints: "Checkpoints", snapshot: Snapshot, given_up: threading.Event) -> None:
+        checkpoints.write(Stored.of(snapshot), given_up)
+
     def _give_up(self) -> None:
         assert self._write
         self._write.given_up.set()
@@ -142,7 +160,7 @@ class Saves:
         assert self._checkpoints
         failure = None
         try:
-            self._checkpoints.write(write.snapshot, write.given_up)
+            self._put_on_disk(self._checkpoints, write.snapshot, write.given_up)
         except Exception as error:
             failure = error
         with self._lock:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ class Leaf:
     description: str
     weak_type: bool = False
     key_impl: str | None = None
+    variants: list[Any] | None = None  # each process's value, encoded, if they differ
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Bookmark:
     """All that a run needs, beside its state, to go on from a step."""
 
     progress: Progress
-    position: Any  # of the data iterator, encoded, in a list; None if there is no iterator
+    position: Any  # of the data iterator, encoded, in a list: one for all processes, or one each; else None
     finished_within: int | None  # the `num_steps` under which a step called `ctx.finish()`
     first_signature: Signature
 
@@ -86,25 +87,32 @@ def _is_function(leaf: Any) -> bool:
     return isinstance(leaf, functools.partial) or (callable(leaf) and hasattr(leaf, "__name__"))
 
 
-def capture(state: Any, bookmark: Bookmark, layout: Layout, site: Site, donor: Snapshot | None) -> Snapshot:
-    """Copies the state into `donor`'s buffers, where they fit. Raises any error that an array carries."""
+def survey(state: Any, bookmark: Bookmark, layout: Layout, site: Site) -> Snapshot:
+    """A snapshot whose arrays are still on the devices, ready to be copied. Raises any error that one carries."""
     paths, values, treedef = flatten(state)
     require_saveable(paths, values)
-    spare = {leaf.path: leaf.value for leaf in donor.leaves} if donor else {}
-    leaves, arrays, buffers = [], [], []
-    for path, value in zip(paths, values, strict=True):
-        if not isinstance(value, jax.Array):
-            leaves.append(Leaf(path, _private(value), describe_leaf(value)))
-            continue
-        is_key = is_prng_key(value)
-        array = jax.random.key_data(value) if is_key else value
-        arrays.append(array)
-        buffers.append(_buffer_for(array, spare.pop(path, None)))
-        key_impl = str(jax.random.key_impl(value)) if is_key else None
-        leaves.append(Leaf(path, buffers[-1], describe_leaf(value), array.weak_type, key_impl))
-    jax.block_until_ready(arrays)
-    transfer.to_host(arrays, buffers)
+    leaves = list(map(_leaf, paths, values))
+    jax.block_until_ready([leaf.value for leaf in leaves if isinstance(leaf.value, jax.Array)])
     return Snapshot(bookmark, layout.seen(paths, values, site), treedef, leaves)
+
+
+def _leaf(path: str, value: Any) -> Leaf:
+    if not isinstance(value, jax.Array):
+        return Leaf(path, _private(value), describe_leaf(value))
+    if is_prng_key(value):
+        return Leaf(path, jax.random.key_data(value), describe_leaf(value), key_impl=str(jax.random.key_impl(value)))
+    return Leaf(path, value, describe_leaf(value), value.weak_type)
+
+
+def capture(surveyed: Snapshot, donor: Snapshot | None) -> Snapshot:
+    """Copies the arrays into `donor`'s buffers, where they fit."""
+    spare = {leaf.path: leaf.value for leaf in donor.leaves} if donor else {}
+    arrays = {leaf.path: leaf.value for leaf in surveyed.leaves if isinstance(leaf.value, jax.Array)}
+    buffers = {path: _buffer_for(array, spare.pop(path, None)) for path, array in arrays.items()}
+    transfer.to_host(list(arrays.values()), list(buffers.values()))
+    return replace(
+        surveyed, leaves=[replace(leaf, value=buffers.get(leaf.path, leaf.value)) for leaf in surveyed.leaves]
+    )
 
 
 def _buffer_for(array: jax.Array, old: Any) -> Any:
@@ -118,9 +126,12 @@ def _private(value: Any) -> Any:
 
 def place(snapshot: Snapshot, shardings: Mapping[str, NamedSharding]) -> Any:
     """The state, back on the devices."""
-    on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings]
+    on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings and not leaf.variants]
     arrays = transfer.to_devices([leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices])
     placed = {leaf.path: _retyped(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
+    # What differs from one process to the next cannot be replicated, and stays with its own.
+    local = [leaf for leaf in snapshot.leaves if leaf.path in shardings and leaf.variants]
+    placed |= {leaf.path: _retyped(leaf, jax.numpy.array(leaf.value)) for leaf in local}
     return snapshot.treedef.unflatten(
         placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves
     )
@@ -137,5 +148,6 @@ def _retyped(leaf: Leaf, array: jax.Array) -> Any:
         typed = jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     else:
         return array
-    assert isinstance(array.sharding, NamedSharding)
+    if not isinstance(array.sharding, NamedSharding):
+        return typed
     return jax.device_put(typed, array.sharding.update(spec=array.sharding.spec[: typed.ndim]))

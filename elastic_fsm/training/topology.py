@@ -28,10 +28,12 @@ def group_devices(devices: Sequence[Any], count: int | None) -> dict[int, list[A
 
 
 class Topology:
-    def __init__(self, slices: dict[int, list[Any]], builder: Callable[[Any], Mesh] | None) -> None:
+    def __init__(self, slices: dict[int, list[Any]], builder: Callable[[Any], Mesh] | None, total: int = 0) -> None:
+        """A supervised worker sees only its attempt's slices, out of `total`."""
         if len(sizes := {len(devices) for devices in slices.values()}) > 1:
             raise ValueError(f"slices must be of one size, but these have {sorted(sizes)} devices; pass slices=")
         self.slices = slices
+        self.total = total or len(slices)
         self._builder = builder
 
     def devices(self, indices: Iterable[int]) -> list[Any]:

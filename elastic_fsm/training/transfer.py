@@ -26,9 +26,15 @@ def to_host(arrays: Sequence[jax.Array], buffers: Sequence[_Array]) -> None:
         for shard in array.addressable_shards
         if shard.replica_id == 0
     ]
-    for _, data in shards:
-        data.copy_to_host_async()
-    _copy_all([(target, np.asarray(data)) for target, data in shards])
+    copy_out(shards)
+
+
+def copy_out(pairs: Sequence[tuple[_Array, Any]]) -> None:
+    """Fills each target from its source, which lies on one device or on the host."""
+    for _, source in pairs:
+        if isinstance(source, jax.Array):
+            source.copy_to_host_async()
+    _copy_all([(target, np.asarray(source)) for target, source in pairs])
 
 
 def to_devices(buffers: Sequence[_Array], shardings: Sequence[NamedSharding]) -> list[jax.Array]:

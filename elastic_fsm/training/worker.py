@@ -31,7 +31,7 @@ class Worker:
         self._restorer = Restorer(shop)
         self._attempt: Attempt | None = None
         self._step = step
-        self._saved_at = saved_at
+        self.saved_at = saved_at
         self._error: BaseException | None = None
 
     @property
@@ -77,7 +77,7 @@ class Worker:
                 self._attempt.run()
             case Save() if self._attempt:
                 self._attempt.save(order.to_disk)
-                self._saved_at = self.step
+                self.saved_at = self.step
                 if not shop.orders.pending:  # else the machine waits for the answer to a later order
                     shop.inbox.post(events.Drained(order.attempt, saved=True))
             case Abort():
@@ -96,14 +96,14 @@ class Worker:
         if (start := self._restorer.restore(ctx)) is None:
             return
         attempt.begin(start)
-        if ctx.step != self._saved_at:
+        if ctx.step != self.saved_at:
             shop.audience.tell("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
             self._restorer.open_data(ctx, start.bookmark)
             if shop.job.on_attempt:
                 shop.job.on_attempt(ctx)
-        self._attempt, self._saved_at = attempt, None
-        shop.inbox.post(events.Resumed(order.attempt, ctx.step))
+        self._attempt, self.saved_at = attempt, None
+        shop.inbox.post(events.Resumed(order.attempt, ctx.step, attempt.work_left))
 
     def _report(self, order: Order, error: BaseException) -> None:
         shop = self._shop

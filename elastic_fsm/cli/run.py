@@ -1,0 +1,70 @@
+import logging
+import sys
+from pathlib import Path
+
+import click
+
+from elastic_fsm.api import local_folder
+from elastic_fsm.launch.incident import WorkerError
+from elastic_fsm.launch.local import Plan
+from elastic_fsm.launch.supervisor import supervise
+from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.runtime.endings import exit_code
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+
+MAX_WORKERS = 1024
+
+_COUNT = click.IntRange(1, MAX_WORKERS)
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, because the progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(f"elastic-fsm: {self.format(record)}", file=sys.stderr, flush=True)
+        except OSError:  # a closed terminal is no reason to stop training
+            self.handleError(record)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--policy", required=True, help="A policy file, or a bundled name. Overrides the script's.")
+@click.option("--slices", required=True, type=_COUNT, help="How many slices the job has.")
+@click.option("--run-dir", required=True, help="For the journal, checkpoints and logs. Overrides the script's.")
+@click.option("--devices-per-slice", type=_COUNT, help="By default, a share of the GPUs, or the script's CPU devices.")
+@click.option("--workers-per-slice", type=_COUNT, default=1, show_default=True, help="Processes in each slice.")
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(
+    policy: str,
+    slices: int,
+    run_dir: str,
+    devices_per_slice: int | None,
+    workers_per_slice: int,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Run a script's run_with_policy job in several processes, and keep it alive when they die."""
+    if devices_per_slice and devices_per_slice % workers_per_slice:
+        raise click.UsageError("--devices-per-slice must be a multiple of --workers-per-slice")
+    if slices * workers_per_slice > MAX_WORKERS:
+        raise click.UsageError(f"one host can run at most {MAX_WORKERS} workers")
+    plan = Plan((script, *args), _folder(run_dir), slices, workers_per_slice, devices_per_slice)
+    loaded, logger = load_policy(policy), logging.getLogger("elastic_fsm")
+    logger.addHandler(_Stderr())
+    logger.setLevel(logging.INFO)
+    try:
+        supervise(plan, loaded)
+    except KeyboardInterrupt as error:
+        raise SystemExit(exit_code(error)) from None
+    except (WorkerError, ElasticRuntimeError) as error:
+        if isinstance(cause := error.__cause__ or error, WorkerError):
+            click.echo(cause.details, err=True, nl=False)
+        raise click.ClickException(str(error)) from None
+
+
+def _folder(run_dir: str) -> Path:
+    try:
+        return local_folder(run_dir)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--run-dir") from None

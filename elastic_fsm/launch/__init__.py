@@ -1,0 +1,1 @@
+"""`elastic-fsm run`: a supervisor, its workers, and the pools that start them."""

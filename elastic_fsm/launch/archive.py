@@ -1,0 +1,95 @@
+"""Has scribes write and read the checkpoints, one at a time."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from elastic_fsm.launch.incident import WorkerError
+from elastic_fsm.launch.pool import Pool
+from elastic_fsm.launch.processes import describe_exit
+from elastic_fsm.launch.vault import Generation, Part
+from elastic_fsm.machine import events
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.runtime import journal
+from elastic_fsm.runtime.channel import Message, SharedFile
+from elastic_fsm.runtime.driver import Inbox
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class StorageError(WorkerError):
+    def __init__(self, fault: events.Faulted) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
+
+
+class Archive:
+    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, run_dir: Path, stored_step: int) -> None:
+        self._policy = policy
+        self._pool = pool
+        self._inbox = inbox
+        self._checkpoints = run_dir / "checkpoints"
+        self._recorded_step = stored_step  # the newest that there has been
+        self._on_disk: int | None = None  # the newest that is known to be whole
+        self._turn = asyncio.Lock()
+        self._wanted: list[Generation] = []
+
+    def is_reading(self, generation: Generation | None) -> bool:
+        """Whether its files must not be written to."""
+        return generation is not None and any(generation.step == other.step for other in self._wanted)
+
+    async def write(self, generation: Generation | None) -> None:
+        """Returns once it is on disk, and all that was asked for before it. Raises `StorageError`."""
+        wanted = [generation] if generation else []
+        self._wanted += wanted
+        try:
+            async with self._turn:
+                if generation and generation.step != self._on_disk:
+                    await self._ask("write", generation.files, digests=generation.digests)
+                    self._on_disk = self._recorded_step = generation.step
+                    self._inbox.post(events.Stored(generation.step))
+        finally:
+            if generation:
+                self._wanted.remove(generation)
+
+    async def read(self) -> Generation | None:
+        """The newest whole checkpoint, or None if there has never been one. Raises `StorageError`."""
+        async with self._turn:
+            if not self._recorded_step and not self._checkpoints.exists():
+                return None
+            answer = await self._ask("read", ())
+        if not answer["files"]:
+            return None
+        self._on_disk = answer["step"]
+        return Generation(answer["step"], [answer["digest"]], [Part(answer["files"][0], None, frozenset())])
+
+    async def _ask(self, kind: str, files: Sequence[SharedFile], **fields: Any) -> Message:
+        scribe = self._pool.start_scribe()
+        answers: list[Message] = []
+        scribe.link.listen(answers.append)
+        scribe.link.send_files(files)
+        scribe.link.send(kind, stored_step=self._recorded_step, **fields)
+        limit = self._policy.timeouts.save if kind == "write" else NEVER  # the machine times a restore
+        try:
+            await asyncio.wait([scribe.exited], timeout=limit)
+        finally:
+            scribe.kill()
+        if not scribe.exited.done():
+            raise _transient(f"a checkpoint was not written in time ({self._policy.cite('timeouts.save')})")
+        if answers[0]["kind"] == "gone":
+            raise _transient(f"the process that had to {kind} a checkpoint {describe_exit(scribe.exited.result())}")
+        if answers[0]["kind"] == "failed":
+            scribe.record(answers[0]["traceback"], show=False)
+            fault = journal.recorded_event(answers[0])
+            assert isinstance(fault, events.Faulted)
+            raise StorageError(replace(fault, message=f"could not {kind} a checkpoint: {fault.message}"))
+        return answers[0]
+
+
+def _transient(message: str) -> StorageError:
+    return StorageError(events.Faulted(None, Trigger.TRANSIENT, message))

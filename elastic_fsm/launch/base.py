@@ -1,0 +1,52 @@
+"""What all the attempts of a supervised run share."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from elastic_fsm.launch.archive import Archive
+from elastic_fsm.launch.lookout import Lookout
+from elastic_fsm.launch.pool import Pool
+from elastic_fsm.launch.vault import Vault
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.healer import Healer
+from elastic_fsm.runtime.watchdog import Watchdog
+
+
+@dataclass
+class Base:
+    policy: Policy
+    pool: Pool
+    inbox: Inbox
+    vault: Vault
+    archive: Archive
+    healer: Healer
+    lookout: Lookout
+    watchdog: Watchdog
+    step: int  # where the newest attempt that got so far began
+    saved_at: int | None  # the step at which the last attempt stopped and saved, if it did
+    num_steps: int | None = None
+    last_checkpoint: Progress = field(default_factory=Progress)
+    owes_checkpoint: bool = False
+    ruled_out: frozenset[int] = frozenset()
+    is_warm: bool = False
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def report(self, error: BaseException) -> None:
+        """A fault of the supervisor's own must not leave the machine waiting."""
+        self.inbox.post(describe_fault(self.policy, error, attempt=None), error)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.report(error)

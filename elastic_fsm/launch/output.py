@@ -1,0 +1,57 @@
+"""Shows a process's output under a prefix, and keeps it in the run folder."""
+
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+from elastic_fsm.runtime.channel import SharedFile
+
+MAX_LINE_BYTES = 2**16
+
+
+class Output:
+    _turn = threading.Lock()
+
+    def __init__(self, prefix: str, log: Path) -> None:
+        self._prefix = prefix
+        self._log = log
+        self._pumps: list[threading.Thread] = []
+
+    def pipe(self, stream: str) -> SharedFile:
+        """The end to write to. `stream` is `stdout` or `stderr`."""
+        reader, writer = os.pipe()
+        pump = threading.Thread(target=self._pump, args=(reader, stream), name="elastic-fsm output", daemon=True)
+        pump.start()
+        self._pumps.append(pump)
+        return SharedFile(writer)
+
+    @property
+    def is_open(self) -> bool:
+        return any(pump.is_alive() for pump in self._pumps)
+
+    def wait(self, patience: float) -> None:
+        for pump in self._pumps:
+            pump.join(patience)
+
+    def write(self, data: bytes, stream: str | None) -> None:
+        """Neither a full disk nor a closed terminal is a reason to stop training."""
+        lines = data.splitlines()
+        with contextlib.suppress(OSError), self._log.open("ab") as log:
+            log.write(b"".join(line + b"\n" for line in lines))
+        if stream:
+            with self._turn, contextlib.suppress(OSError, ValueError):
+                target = getattr(sys, stream)  # the progress bar replaces these
+                target.write("".join(f"{self._prefix}{line.decode(errors='replace')}\n" for line in lines))
+                target.flush()
+
+    def _pump(self, reader: int, stream: str) -> None:
+        rest = b""
+        while data := os.read(reader, MAX_LINE_BYTES):
+            rest += data
+            whole = len(rest) if len(rest) >= MAX_LINE_BYTES else 1 + max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1))
+            self.write(rest[:whole], stream)
+            rest = rest[whole:]
+        self.write(rest, stream)
+        os.close(reader)

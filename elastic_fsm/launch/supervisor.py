@@ -1,0 +1,76 @@
+"""Runs a script as one `jax.distributed` job, under the same machine and driver as a single process."""
+
+import asyncio
+import contextlib
+import resource
+from collections.abc import Callable
+from typing import Any
+
+from elastic_fsm.launch.fleet import Fleet
+from elastic_fsm.launch.local import LocalPool, Plan
+from elastic_fsm.machine import events
+from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import Outcome
+from elastic_fsm.runtime import endings, journal, signals
+from elastic_fsm.runtime.driver import Driver, Inbox
+from elastic_fsm.runtime.errors import Preempted
+from elastic_fsm.runtime.listeners import Audience
+from elastic_fsm.runtime.progress import progress_bar
+
+
+def supervise(plan: Plan, policy: Policy) -> None:
+    """Returns once the work is complete and every script has ended. Else raises as `run_with_policy` does."""
+    policy.sizes(plan.slices)  # refuses a policy that this job can never satisfy
+    _allow_many_files()
+    inbox, told_to_leave = Inbox(), []
+
+    def on_signal(name: str) -> None:
+        inbox.post(events.Signalled(name))
+        told_to_leave.append(name)
+
+    with (
+        journal.open_folder(plan.run_dir) as (history, book),
+        signals.report_signals((*policy.preemption.signals, CTRL_C), on_signal),
+    ):
+        error = asyncio.run(_supervise(plan, policy, inbox, history, book, told_to_leave))
+    if error:
+        raise error
+
+
+async def _supervise(
+    plan: Plan, policy: Policy, inbox: Inbox, history: journal.History, book: journal.Journal, told_to_leave: list[str]
+) -> BaseException | None:
+    async with contextlib.aclosing(LocalPool(plan, policy)) as pool:
+        fleet = Fleet(policy, pool, inbox, history, plan.run_dir, plan.slices)
+        driver = Driver(policy, inbox, _Relay(fleet.from_any_thread(fleet.relay)), book)
+        work_left = history.outcome is not Outcome.COMPLETED
+        started = events.Started(plan.slices, history.budget, history.outcome, history.mid_attempt, work_left)
+        bar = progress_bar(lambda: (fleet.step, fleet.base.num_steps, driver.state))
+        with fleet.base.healer, fleet.base.watchdog, bar:
+            await asyncio.to_thread(driver.run, fleet, started)
+        if error := endings.ending_error(policy, driver.state, driver.verdict, driver.cause):
+            return error
+        epilogue = asyncio.create_task(fleet.epilogue())
+        while not (await asyncio.wait([epilogue], timeout=0.1))[0]:
+            if told_to_leave:
+                return KeyboardInterrupt() if CTRL_C in told_to_leave else Preempted(policy.exit_codes.preempted)
+        return SystemExit(epilogue.result()) if epilogue.result() else None
+
+
+class _Relay(Audience):
+    """The listeners are in the workers."""
+
+    def __init__(self, relay: Callable[..., object]) -> None:
+        super().__init__(())
+        self._relay = relay
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        self._relay(*arguments)
+
+
+def _allow_many_files() -> None:
+    """Each worker costs a handful, and a shell's usual limit is 1,024."""
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

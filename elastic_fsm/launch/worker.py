@@ -1,0 +1,103 @@
+"""A worker's life: join the `jax.distributed` job, then run the user's script from its top."""
+
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from elastic_fsm.launch import warmth
+from elastic_fsm.launch.processes import heartbeat_seconds
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime import signals
+from elastic_fsm.runtime.channel import Channel
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.uplink import Assignment, Uplink
+from elastic_fsm.training import private, supervised  # noqa: F401 (imported once, before the fork)
+
+_NO_LIMIT = 2**31 // 1000  # seconds: the policy's timeouts decide, and not JAX's
+
+
+def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
+    assignment = Assignment(**task["assignment"])
+    uplink = Uplink.current = Uplink(channel, policy, assignment, warmth.worth_importing)
+    os.register_at_fork(after_in_child=channel.connection.close)  # its closing tells of this process's death
+    with signals.report_signals(policy.preemption.signals, uplink.report_notice):
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        threading.Thread(target=_beat, args=(uplink,), name="elastic-fsm heartbeat", daemon=True).start()
+        try:
+            _join(assignment, task)
+            _run_script(*task["command"])
+            if not uplink.joined:
+                raise ElasticRuntimeError(f"{task['command'][0]} ended without calling run_with_policy")
+        except BaseException as error:
+            if uplink.completed:
+                raise
+            if not uplink.ended:
+                uplink.post(describe_fault(policy, error, assignment.attempt), error)
+        if not uplink.completed:
+            uplink.leave()
+
+
+def _beat(uplink: Uplink) -> None:
+    while True:
+        uplink.send("beat")
+        time.sleep(heartbeat_seconds(uplink.policy))
+
+
+def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:
+    os.environ["ELASTIC_FSM_ATTEMPT"] = str(assignment.attempt)
+    os.environ["ELASTIC_FSM_RANK"] = str(assignment.rank)
+    os.environ["ELASTIC_FSM_SLICE"] = str(assignment.slice_of_rank[assignment.rank])
+    _configure(task)
+    if assignment.rank:
+        _await_coordinator(task["port"])
+    jax.distributed.initialize(
+        address := f"127.0.0.1:{task['port']}",
+        num_processes=len(assignment.slice_of_rank),
+        process_id=assignment.rank,
+        local_device_ids=task["gpus"] or None,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        initialization_timeout=_NO_LIMIT,
+        heartbeat_timeout_seconds=_NO_LIMIT,
+        shutdown_timeout_seconds=_NO_LIMIT,
+    )
+    jax.distributed.initialize = lambda *args, **options: None  # the script's own call
+
+
+def _configure(task: Mapping[str, Any]) -> None:
+    update: Any = jax.config.update
+    update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    private.keep_gloo_on_loopback()
+    private.cache_compilations_of_every_process()
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        update("jax_compilation_cache_dir", task["cache"])
+        update("jax_persistent_cache_min_compile_time_secs", 0)
+    if count := task["cpu_devices"]:
+        update("jax_num_cpu_devices", count)
+        # A script that splits one process's CPU into all its slices must run here unchanged.
+        jax.config.update = lambda name, val: update(name, count if name == "jax_num_cpu_devices" else val)  # type: ignore[method-assign]
+
+
+def _await_coordinator(port: int) -> None:
+    """gRPC would wait a whole second after one refused connection."""
+    while True:
+        with socket.socket() as attempt:
+            if attempt.connect_ex(("127.0.0.1", port)) == 0 and attempt.getsockname() != attempt.getpeername():
+                return
+        time.sleep(0.002)
+
+
+def _run_script(script: str, *arguments: str) -> None:
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))  # noqa: PTH120
+    warmth.apply_environment_at_first_import()
+    runpy.run_path(script, run_name="__main__")

@@ -1,0 +1,153 @@
+"""A job for real processes. `train.py FOLDER [JSON options]` records each step, and its result, in FOLDER.
+
+The option `faults` lists `[attempt, step, slice, what]`. A step of -1 is the script's top; an attempt of 0 is all.
+"""
+
+import ctypes
+import functools
+import hashlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from elastic_fsm import Listener, run_with_policy
+
+FOLDER = Path(sys.argv[1])
+OPTIONS = json.loads(sys.argv[2]) if len(sys.argv) > 2 else {}
+ROWS, BATCH = 24, 12
+EVERYWHERE = PartitionSpec(("slice", "device"))
+WEIGHTS = EVERYWHERE if OPTIONS.get("sharded", True) else PartitionSpec()
+optimizer = optax.adam(1e-2)
+
+
+def record(name, **fields):
+    with (FOLDER / f"{name}.jsonl").open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), "rank": jax.process_index(), **fields}) + "\n")
+
+
+def sleep_in_the_step():
+    threading.Event().wait()
+
+
+def hold_the_gil():
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
+def raise_a_bug():
+    raise ZeroDivisionError("my own bug")
+
+
+def misbehave(attempt, step, index):
+    for *when, what in OPTIONS.get("faults", ()):
+        if when in ([attempt, step, index], [0, step, index]):
+            if what.startswith("SIG"):
+                os.kill(os.getpid(), signal.Signals[what])
+            else:
+                globals()[what]()
+
+
+class Samples:
+    """Numbers the samples, whatever the size. The batch shrinks with the job."""
+
+    def __init__(self, ctx):
+        self.size, self.served = ctx.scale(BATCH) if OPTIONS.get("scaled") else BATCH, 0
+
+    def __next__(self):
+        self.served += self.size
+        return np.arange(self.served - self.size, self.served, dtype=np.int32)
+
+    def get_state(self):
+        return [self.served, jax.process_index()] if OPTIONS.get("own_position") else [self.served]
+
+    def set_state(self, position):
+        assert position[1:] in ([], [jax.process_index()])
+        self.served = position[0]
+
+
+class Log(Listener):
+    def on_log(self, step, attempt, values):
+        record("log", step=step, loss=values["loss"])
+
+    def on_rollback(self, step):
+        record("log", rollback=step)
+
+    def on_transition(self, transition):
+        record("transitions", event=transition.event)
+
+
+def place(values, ctx, spec):
+    return jax.make_array_from_callback(values.shape, NamedSharding(ctx.mesh, spec), lambda index: values[index])
+
+
+def init_fn(ctx):
+    weights = place(np.linspace(-1, 1, ROWS * 8, dtype=np.float32).reshape(ROWS, 8), ctx, WEIGHTS)
+    trained = {"weights": weights, "adam": optimizer.init(weights), "key": jax.random.key(0)}
+    trained["seen"] = place(np.zeros(2**16, np.int32), ctx, PartitionSpec())
+    return {"trained": trained, "steps": 0, "mine": jax.process_index() if OPTIONS.get("own_position") else 0}
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def train(state, samples):
+    key, noise = jax.random.split(state["key"])
+    x = jnp.sin(samples[:, None] * jnp.arange(ROWS)) + jax.random.normal(noise, (len(samples), ROWS)) / 10
+    loss, gradients = jax.value_and_grad(lambda weights: jnp.mean((x @ weights - x[:, :8]) ** 2))(state["weights"])
+    updates, adam = optimizer.update(gradients, state["adam"])
+    weights = jax.lax.with_sharding_constraint(state["weights"] + updates, WEIGHTS)
+    return {"weights": weights, "adam": adam, "key": key, "seen": state["seen"].at[samples].add(1)}, loss
+
+
+def step_fn(state, ctx):
+    index = ctx.slices[jax.process_index() * len(ctx.slices) // jax.process_count()]
+    record("steps", attempt=ctx.attempt, step=ctx.step, slice=index, slices=ctx.slices, time=time.time())
+    misbehave(ctx.attempt, ctx.step, index)
+    trained, loss = train(state["trained"], place(next(ctx.data), ctx, EVERYWHERE))
+    ctx.log(loss=loss)
+    time.sleep(OPTIONS.get("pause", 0))
+    if ctx.attempt == OPTIONS.get("last_attempt"):
+        ctx.finish()
+    assert state["mine"] == (jax.process_index() if OPTIONS.get("own_position") else 0)
+    return state | {"trained": trained, "steps": state["steps"] + 1}
+
+
+def probe():
+    return [index for index in range(3) if not (FOLDER / f"down-{index}").exists()]
+
+
+if "ELASTIC_FSM_SLICE" in os.environ:
+    misbehave(int(os.environ["ELASTIC_FSM_ATTEMPT"]), -1, int(os.environ["ELASTIC_FSM_SLICE"]))
+if "COORDINATOR" in os.environ:  # as a launcher's script would
+    address, count, rank = os.environ["COORDINATOR"].split()
+    jax.distributed.initialize(
+        address, int(count), int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+result = run_with_policy(
+    step_fn,
+    OPTIONS.get("policy", "pause_resume"),
+    init_fn=init_fn,
+    data=Samples,
+    num_steps=OPTIONS.get("steps", 30),
+    run_dir=OPTIONS.get("run_dir"),
+    slices=jax.process_count(),
+    probe=probe if OPTIONS.get("probe") else None,
+    listeners=[Log()],
+)
+trained = result.state["trained"] | {"key": jax.random.key_data(result.state["trained"]["key"])}
+whole = jax.jit(lambda tree: tree, out_shardings=NamedSharding(trained["seen"].sharding.mesh, PartitionSpec()))(trained)
+digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(whole))).hexdigest()
+seen = np.trim_zeros(np.asarray(whole["seen"]), "b")
+shard = result.state["trained"]["weights"].addressable_shards[0].data.shape
+record("result", digest=digest, step=result.step, steps=result.state["steps"], seen=sorted(set(seen.tolist())), shard=shard)
+print("finished at step", result.step)

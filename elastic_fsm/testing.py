@@ -189,7 +189,7 @@ class _Saboteur:
                 ctx._controls.notice(fault.slice)
                 self._take_down(fault)
             case Hang():
-                ctx.allow(_HANG_SECONDS)
+                ctx._controls.allow(_HANG_SECONDS, "the injected hang")
                 while True:
                     time.sleep(0.01)
             case Sigterm():

@@ -187,7 +187,7 @@ def test_out_of_memory_is_itself_and_is_not_retried():
         attempts.append(ctx.attempt)
         return jnp.ones(2**50, jnp.uint8).block_until_ready()
 
-    with pytest.raises(JaxRuntimeError, match="(?i)out of memory"):
+    with pytest.raises(JaxRuntimeError, match=r"(?i)out of memory"):
         run_with_policy(step, quick(), num_steps=1)
     assert attempts == [1]
 
@@ -276,9 +276,19 @@ def test_a_probe_that_never_answers_cannot_hold_up_the_wait():
     release.set()
 
 
-def test_a_probe_with_a_bug_stops_the_run():
-    with pytest.raises(ValueError, match=r"slice ids from \[0, 1, 2, 3\]"):
-        run_with_policy(step_fn, quick(), probe=lambda: [True] * 4, **JOB)
+@pytest.mark.parametrize("answer", [[True] * 4, {0: True, 1: False}, None, [4]])
+def test_a_probe_with_a_bug_stops_the_run(answer):
+    with pytest.raises(ValueError, match=r"it must return .*ids"):
+        run_with_policy(step_fn, quick(), probe=lambda: answer, **JOB)
+
+
+def test_a_wait_on_a_probe_that_only_fails_is_blamed_on_the_probe():
+    def probe():
+        raise ConnectionError("no route to the health service")
+
+    with pytest.raises(ElasticRuntimeError, match="never answered") as raised:
+        run_with_policy(step_fn, quick(timeouts={"wait": "1s"}), probe=probe, **JOB)
+    assert isinstance(raised.value.__cause__, ConnectionError)
 
 
 def test_a_restore_that_hangs_times_out_and_is_retried(unbroken):

@@ -2,6 +2,7 @@ import asyncio
 import os
 import signal
 import threading
+import time
 
 import pytest
 from support import Recorder, bits, init_fn, journal, lost_slice, quick, rows_taken, step_fn, wait_until
@@ -111,7 +112,7 @@ def test_a_last_save_that_stalls_after_sigterm_leaves_the_snapshot_before_on_dis
     assert checkpoints(tmp_path) == [15]
 
 
-def test_sigterm_outranks_a_later_loss(tmp_path):
+def test_sigterm_outranks_a_later_loss(tmp_path, caplog):
     def step(state, ctx):
         if ctx.step == 7:
             send()
@@ -121,6 +122,7 @@ def test_sigterm_outranks_a_later_loss(tmp_path):
     with pytest.raises(Preempted):
         run_with_policy(step, quick(snapshot={"every": "5 steps"}), run_dir=tmp_path, **JOB)
     assert checkpoints(tmp_path) == [5]
+    assert "ends at step 7, with 5 steps on disk" in caplog.text
     assert "retry" not in rows_taken(tmp_path)
 
 
@@ -137,6 +139,22 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run_with_policy(step, quick(timeouts=never), run_dir=tmp_path, listeners=[heard], **JOB)
     assert journal(tmp_path)[-1]["outcome"] == "preempted"
+
+
+def test_slow_listeners_have_the_rest_of_the_grace_time():
+    class Slow(Recorder):
+        def on_log(self, *entry):
+            time.sleep(0.5)
+            super().on_log(*entry)
+
+    def step(state, ctx):
+        ctx.log()
+        return signalling(signal.SIGTERM, at=3)(state, ctx)
+
+    heard = Slow()
+    with pytest.raises(Preempted):
+        run_with_policy(step, quick(), listeners=[heard], **JOB)
+    assert len(heard.logs) == 4
 
 
 def test_the_policy_chooses_the_signals_and_the_exit_code():

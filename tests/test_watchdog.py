@@ -1,3 +1,4 @@
+import cProfile
 import threading
 import time
 
@@ -97,3 +98,4 @@ def test_a_busy_step_is_interrupted_off_the_main_thread_too():
     thread.start()
     thread.join()
     assert results[0].state == 4
+    assert cProfile.Profile().runcall(lambda: "a profiler still works") == "a profiler still works"

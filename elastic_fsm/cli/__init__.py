@@ -6,7 +6,9 @@ import click
 
 from elastic_fsm.cli.demo import demo
 from elastic_fsm.cli.run import run
+from elastic_fsm.launch.incident import WorkerError
 from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.runtime.endings import exit_code
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 
@@ -17,7 +19,11 @@ class _Commands(click.Group):
         except PolicyError as error:
             click.echo(str(error), err=True)
             ctx.exit(1)
-        except ElasticRuntimeError as error:
+        except KeyboardInterrupt as error:
+            ctx.exit(exit_code(error))
+        except (ElasticRuntimeError, WorkerError) as error:
+            if isinstance(cause := error.__cause__ or error, WorkerError):
+                click.echo(cause.details, err=True, nl=False)
             raise click.ClickException(str(error)) from error
 
 

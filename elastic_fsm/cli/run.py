@@ -5,12 +5,9 @@ from pathlib import Path
 import click
 
 from elastic_fsm.api import local_folder
-from elastic_fsm.launch.incident import WorkerError
 from elastic_fsm.launch.local import Plan
 from elastic_fsm.launch.supervisor import supervise
 from elastic_fsm.policy.loader import load_policy
-from elastic_fsm.runtime.endings import exit_code
-from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 MAX_WORKERS = 1024
 
@@ -53,14 +50,7 @@ def run(
     loaded, logger = load_policy(policy), logging.getLogger("elastic_fsm")
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)
-    try:
-        supervise(plan, loaded)
-    except KeyboardInterrupt as error:
-        raise SystemExit(exit_code(error)) from None
-    except (WorkerError, ElasticRuntimeError) as error:
-        if isinstance(cause := error.__cause__ or error, WorkerError):
-            click.echo(cause.details, err=True, nl=False)
-        raise click.ClickException(str(error)) from None
+    supervise(plan, loaded)
 
 
 def _folder(run_dir: str) -> Path:

@@ -18,6 +18,7 @@ WIDTH, BATCH = 72, 24
 LAYERS, HEADS, CONTEXT, VOCABULARY = 2, 4, 48, 256
 TEXT_FILES = 40
 
+_LAYER_SIZE = 8 * WIDTH * WIDTH  # attention, and a hidden layer twice as wide
 _EVERYWHERE = ("slice", "device")
 _BY_ROW = PartitionSpec(_EVERYWHERE)
 _OPTIMIZER = optax.adamw(4e-3)
@@ -35,13 +36,13 @@ class Batches:
     """Random windows of the text. Its position does not depend on the number of slices."""
 
     def __init__(self, ctx: Context) -> None:
-        self._sharding = NamedSharding(ctx.mesh, _BY_ROW)
+        self._mesh = ctx.mesh
         self._served = 0
 
     def __next__(self) -> Any:
         starts = np.random.default_rng(self._served).integers(len(corpus()) - CONTEXT, size=(BATCH, 1))
         self._served += 1
-        return jax.device_put(corpus()[starts + np.arange(CONTEXT + 1)].astype(np.int32), self._sharding)
+        return _place(corpus()[starts + np.arange(CONTEXT + 1)].astype(np.int32), self._mesh)
 
     def get_state(self) -> int:
         return self._served
@@ -50,50 +51,51 @@ class Batches:
         self._served = served
 
 
-def init_fn(ctx: Context) -> State:
-    random = np.random.default_rng(0)
+def _place(values: Any, mesh: Any) -> Any:
+    """Each process has all of `values`, and keeps its own rows."""
+    return jax.make_array_from_callback(values.shape, NamedSharding(mesh, _BY_ROW), values.__getitem__)
 
-    def weights(rows: int, columns: int) -> Any:
-        values = random.normal(0, 0.05, (rows, columns)).astype(np.float32)
-        return jax.device_put(values, NamedSharding(ctx.mesh, _BY_ROW))
 
-    widths = {"qkv": (WIDTH, 3 * WIDTH), "out": (WIDTH, WIDTH), "up": (WIDTH, 2 * WIDTH), "down": (2 * WIDTH, WIDTH)}
-    params = {
-        "embedding": weights(WIDTH, VOCABULARY),
-        "position": weights(CONTEXT, WIDTH),
-        "layers": [{name: weights(*shape) for name, shape in widths.items()} for _ in range(LAYERS)],
-    }
+def init_fn(ctx: Context, layers: int = LAYERS) -> State:
+    """The weights are one vector, so that a step needs two collectives: CPU processes pay dearly for each."""
+    count = WIDTH * (VOCABULARY + CONTEXT) + layers * _LAYER_SIZE
+    params = _place(np.random.default_rng(0).normal(0, 0.05, count).astype(np.float32), ctx.mesh)
     return {"params": params, "optimizer": _OPTIMIZER.init(params), "key": jax.random.key(0)}
 
 
 def step_fn(state: State, ctx: Context) -> State:
-    state, loss = _train(state, next(ctx.data))
+    state, loss = train(state, next(ctx.data))
     ctx.log(loss=loss, slices=len(ctx.slices))
     return state
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _train(state: State, tokens: Any) -> tuple[State, Any]:
+def train(state: State, tokens: Any) -> tuple[State, Any]:
     key, dropout_key = jax.random.split(state["key"])
-    loss, gradients = jax.value_and_grad(_loss)(state["params"], tokens, dropout_key)
+    kept = jax.random.bernoulli(dropout_key, 0.95, (len(tokens), CONTEXT, 1))
+    loss, gradients = jax.shard_map(
+        _gradients, in_specs=_BY_ROW, out_specs=(PartitionSpec(), _BY_ROW), check_vma=False
+    )(state["params"], tokens, kept)
     updates, optimizer = _OPTIMIZER.update(gradients, state["optimizer"], state["params"])
-    params = optax.apply_updates(state["params"], updates)
-    params, optimizer = jax.tree.map(_by_row, (params, optimizer))
-    return {"params": params, "optimizer": optimizer, "key": key}, loss
+    return {"params": state["params"] + updates, "optimizer": optimizer, "key": key}, loss
 
 
-def _by_row(array: Any) -> Any:
-    return jax.lax.with_sharding_constraint(array, _BY_ROW if array.ndim else PartitionSpec())
+def _gradients(own_params: Any, tokens: Any, kept: Any) -> tuple[Any, Any]:
+    """On each device: the whole batch's loss, and its gradient for this device's share of the weights."""
+    loss, gradients = jax.value_and_grad(_loss)(jax.lax.all_gather(own_params, _EVERYWHERE, tiled=True), tokens, kept)
+    mean = jax.lax.pmean(jnp.append(gradients, loss), _EVERYWHERE)
+    share = len(own_params)
+    return mean[-1], jax.lax.dynamic_slice_in_dim(mean, jax.lax.axis_index(_EVERYWHERE) * share, share)
 
 
-def _loss(params: State, tokens: Any, dropout_key: Any) -> Any:
-    params = jax.lax.with_sharding_constraint(params, PartitionSpec())
-    x = params["embedding"].T[tokens[:, :-1]] + params["position"]
-    x = _by_row(x * jax.random.bernoulli(dropout_key, 0.95, (*x.shape[:2], 1)))
-    for layer in params["layers"]:
-        heads = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], 3 * HEADS, -1)
+def _loss(params: Any, tokens: Any, kept: Any) -> Any:
+    embedding, position, layers = jnp.split(params.reshape(-1, WIDTH), [VOCABULARY, VOCABULARY + CONTEXT])
+    x = (embedding[tokens[:, :-1]] + position) * kept
+    for layer in layers.reshape(-1, _LAYER_SIZE // WIDTH, WIDTH):
+        qkv, out, up, down = jnp.split(layer, [3 * WIDTH, 4 * WIDTH, 6 * WIDTH])
+        heads = (jax.nn.standardize(x) @ qkv.T).reshape(*x.shape[:2], 3 * HEADS, -1)
         attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
-        x += attended.reshape(x.shape) @ layer["out"]
-        x += jax.nn.relu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"]
-    logits = jax.nn.standardize(x) @ params["embedding"]
+        x += attended.reshape(x.shape) @ out
+        x += jax.nn.relu(jax.nn.standardize(x) @ up.T) @ down
+    logits = jax.nn.standardize(x) @ embedding.T
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()

@@ -1,94 +1,107 @@
 """Runs the demo and tells what happens."""
 
+import contextlib
+import io
 import itertools
+import json
 import logging
-from collections.abc import Mapping
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
 from rich.console import Console
 
-from elastic_fsm import testing
-from elastic_fsm.api import run_with_policy
-from elastic_fsm.demo import model
+from elastic_fsm.demo.plan import DEVICES_PER_SLICE, FAULTS, SLICES, STEPS
+from elastic_fsm.launch.local import Plan
+from elastic_fsm.launch.supervisor import supervise
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.listeners import Listener, Transition
 
-SLICES, DEVICES_PER_SLICE, STEPS = 4, 2, 80
-
-_COLOURS = {"RUNNING": "green", "DRAINING": "yellow", "FAILED": "red"}
+_MEANINGS = {"SIGKILL": "a slice loss", "SIGSTOP": "a hang", "SIGTERM": "a preemption notice"}
+_COLOURS = {"-> RUNNING": "green", "-> DRAINING": "yellow", "-> FAILED": "red"}
 
 
-class _History(Listener):
-    def __init__(self) -> None:
-        self.steps: list[Mapping[str, Any]] = []
-
-    def on_log(self, step: int, attempt: int, values: Mapping[str, Any]) -> None:
-        self.steps.append(values)
-
-    def on_rollback(self, step: int) -> None:
-        del self.steps[step:]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [size for size, _ in itertools.groupby(values["slices"] for values in self.steps)]
+@dataclass(frozen=True)
+class _Outcome:
+    losses: list[float]
+    sizes: list[int]
+    digest: bytes
 
 
-class _Commentary(Listener):
+class _Commentary(logging.Handler):
     def __init__(self, console: Console) -> None:
+        super().__init__()
         self._console = console
 
-    def on_transition(self, transition: Transition) -> None:
-        line = f"  step {transition.step:>2}  {transition.source} -> {transition.to}: {transition.message}"
-        self._console.print(line, style=_COLOURS.get(transition.to, "cyan"))
+    def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage()
+        self._console.print(f"  {line}", style=next((_COLOURS[words] for words in _COLOURS if words in line), "cyan"))
 
 
 def run_demo(policy: Policy, run_dir: Path | None) -> bool:
     """Whether the broken run came out as it should."""
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", SLICES * DEVICES_PER_SLICE)
-    logging.getLogger("elastic_fsm").disabled = True  # the commentary tells it instead
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    policy = override(policy, {"snapshot": {"every": "10 steps"}}, origin="the demo")
-    job: dict[str, Any] = {"init_fn": model.init_fn, "data": model.Batches, "num_steps": STEPS, "slices": SLICES}
+    console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    changes = {
+        "snapshot": {"every": "5 steps"},
+        "timeouts": {"step": "3s"},
+        "slices": {"stable_for": "0s"},
+        "healing": {"resume_delay": "1s"},
+    }
+    policy = override(policy, changes, origin="the demo")
+    faults = ", ".join(f"{name} to slice {index} at step {step} ({_MEANINGS[name]})" for step, index, name in FAULTS)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        console.print(
+            f"Training a small transformer on Python's own sources: {STEPS} steps in {SLICES} processes, "
+            f"each a slice of {DEVICES_PER_SLICE} CPU devices.\nFirst, unbroken, for reference."
+        )
+        unbroken = _train(policy, scratch / "unbroken", None)
+        console.print(
+            f"\nNow under {Path(policy.file).name}, with a snapshot every 5 steps, a 3s step limit and a 1s heal.\n"
+            f"The faults are injected, as real signals to real processes: {faults}.",
+            style="bold",
+        )
+        with _commentary(console):
+            broken = _train(policy, scratch / "broken", run_dir, "break")
 
-    console.print(
-        f"Training a {model.LAYERS}-layer transformer on {len(model.corpus()) // 1000} kB of Python's own sources: "
-        f"{STEPS} steps on {SLICES} slices of {DEVICES_PER_SLICE} CPU devices.\nFirst, unbroken, for reference."
-    )
-    reference, history = _History(), _History()
-    unbroken = run_with_policy(model.step_fn, policy, listeners=[reference], **job)
-
-    console.print(
-        f"\nNow under {policy.file}, with a snapshot every 10 steps and shorter waits.\n"
-        "The faults are injected: a slice loss at step 14, a hang at 43, a preemption notice at 52, SIGTERM at 73.",
-        style="bold",
-    )
-    can_shrink = policy.sizes(SLICES)[0] < SLICES
-    faults = (
-        testing.Loss(14, slice=2, down_for="15 steps" if can_shrink else "1s"),
-        testing.Hang(43),
-        testing.Notice(52, slice=1, down_for="8 steps" if can_shrink else "1s"),
-        testing.Sigterm(73),
-    )
-    listeners = [history, _Commentary(console)]
-    broken = testing.run_with_faults(model.step_fn, policy, faults, run_dir=run_dir, listeners=listeners, **job)
-
-    first, last = history.steps[0]["loss"], history.steps[-1]["loss"]
-    console.print(f"\nLoss: {first:.4f} -> {last:.4f} (unbroken: {reference.steps[-1]['loss']:.4f})")
-    if history.sizes == reference.sizes:
-        passed = _bits(broken.state) == _bits(unbroken.state)
+    first, last = broken.losses[0], broken.losses[-1]
+    console.print(f"\nLoss: {first:.4f} -> {last:.4f} (unbroken: {unbroken.losses[-1]:.4f})")
+    if broken.sizes == unbroken.sizes:
+        passed = broken.digest == unbroken.digest
         verdict = f"Weights, optimizer and PRNG key are {'' if passed else 'NOT '}bit-identical to the unbroken run."
     else:
         passed = last < first
-        console.print(f"Slices: {' -> '.join(map(str, history.sizes))}")
+        console.print(f"Slices: {' -> '.join(map(str, broken.sizes))}")
         verdict = f"The loss {'fell' if passed else 'did NOT fall'}. Fewer slices sum in another order, so bits differ."
     console.print(verdict, style="bold green" if passed else "bold red")
     return passed
 
 
-def _bits(state: model.State) -> list[bytes]:
-    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state | {"key": jax.random.key_data(state["key"])})]
+def _train(policy: Policy, folder: Path, run_dir: Path | None, *arguments: str) -> _Outcome:
+    folder.mkdir()
+    command = (str(Path(__file__).with_name("script.py")), str(folder), *arguments)
+    environment = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache"),  # both runs' own
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    plan = Plan(command, run_dir or folder / "run", SLICES, 1, DEVICES_PER_SLICE, os.environ | environment)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):  # it is in logs/
+        supervise(plan, policy)
+    steps = [json.loads((folder / f"step-{step}.json").read_text()) for step in range(STEPS)]
+    sizes = [size for size, _ in itertools.groupby(values["slices"] for values in steps)]
+    return _Outcome([values["loss"] for values in steps], sizes, (folder / "digest").read_bytes())
+
+
+@contextlib.contextmanager
+def _commentary(console: Console) -> Iterator[None]:
+    logger = logging.getLogger("elastic_fsm")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := _Commentary(console))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

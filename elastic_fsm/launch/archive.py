@@ -34,7 +34,7 @@ class Archive:
         self._pool = pool
         self._inbox = inbox
         self._checkpoints = run_dir / "checkpoints"
-        self._recorded_step = stored_step  # the newest that there has been
+        self.stored_step = stored_step  # the newest that there has been
         self._on_disk: int | None = None  # the newest that is known to be whole
         self._turn = asyncio.Lock()
         self._wanted: list[Generation] = []
@@ -51,7 +51,7 @@ class Archive:
             async with self._turn:
                 if generation and generation.step != self._on_disk:
                     await self._ask("write", generation.files, digests=generation.digests)
-                    self._on_disk = self._recorded_step = generation.step
+                    self._on_disk = self.stored_step = generation.step
                     self._inbox.post(events.Stored(generation.step))
         finally:
             if generation:
@@ -60,12 +60,12 @@ class Archive:
     async def read(self) -> Generation | None:
         """The newest whole checkpoint, or None if there has never been one. Raises `StorageError`."""
         async with self._turn:
-            if not self._recorded_step and not self._checkpoints.exists():
+            if not self.stored_step and not self._checkpoints.exists():
                 return None
             answer = await self._ask("read", ())
         if not answer["files"]:
             return None
-        self._on_disk = answer["step"]
+        self._on_disk = self.stored_step = answer["step"]
         return Generation(answer["step"], [answer["digest"]], [Part(answer["files"][0], None, frozenset())])
 
     async def _ask(self, kind: str, files: Sequence[SharedFile], **fields: Any) -> Message:
@@ -73,7 +73,7 @@ class Archive:
         answers: list[Message] = []
         scribe.link.listen(answers.append)
         scribe.link.send_files(files)
-        scribe.link.send(kind, stored_step=self._recorded_step, **fields)
+        scribe.link.send(kind, stored_step=self.stored_step, **fields)
         limit = self._policy.timeouts.save if kind == "write" else NEVER  # the machine times a restore
         try:
             await asyncio.wait([scribe.exited], timeout=limit)

@@ -64,7 +64,7 @@ class Fleet:
     def step(self) -> int:
         shift = self._shift
         steps = [member.progress[0] for member in shift.crew.members if member.progress] if shift else []
-        return min(steps) if steps else self.base.step
+        return max(steps, default=self.base.step)
 
     def from_any_thread(self, function: Callable[..., object]) -> Callable[..., Any]:
         return functools.partial(self._loop.call_soon_threadsafe, function)

@@ -63,7 +63,12 @@ class Zygote:
     def __init__(self, role: str, policy: Policy, environment: Mapping[str, str]) -> None:
         """`role` is the module whose `main` each child runs."""
         positions = {name: astuple(setting.position) for name, setting in policy.settings.items()}
-        self._setup: Message = {"role": role, "policy": policy_to_data(policy), "file": policy.file, "positions": positions}
+        self._setup: Message = {
+            "role": role,
+            "policy": policy_to_data(policy),
+            "file": policy.file,
+            "positions": positions,
+        }
         self._environment = environment
         self._children: dict[int, Child] = {}
         self._outputs: list[Output] = []

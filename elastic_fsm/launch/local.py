@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from elastic_fsm.launch.forks import Zygote
@@ -25,14 +25,17 @@ class Plan:
     slices: int
     workers_per_slice: int = 1
     devices_per_slice: int | None = None
+    environment: Mapping[str, str] = field(default_factory=os.environ.copy)
 
 
-def count_gpus() -> int:
-    if os.environ.get("JAX_PLATFORMS", "").lower() == "cpu" or not shutil.which("nvidia-smi"):
+def count_gpus(environment: Mapping[str, str]) -> int:
+    if environment.get("JAX_PLATFORMS", "").lower() == "cpu" or not (
+        tool := shutil.which("nvidia-smi", path=environment.get("PATH"))
+    ):
         return 0
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         return sum(bool(name.strip()) and not name.startswith("-") for name in visible.split(","))
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60).stdout
+    listing = subprocess.run([tool, "--list-gpus"], capture_output=True, text=True, timeout=60).stdout
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
@@ -53,13 +56,13 @@ class LocalPool:
 
     def __init__(self, plan: Plan, policy: Policy) -> None:
         self._plan = plan
-        self._gpus = share_out_gpus(plan, count_gpus())
+        self._gpus = share_out_gpus(plan, count_gpus(plan.environment))
         self._suspended: set[int] = set()
         self._logs, self._cache = plan.run_dir / "logs", plan.run_dir / "compile-cache"
         self._logs.mkdir(exist_ok=True)
         self._cache.mkdir(mode=0o700, exist_ok=True)  # it holds code that workers run
-        self._workers = Zygote("elastic_fsm.launch.worker", policy, os.environ)
-        self._scribes = Zygote("elastic_fsm.launch.scribe", policy, os.environ | {"JAX_PLATFORMS": "cpu"})
+        self._workers = Zygote("elastic_fsm.launch.worker", policy, plan.environment)
+        self._scribes = Zygote("elastic_fsm.launch.scribe", policy, {**plan.environment, "JAX_PLATFORMS": "cpu"})
 
     def health(self) -> Mapping[int, bool]:
         return {index: index not in self._suspended for index in range(self._plan.slices)}

@@ -50,6 +50,7 @@ async def _supervise(
         with fleet.base.healer, fleet.base.watchdog, bar:
             await asyncio.to_thread(driver.run, fleet, started)
         if error := endings.ending_error(policy, driver.state, driver.verdict, driver.cause):
+            endings.tell_of_unsaved_steps(fleet.step, fleet.base.archive.stored_step)
             return error
         epilogue = asyncio.create_task(fleet.epilogue())
         while not (await asyncio.wait([epilogue], timeout=0.1))[0]:

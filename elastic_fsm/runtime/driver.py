@@ -83,7 +83,7 @@ class Inbox:
 class Driver:
     def __init__(self, policy: Policy, inbox: Inbox, audience: Audience, book: journal.Journal | None) -> None:
         self.state = MachineState()
-        self.cause: BaseException | None = None  # the newest error that the machine heard of
+        self.cause: BaseException | None = None  # the newest error that no progress has followed
         self.verdict = ""  # why the run ended
         self._policy = policy
         self._machine = Machine(policy)
@@ -128,7 +128,8 @@ class Driver:
             return
         before, event = self.state, replace(event, time=self.now())
         self.state, actions = self._machine.step(before, event)
-        self.cause = cause or self.cause
+        recovered = self.state.budget.best_step > before.budget.best_step and not self.state.ending
+        self.cause = cause or (None if recovered and self.state.live else self.cause)
         if self.state.since != before.since:
             self._last_poll = self._polling = None
         elif isinstance(event, events.Polled):

@@ -41,6 +41,12 @@ def ending_error(
     return error
 
 
+def tell_of_unsaved_steps(reached: int, on_disk: int) -> None:
+    if reached > on_disk:
+        message = "the run ends at step %d, with %d steps on disk; the next call repeats the other %d"
+        logging.getLogger("elastic_fsm").warning(message, reached, on_disk, reached - on_disk)
+
+
 def exit_code(error: BaseException | None) -> int:
     if error is None:
         return 0

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from elastic_fsm.runtime import signals
@@ -43,8 +44,9 @@ class Interrupter:
         finally:
             self._task = None
             if not self._by_signal:
+                # One that is on its way arrives here. Withdrawing it would leave Python 3.11 spinning under a tracer.
                 with self._lock:
-                    self._raise_in_thread(None)
+                    time.sleep(0)
 
     def interrupt(self, task: object) -> None:
         """Does nothing unless `task` is being run."""
@@ -56,12 +58,9 @@ class Interrupter:
                 signal.pthread_kill(self._thread, _SIGNAL)
             else:
                 self._task = None
-                self._raise_in_thread(ctypes.py_object(Interrupted))
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(Interrupted))
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self._task is not None and self._task is self._target:
             self._task = None
             raise Interrupted
-
-    def _raise_in_thread(self, error: object) -> None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), error)

@@ -93,8 +93,11 @@ def read_history(path: Path) -> History:
     for number, line in read_lines(path):
         try:
             budget = Budget(**line["budget"])
-            if not all(type(value) in (int, float) for value in (*vars(budget).values(), line["step"])):
-                raise TypeError("a count is not a number")
+            first_start, *counts = vars(budget).values()
+            if type(first_start) not in (int, float) or any(
+                type(count) is not int for count in (*counts, line["step"])
+            ):
+                raise TypeError("a count is not a whole number")
             outcome = Outcome(line["outcome"]) if "outcome" in line else None
             saved_at = None if line["state"] == State.RUNNING else history.saved_at
             saved_at = line["step"] if line["input"].get("saved") else saved_at
@@ -128,7 +131,7 @@ def _parse(raw: bytes) -> Line | None:
         line = json.loads(raw)
     except (ValueError, RecursionError):
         return None
-    return line if isinstance(line, dict) and "version" in line else None
+    return line if isinstance(line, dict) and isinstance(line.get("version"), int | float) else None
 
 
 class Journal:

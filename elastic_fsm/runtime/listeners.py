@@ -42,7 +42,7 @@ _METHODS = [name for name in vars(Listener) if name.startswith("on_")]
 
 class Audience:
     def __init__(self, listeners: Iterable[Listener]) -> None:
-        self._listeners = list(listeners)
+        self._listeners = list(listeners) if isinstance(listeners, Iterable) else [listeners]
         for listener in self._listeners:
             if isinstance(listener, type) or not any(hasattr(listener, name) for name in _METHODS):
                 raise TypeError(f"{listener!r} is not a listener; pass an object with any of {', '.join(_METHODS)}")
@@ -70,6 +70,8 @@ class Audience:
         """As `catch_up`, for the last time."""
         self._calls.put(None)
         self._thread.join(min(patience, threading.TIMEOUT_MAX))
+        if self._thread.is_alive():
+            logger.warning("the listeners are out of time, with about %d calls unheard", self._calls.qsize())
 
     def _deliver(self) -> None:
         for call in iter(self._calls.get, None):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.machine.state import Decision, MachineState, facts
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
@@ -15,7 +16,7 @@ _PLAIN_REASONS = {
     Trigger.JOB_TIMEOUT: "the job limit has run out",
 }
 _TIMEOUTS = {
-    State.RESUMING: "the restore did not finish in time",
+    State.RESUMING: "starting up, restoring and the hooks did not finish in time",
     State.DRAINING: "the attempt did not stop and save in time",
 }
 _ENDINGS = {
@@ -33,6 +34,7 @@ def narrate(policy: Policy, decision: Decision, event: events.Event, state: Mach
 
 def _why(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
     health = f"{len(state.roster.healthy)} of {state.total_slices} slices are healthy"
+    health = health if state.roster.polled else "the probe has never answered"
     match event:
         case events.Polled() if decision.trigger is Trigger.SLICE_DOWN:
             return f"the probe finds {_slices(state.lost)} down"
@@ -51,6 +53,8 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
             return f"a preemption notice for {_slices(event.slices)}"
         case events.Signalled():
             return f"received {event.name}"
+    if decision.trigger is Trigger.TIMEOUT and _second_ctrl_c(state):
+        return "a second signal cut the save short"
     if decision.trigger is Trigger.TIMEOUT:
         needed = policy.bounds(state.total_slices)[0]
         return _TIMEOUTS.get(decision.source, f"the wait timed out: {health}, and {needed} must be usable")
@@ -66,9 +70,9 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
     if decision.outcome is Outcome.COMPLETED:
         return _ENDINGS[decision.outcome]
     if decision.outcome:
-        limits = "".join(f" ({policy.cite(name)})" for name in decision.limits)
+        limits = "".join(f" ({policy.cite(name)})" for name in decision.limits if not _second_ctrl_c(state))
         return f"{_ENDINGS[decision.outcome]}, by {row}{limits}"
-    plan = _plan(policy, state, row.effects, now) if row.to else "carrying on"
+    plan = _plan(policy, state, row.effects, now) if row.to else "no change"
     if Effect.CHARGE not in row.effects:
         return plan
     limit = "" if policy.retries.max == NEVER else f" of {policy.retries.max}"
@@ -89,6 +93,10 @@ def _plan(policy: Policy, state: MachineState, effects: frozenset[Effect], now: 
     if not state.live:
         return "cleaning up"
     return f"saving {'a checkpoint' if Effect.CHECKPOINT in effects else 'a snapshot'}{within}"
+
+
+def _second_ctrl_c(state: MachineState) -> bool:
+    return state.signal == CTRL_C and state.leave_by <= state.since
 
 
 def _slices(indices: Iterable[int]) -> str:

@@ -11,7 +11,7 @@ from elastic_fsm.machine.schedule import Progress, next_save
 from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
 from elastic_fsm.runtime.meetings import Need
 from elastic_fsm.runtime.watchdog import Watch
-from elastic_fsm.training import restore, snapshot
+from elastic_fsm.training import restore, snapshot, structure
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.layout import Site
 from elastic_fsm.training.metrics import Metrics
@@ -41,6 +41,11 @@ class Attempt:
     def work_left(self) -> bool:
         return not self._finishing
 
+    def keep_start(self) -> None:
+        """`init_fn` may hand out objects that steps then change or donate, so it is not asked twice."""
+        if self._shop.saves.wants_start:
+            self._take_snapshot()
+
     def release(self) -> None:
         """Lets go of the devices' memory at once, even if the user has kept `ctx`."""
         self.state = self.ctx.data = None
@@ -49,8 +54,8 @@ class Attempt:
     def finish(self) -> None:
         self._finishing = self._shop.orders.bell.rung = True
 
-    def allow(self, seconds: float) -> None:
-        self._shop.watchdog.watch(Watch(self.ctx.attempt, seconds, f"ctx.allow gave it {format_duration(seconds)}"))
+    def allow(self, seconds: float, giver: str = "ctx.allow") -> None:
+        self._shop.watchdog.watch(Watch(self.ctx.attempt, seconds, f"{giver} gave it {format_duration(seconds)}"))
         self._unusual_step = self._shop.orders.bell.rung = True
 
     def log(self, values: dict[str, Any]) -> None:
@@ -111,6 +116,7 @@ class Attempt:
         self.pacer.pace(self.state, steps)
         if self._unusual_step:
             self._settle()
+            snapshot.require_saveable(*structure.flatten(self.state)[:2])  # now, and not at the first save
             self._unusual_step = False
             self._watch("step")
         self.metrics.deliver(wait=False)
@@ -146,22 +152,26 @@ class Attempt:
         self._settle()
         self._watch("save")
         if not shop.saves.holds(ctx.step):
-            self._bookmark = replace(
-                self._bookmark,
-                progress=Progress(ctx.step, self._seconds),
-                position=restore.data_position(ctx),
-                finished_within=(shop.job.num_steps or ctx.step) if self._finishing else None,
-            )
-            site = Site(ctx.mesh, ctx.devices)
-            with jax.set_mesh(None):
-                surveyed = snapshot.survey(self.state, self._bookmark, self._layout, site)
-                shop.saves.take(surveyed)
-            self._layout = surveyed.layout
+            self._take_snapshot()
             shop.audience.tell("on_commit", ctx.step)
             shop.inbox.deliver(events.Committed(ctx.attempt, ctx.step))
         if to_disk:
             shop.saves.wait()
             shop.saves.begin_write()
+
+    def _take_snapshot(self) -> None:
+        shop, ctx = self._shop, self.ctx
+        self._bookmark = replace(
+            self._bookmark,
+            progress=Progress(ctx.step, self._seconds),
+            position=restore.data_position(ctx),
+            finished_within=(shop.job.num_steps or ctx.step) if self._finishing else None,
+        )
+        site = Site(ctx.mesh, ctx.devices)
+        with jax.set_mesh(None):
+            surveyed = snapshot.survey(self.state, self._bookmark, self._layout, site)
+            shop.saves.take(surveyed)
+        self._layout = surveyed.layout
 
     def _watch(self, limit: str) -> None:
         policy = self._shop.policy

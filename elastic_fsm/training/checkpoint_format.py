@@ -14,7 +14,6 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training import plain
 from elastic_fsm.training.layout import Layout
@@ -51,13 +50,9 @@ def write(snapshot: Stored, folder: Path) -> None:
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     with _root_logger_kept(), _checkpointer() as checkpointer:
         checkpointer.save(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, chunked)}))
-    bookmark = snapshot.bookmark
     manifest = {
         "version": VERSION,
-        "step": snapshot.bookmark.progress.step,
-        "position": bookmark.position,
-        "finished_within": bookmark.finished_within,
-        "first_signature": bookmark.first_signature,
+        **snapshot.bookmark.to_json(),
         "layout": snapshot.layout.to_json(),
         "outline": snapshot.outline,
         "leaves": [_entry(leaf, address) for leaf, address in zip(snapshot.leaves, addresses, strict=True)],
@@ -69,7 +64,7 @@ def write(snapshot: Stored, folder: Path) -> None:
 
 
 def read_bookmark(folder: Path) -> Bookmark:
-    return _bookmark(_read_manifest(folder))
+    return Bookmark.from_json(_read_manifest(folder))
 
 
 def read(folder: Path) -> Stored:
@@ -78,7 +73,7 @@ def read(folder: Path) -> Stored:
     with _root_logger_kept(), _checkpointer() as checkpointer:
         tree = checkpointer.restore(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeRestore()}))[_ITEM]
     leaves = [_leaf(entry, tree) for entry in manifest["leaves"]]
-    return Stored(_bookmark(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves)
+    return Stored(Bookmark.from_json(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves)
 
 
 def _checkpointer() -> Any:
@@ -184,8 +179,3 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if manifest.pop("crc32") != _manifest_crc(manifest):
         raise ValueError(f"{MANIFEST} does not match its checksum")
     return manifest
-
-
-def _bookmark(manifest: dict[str, Any]) -> Bookmark:
-    progress = Progress(manifest["step"])
-    return Bookmark(progress, manifest["position"], manifest["finished_within"], manifest["first_signature"])

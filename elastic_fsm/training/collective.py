@@ -51,6 +51,10 @@ class CollectiveSaves(Saves):
     """Every process makes the same calls at the same steps. All but process 0 keep only a snapshot's step."""
 
     @property
+    def wants_start(self) -> bool:
+        return False  # only a new process ever restores
+
+    @property
     def would_wait(self) -> bool:
         return False  # only process 0 knows, and none may skip what the others begin
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Poll
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.runtime.driver import Postbox
 from elastic_fsm.runtime.faults import describe_fault
 
@@ -20,7 +20,7 @@ class Health:
         self._probe = probe
         self._inbox = inbox
         self._has_worked = False
-        self._failing = False
+        self._error: Exception | None = None
 
     def answer(self, poll: Poll) -> None:
         """Does not block."""
@@ -33,17 +33,20 @@ class Health:
         except Exception as error:
             self._report(error)
             return None
-        self._has_worked, self._failing = True, False
+        self._has_worked, self._error = True, None
         return healthy
 
     def _answer(self, poll: Poll) -> None:
-        self._inbox.post(events.Polled(poll.attempt, poll.phase, self.ask(poll.busy)))
+        healthy = self.ask(poll.busy)
+        # If the wait runs out, the probe's error is why.
+        cause = self._error if healthy is None and poll.phase is State.WAITING_FOR_SLICES else None
+        self._inbox.post(events.Polled(poll.attempt, poll.phase, healthy), cause)
 
     def _report(self, error: Exception) -> None:
         fault = describe_fault(self._policy, error, attempt=None)
         # A probe that has never worked has a bug. One that stops working says nothing about the slices.
         if fault.kind is Trigger.FATAL and not self._has_worked:
             self._inbox.post(fault, error)
-        elif not self._failing:
+        elif self._error is None:
             logger.warning("the probe failed (%s); health is unknown until it answers again", fault.message)
-        self._failing = True
+        self._error = error

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from elastic_fsm.runtime.listeners import Audience
+from elastic_fsm.training.structure import is_prng_key
 
 _copy = jax.jit(jnp.copy)
 
@@ -40,6 +41,7 @@ class Metrics:
 def _keep(leaf: Any) -> Any:
     """A copy, because the next step may donate or overwrite the original."""
     if isinstance(leaf, jax.Array):
+        leaf = jax.random.key_data(leaf) if is_prng_key(leaf) else leaf
         return _copy(leaf.addressable_data(0) if leaf.is_fully_replicated else leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 

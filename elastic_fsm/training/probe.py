@@ -4,7 +4,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -86,7 +86,10 @@ class UserProbe:
         return healthy
 
     def _ask(self) -> frozenset[int]:
-        answer = list(self._probe())
+        answer = self._probe()
+        if isinstance(answer, Mapping) or not isinstance(answer, Iterable):
+            raise ValueError(f"the probe returned {answer!r}; it must return only the healthy slices' ids, in a list")
+        answer = list(answer)
         if not self._known.issuperset(answer) or any(isinstance(index, bool | np.bool_) for index in answer):
             raise ValueError(f"the probe returned {answer}; it must return slice ids from {sorted(self._known)}")
         return frozenset(map(int, answer))

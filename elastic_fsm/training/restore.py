@@ -48,7 +48,7 @@ class Restorer:
         try:
             saved = shop.saves.load(functools.partial(_learn_template, shop.job, ctx))
         except ValueError as error:
-            if not _is_indivisible(error):
+            if not is_indivisible(error):
                 raise
             self._refuse(ctx.attempt, ctx.slices, error)
             return None
@@ -90,12 +90,15 @@ class Restorer:
             with jax.set_mesh(ctx.mesh):
                 state = init_fn(ctx) if init_fn else None
         except ValueError as error:
-            if not _is_indivisible(error):
+            if not is_indivisible(error):
                 raise
             self._refuse(ctx.attempt, ctx.slices, error)
             return None
         paths, leaves, treedef = structure.flatten(state)
         snapshot.require_saveable(paths, leaves)
+        for path, leaf in zip(paths, leaves, strict=True):
+            if isinstance(leaf, jax.Array) and leaf.is_deleted():
+                raise ElasticRuntimeError(f"{path} has been donated already; init_fn must build a new state each time")
         layout = Layout().seen(paths, leaves, site)
         if not self._fits(ctx, layout, treedef.unflatten(map(_shape_of, leaves))):
             return None
@@ -123,7 +126,7 @@ def data_position(ctx: Context) -> Any:
         raise TypeError(f"the data iterator's position: {error}; have get_state return plain values") from None
 
 
-def _is_indivisible(error: ValueError) -> bool:
+def is_indivisible(error: ValueError) -> bool:
     return any(words in str(error) for words in ("divisible", "evenly divide"))
 
 

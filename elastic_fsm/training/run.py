@@ -119,7 +119,10 @@ class Run:
             control.join()
         if self._error is None and not self._saves.has_disk:
             audience.tell("on_commit", worker.step)
-        audience.dismiss(COURTESY_SECONDS if self._driver.state.signal else self._policy.timeouts.save)
+        elif self._saves.has_disk:
+            endings.tell_of_unsaved_steps(worker.step, self._saves.stored_step or self._driver.state.budget.stored_step)
+        time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
+        audience.dismiss(max(COURTESY_SECONDS, time_left))
         if self._saves.is_stuck():
             endings.exit_despite(self._saves.is_stuck, endings.exit_code(self._error))
         if self._error is not None:

@@ -44,7 +44,7 @@ class Saves:
         self._spare: Snapshot | None = None  # the one before the newest, kept for its buffers
         self._write: _Write | None = None
         self._abandoned: list[threading.Event] = []
-        self._stored_step: int | None = None
+        self.stored_step: int | None = None
         self._error: Exception | None = None
         self._owes_checkpoint = False
         self._closed = False
@@ -52,6 +52,11 @@ class Saves:
     @property
     def has_disk(self) -> bool:
         return self._checkpoints is not None
+
+    @property
+    def wants_start(self) -> bool:
+        """Whether to keep the state that `init_fn` has just given."""
+        return self.newest is None and self.stored_step is None and not self._policy.snapshot.every.never
 
     @property
     def would_wait(self) -> bool:
@@ -74,7 +79,7 @@ class Saves:
         if snapshot is None and self._checkpoints and (stored := self._read(self._checkpoints)):
             name = f"the checkpoint {self._checkpoints.folder(stored.bookmark.progress.step)}"
             snapshot = fit(stored, learn_template(), name)
-            self._stored_step, self.last_checkpoint = snapshot.step, snapshot.bookmark.progress
+            self.stored_step, self.last_checkpoint = snapshot.step, snapshot.bookmark.progress
             self.newest = None if self._policy.snapshot.every.never else snapshot
         if self._owes_checkpoint:
             self.begin_write()
@@ -82,7 +87,7 @@ class Saves:
 
     def holds(self, step: int) -> bool:
         newest = self.newest
-        return step == (newest.step if newest else self._stored_step)
+        return step == (newest.step if newest else self.stored_step)
 
     def take(self, surveyed: Snapshot) -> None:
         """Makes a copy the newest snapshot. The one before stays whole until then."""
@@ -100,7 +105,13 @@ class Saves:
         """Starts writing the newest snapshot, unless it is on disk or another is being written."""
         with self._lock:
             snapshot = self.newest
-            if self._closed or self._write or not self.has_disk or not snapshot or snapshot.step == self._stored_step:
+            if (
+                self._closed
+                or self._write
+                or not self.has_disk
+                or not snapshot
+                or snapshot.step in (0, self.stored_step)
+            ):
                 return
             self.last_checkpoint, self._owes_checkpoint = snapshot.bookmark.progress, False
             write = self._write = _Write(snapshot, time.monotonic() + self._policy.timeouts.save)
@@ -171,7 +182,7 @@ class Saves:
         write.done.set()
 
     def _note_stored(self, snapshot: Snapshot) -> None:
-        self._stored_step = snapshot.step
+        self.stored_step = snapshot.step
         self._inbox.post(events.Stored(snapshot.step))
         if self._policy.snapshot.every.never and self.newest is snapshot:
             self.newest = self._spare = None

@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.channel import SharedFile
 from elastic_fsm.training import plain, stored, transfer
 from elastic_fsm.training.layout import Layout, is_local
@@ -58,7 +57,7 @@ class Share:
                 pieces += _pieces(number, leaf.value)
             else:
                 own[leaf.path] = plain.encode(np.array(leaf.value) if is_local(leaf.value) else leaf.value)
-        bookmark = vars(snapshot.bookmark) | {"progress": vars(snapshot.bookmark.progress)}
+        bookmark = snapshot.bookmark.to_json() | {"seconds": snapshot.bookmark.progress.seconds}
         values = {"position": bookmark["position"], "leaves": own}
         digest = hashlib.sha256(json.dumps(values).encode()).hexdigest()
         header = {"bookmark": bookmark, "layout": snapshot.layout.to_json(), "outline": snapshot.outline}
@@ -176,7 +175,7 @@ def read(files: Iterable[SharedFile], digests: Sequence[str]) -> Stored:
         )
         for number, entry in enumerate(first["leaves"])
     ]
-    bookmark = Bookmark(**first["bookmark"] | {"progress": Progress(**first["bookmark"]["progress"])})
+    bookmark = Bookmark.from_json(first["bookmark"], first["bookmark"]["seconds"])
     bookmark, leaves = stored.join(bookmark, leaves, [headers[digest]["own"] for digest in digests])
     return Stored(bookmark, Layout.from_json(first["layout"]), first["outline"], leaves)
 

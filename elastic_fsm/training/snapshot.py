@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training import plain, transfer
 from elastic_fsm.training.layout import Layout, Site
+from elastic_fsm.training.quirks import Quirks
 from elastic_fsm.training.structure import Signature, describe_leaf, flatten, is_prng_key
 
 
@@ -37,6 +38,17 @@ class Bookmark:
     position: Any  # of the data iterator, encoded, in a list: one for all processes, or one each; else None
     finished_within: int | None  # the `num_steps` under which a step called `ctx.finish()`
     first_signature: Signature
+    quirks: Quirks = field(default_factory=Quirks)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the stepping time, which counts only within one call."""
+        plain_fields = {name: getattr(self, name) for name in ("position", "finished_within", "first_signature")}
+        return {"step": self.progress.step, **plain_fields, "quirks": vars(self.quirks)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], seconds: float = 0.0) -> "Bookmark":
+        progress, quirks = Progress(data["step"], seconds), Quirks(**data.get("quirks", {}))
+        return cls(progress, data["position"], data["finished_within"], data["first_signature"], quirks)
 
     def is_complete(self, num_steps: int | None) -> bool:
         if num_steps is None:
@@ -93,7 +105,7 @@ def survey(state: Any, bookmark: Bookmark, layout: Layout, site: Site) -> Snapsh
     require_saveable(paths, values)
     leaves = list(map(_leaf, paths, values))
     jax.block_until_ready([leaf.value for leaf in leaves if isinstance(leaf.value, jax.Array)])
-    return Snapshot(bookmark, layout.seen(paths, values, site), treedef, leaves)
+    return Snapshot(replace(bookmark, quirks=Quirks.of(state)), layout.seen(paths, values, site), treedef, leaves)
 
 
 def _leaf(path: str, value: Any) -> Leaf:
@@ -132,9 +144,8 @@ def place(snapshot: Snapshot, shardings: Mapping[str, NamedSharding]) -> Any:
     # What differs from one process to the next cannot be replicated, and stays with its own.
     local = [leaf for leaf in snapshot.leaves if leaf.path in shardings and leaf.variants]
     placed |= {leaf.path: _retyped(leaf, jax.numpy.array(leaf.value)) for leaf in local}
-    return snapshot.treedef.unflatten(
-        placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves
-    )
+    leaves = [placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves]
+    return snapshot.bookmark.quirks.restore(snapshot.treedef.unflatten(leaves))
 
 
 def _retyped(leaf: Leaf, array: jax.Array) -> Any:

@@ -1,5 +1,6 @@
 """A pytree's structure as JSON. Its classes are never stored: they come back from `init_fn`'s own tree."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,13 +66,14 @@ def outline(tree: Any, numbers: Iterator[int] | None = None) -> Any:
         return None
     if jax.tree_util.all_leaves([tree]):
         return next(numbers)
-    keyed, _ = _one_level(tree)
+    keyed, _ = one_level(tree)
     children = [outline(child, numbers) for _, child in keyed]
     if type(tree) in (list, tuple):
         return {"kind": type(tree).__name__, "children": children}
     if type(tree) is dict and all(type(key) in (str, int) for key in tree):
         return {"kind": "dict", "keys": [key.key for key, _ in keyed], "children": children}
-    keys = [key_name(key) for key, _ in keyed]
+    has_plain_keys = isinstance(tree, dict) and all(type(getattr(key, "key", None)) in (str, int) for key, _ in keyed)
+    keys = [key.key if has_plain_keys else key_name(key) for key, _ in keyed]
     return {"kind": "node", "class": type(tree).__name__, "keys": keys, "children": children}
 
 
@@ -79,30 +81,41 @@ class StructureError(ValueError):
     pass
 
 
-def rebuild(shape: Any, leaves: Sequence[Any], template: Any, strict: bool) -> Any:
+def rebuild(shape: Any, leaves: Sequence[Any], template: Any, strict: bool, path: str = "state") -> Any:
     """The reverse of `outline`. A class that `template` lacks is an error if `strict`, else it becomes a dict."""
     if shape is None:
         return None
     if isinstance(shape, int):
         if leaves[shape] is None and not callable(template):
-            raise StructureError("the saved state holds a function, and init_fn has none in its place")
+            raise StructureError(f"{path} is a function in the saved state, and init_fn has none in its place")
         return template if leaves[shape] is None else leaves[shape]
-    keyed, treedef = ([], None) if jax.tree_util.all_leaves([template]) else _one_level(template)
+    keyed, treedef = ([], None) if jax.tree_util.all_leaves([template]) else one_level(template)
     known = {key_name(key): child for key, child in keyed}
     keys = shape.get("keys") or range(len(shape["children"]))
     children = [
-        rebuild(child, leaves, known.get(str(key)), strict) for key, child in zip(keys, shape["children"], strict=True)
+        rebuild(child, leaves, known.get(str(key)), strict, f"{path}[{key!r}]")
+        for key, child in zip(keys, shape["children"], strict=True)
     ]
     if treedef and template is not None and list(known) == list(map(str, keys)):
         return treedef.unflatten(children)
+    if type(template) in (collections.OrderedDict, collections.defaultdict) and type(template).__name__ == shape.get(
+        "class"
+    ):
+        grown = template.copy()  # its keys have changed since init_fn
+        grown.clear()
+        grown.update(zip(keys, children, strict=True))
+        return grown
     if shape["kind"] == "node" and strict:
-        raise StructureError(f"the saved state holds a {shape['class']}, and init_fn has none like it in its place")
+        raise StructureError(
+            f"{path} is a {shape['class']} in the saved state, and init_fn has none like it there; "
+            "a class is never stored, so init_fn must return one, even if a step fills it in"
+        )
     if "keys" in shape:
         return dict(zip(keys, children, strict=True))
     return tuple(children) if shape["kind"] == "tuple" else children
 
 
-def _one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
     asked = itertools.count()  # the first question is about the node itself
     keyed, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(asked) > 0)
     return [(path[0], child) for path, child in keyed], treedef

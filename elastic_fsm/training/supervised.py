@@ -124,7 +124,7 @@ class _SharedSaves:
     """Hands each snapshot to the supervisor, which commits it once it has every worker's share."""
 
     has_disk = True
-    would_wait = False
+    wants_start = would_wait = False
 
     def __init__(self, uplink: Uplink, audience: Audience) -> None:
         self.last_checkpoint = Progress()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import threading
 from dataclasses import replace
 from typing import Any
@@ -16,8 +17,11 @@ from elastic_fsm.runtime.interrupter import Interrupted, Interrupter
 from elastic_fsm.runtime.orders import Order
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.cleanup import clean_up
-from elastic_fsm.training.restore import Restorer
+from elastic_fsm.training.job import Context
+from elastic_fsm.training.restore import Restorer, is_indivisible
 from elastic_fsm.training.workshop import Workshop
+
+logger = logging.getLogger("elastic_fsm")
 
 
 class Worker:
@@ -100,6 +104,7 @@ class Worker:
             shop.audience.tell("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
             self._restorer.open_data(ctx, start.bookmark)
+            attempt.keep_start()
             if shop.job.on_attempt:
                 shop.job.on_attempt(ctx)
         self._attempt, self.saved_at = attempt, None
@@ -110,6 +115,7 @@ class Worker:
         if self._attempt:
             with contextlib.suppress(Exception):  # what was logged just before a bug helps to find it
                 self._attempt.metrics.deliver(wait=False)
+            _advise(error, self._attempt.ctx)
         self._drop_attempt()
         self._error = error
         fault = describe_fault(shop.policy, error, None if isinstance(order, Abort) else order.attempt)
@@ -122,3 +128,12 @@ class Worker:
         if attempt := self._attempt:
             self._step, self._attempt = self.step, None
             attempt.release()
+
+
+def _advise(error: BaseException, ctx: Context) -> None:
+    """The error itself goes to the caller unchanged."""
+    if isinstance(error, StopIteration):
+        logger.warning("the data has run out at step %d; repeat it, or call ctx.finish() in the last step", ctx.step)
+    elif isinstance(error, ValueError) and is_indivisible(error) and len(ctx.slices) < ctx.total_slices:
+        advice = "size the batch with ctx.scale, or list the sizes that work in slices.sizes"
+        logger.warning("an array of this step does not divide over %d slices; %s", len(ctx.slices), advice)

@@ -149,5 +149,7 @@ whole = jax.jit(lambda tree: tree, out_shardings=NamedSharding(trained["seen"].s
 digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(whole))).hexdigest()
 seen = np.trim_zeros(np.asarray(whole["seen"]), "b")
 shard = result.state["trained"]["weights"].addressable_shards[0].data.shape
-record("result", digest=digest, step=result.step, steps=result.state["steps"], seen=sorted(set(seen.tolist())), shard=shard)
+record(
+    "result", digest=digest, step=result.step, steps=result.state["steps"], seen=sorted(set(seen.tolist())), shard=shard
+)
 print("finished at step", result.step)

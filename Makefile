@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+FAULTS ?= 200
+SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: demo test check benchmarks
+.PHONY: demo test check chaos benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
@@ -16,8 +18,11 @@ check: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+chaos: $(VENV)/.installed-dev
+	$(BIN)/python tests/chaos.py $(FAULTS) $(SEED)
+
 benchmarks: $(VENV)/.installed-dev
-	for name in steps snapshots leaks; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in steps snapshots leaks recovery; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

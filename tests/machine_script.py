@@ -41,12 +41,12 @@ class Script:
         self.now = self.now if at is None else at
         return self.send(events.Polled(self.attempt, self.state.phase, frozenset(healthy)))
 
-    def run(self, healthy=ALL):
+    def run(self, healthy=ALL, work_left=True):
         """Ends any draining and backoff, and starts the next attempt."""
         if self.state.phase == "DRAINING":
             assert self.drained() == "go-again"
         assert self.poll(healthy, at=max(self.now, self.state.backoff_until)) == "start"
-        assert self.send(events.Resumed(self.attempt, 0)) == "run"
+        assert self.send(events.Resumed(self.attempt, 0, work_left)) == "run"
         return self
 
     def fault(self, kind, healthy=None):

@@ -9,7 +9,7 @@ def demo(*arguments):
 def test_the_demo_meets_each_fault_and_ends_bit_identical():
     result = demo()
     assert (result.returncode, result.stderr) == (0, "")
-    for words in ("injected", "14  RUNNING -> DRAINING", "DRAINING: hang", "DRAINING: a preemption"):
+    for words in ("injected", "was killed by SIGKILL", "hang (rank 2 on slice 2", "a preemption notice for slice 1"):
         assert words in result.stdout
     assert "are bit-identical" in result.stdout
 

@@ -338,10 +338,15 @@ def test_an_expired_job_limit_holds_until_it_is_raised():
     assert raised.run().state.next_deadline == 7200
 
 
+def test_a_completed_folder_that_turns_out_to_have_more_steps_is_under_the_job_limit_again():
+    job = Script("fail_fast", timeouts={"job": "1h"}).run()
+    assert (job.call_again(work_left=False), job.run().state.next_deadline) == (None, 3600)
+
+
 def test_a_folder_with_no_work_left_completes_whatever_its_budgets():
     job = Script("fail_fast", timeouts={"job": "1h"}).run()
     job.now = 9000
-    assert (job.call_again(work_left=False), job.run().state.next_deadline) == (None, math.inf)
+    assert (job.call_again(work_left=False), job.run(work_left=False).state.next_deadline) == (None, math.inf)
     assert [job.finish(), job.drained()] == ["finish", "complete"]
 
 

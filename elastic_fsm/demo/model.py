@@ -91,11 +91,14 @@ def _gradients(own_params: Any, tokens: Any, kept: Any) -> tuple[Any, Any]:
 def _loss(params: Any, tokens: Any, kept: Any) -> Any:
     embedding, position, layers = jnp.split(params.reshape(-1, WIDTH), [VOCABULARY, VOCABULARY + CONTEXT])
     x = (embedding[tokens[:, :-1]] + position) * kept
-    for layer in layers.reshape(-1, _LAYER_SIZE // WIDTH, WIDTH):
-        qkv, out, up, down = jnp.split(layer, [3 * WIDTH, 4 * WIDTH, 6 * WIDTH])
-        heads = (jax.nn.standardize(x) @ qkv.T).reshape(*x.shape[:2], 3 * HEADS, -1)
-        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
-        x += attended.reshape(x.shape) @ out
-        x += jax.nn.relu(jax.nn.standardize(x) @ up.T) @ down
+    x, _ = jax.lax.scan(_layer, x, layers.reshape(-1, _LAYER_SIZE // WIDTH, WIDTH))
     logits = jax.nn.standardize(x) @ embedding.T
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def _layer(x: Any, weights: Any) -> tuple[Any, None]:
+    qkv, out, up, down = jnp.split(weights, [3 * WIDTH, 4 * WIDTH, 6 * WIDTH])
+    heads = (jax.nn.standardize(x) @ qkv.T).reshape(*x.shape[:2], 3 * HEADS, -1)
+    attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
+    x += attended.reshape(x.shape) @ out
+    return x + jax.nn.relu(jax.nn.standardize(x) @ up.T) @ down, None

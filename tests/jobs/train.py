@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from elastic_fsm import Listener, run_with_policy
@@ -43,6 +45,28 @@ def hold_the_gil():
     mutex = ctypes.create_string_buffer(64)
     for _ in range(2):
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
+def compile_for_long():
+    time.sleep(6)
+
+
+def die_once(condition):
+    while not condition():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_during_the_drain():
+    die_once(lambda: "heed-notice" in (FOLDER / "run/journal.jsonl").read_text().partition("\n")[2])
+
+
+def die_after_a_checkpoint():
+    die_once((FOLDER / "run/checkpoints").exists)
+
+
+def start_a_helper():
+    subprocess.Popen([sys.executable, "-c", "import threading; threading.Event().wait()"])
 
 
 def raise_a_bug():
@@ -94,7 +118,7 @@ def place(values, ctx, spec):
 def init_fn(ctx):
     weights = place(np.linspace(-1, 1, ROWS * 8, dtype=np.float32).reshape(ROWS, 8), ctx, WEIGHTS)
     trained = {"weights": weights, "adam": optimizer.init(weights), "key": jax.random.key(0)}
-    trained["seen"] = place(np.zeros(2**16, np.int32), ctx, PartitionSpec())
+    trained["seen"] = place(np.zeros(2**17, np.int32), ctx, PartitionSpec())
     return {"trained": trained, "steps": 0, "mine": jax.process_index() if OPTIONS.get("own_position") else 0}
 
 
@@ -108,6 +132,14 @@ def train(state, samples):
     return {"weights": weights, "adam": adam, "key": key, "seen": state["seen"].at[samples].add(1)}, loss
 
 
+def told_to_finish(ctx):
+    """Rank 0 looks for the file, now and then, and tells the others."""
+    if OPTIONS.get("steps", 0) is not None or ctx.step % 10:
+        return False
+    with jax.set_mesh(None):
+        return bool(multihost_utils.broadcast_one_to_all(np.int32((FOLDER / "finish").exists())))
+
+
 def step_fn(state, ctx):
     index = ctx.slices[jax.process_index() * len(ctx.slices) // jax.process_count()]
     record("steps", attempt=ctx.attempt, step=ctx.step, slice=index, slices=ctx.slices, time=time.time())
@@ -115,13 +147,14 @@ def step_fn(state, ctx):
     trained, loss = train(state["trained"], place(next(ctx.data), ctx, EVERYWHERE))
     ctx.log(loss=loss)
     time.sleep(OPTIONS.get("pause", 0))
-    if ctx.attempt == OPTIONS.get("last_attempt"):
+    if ctx.attempt == OPTIONS.get("last_attempt") or told_to_finish(ctx):
         ctx.finish()
     assert state["mine"] == (jax.process_index() if OPTIONS.get("own_position") else 0)
     return state | {"trained": trained, "steps": state["steps"] + 1}
 
 
 def probe():
+    record("probes")
     return [index for index in range(3) if not (FOLDER / f"down-{index}").exists()]
 
 
@@ -150,6 +183,12 @@ digest = hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree
 seen = np.trim_zeros(np.asarray(whole["seen"]), "b")
 shard = result.state["trained"]["weights"].addressable_shards[0].data.shape
 record(
-    "result", digest=digest, step=result.step, steps=result.state["steps"], seen=sorted(set(seen.tolist())), shard=shard
+    "result",
+    digest=digest,
+    step=result.step,
+    steps=result.state["steps"],
+    seen=sorted(set(seen.tolist())),
+    samples=len(seen),
+    shard=shard,
 )
 print("finished at step", result.step)

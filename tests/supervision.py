@@ -1,0 +1,113 @@
+"""Runs `jobs/train.py` in real processes, and reads what it leaves."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import yaml
+from support import journal, wait_until
+
+TRAIN = Path(__file__).parent / "jobs/train.py"
+_cache = tempfile.TemporaryDirectory()  # saves each test its compilations
+ENVIRONMENT = os.environ | {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "2",
+    "JAX_COMPILATION_CACHE_DIR": _cache.name,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
+
+
+def write_policy(folder, name="pause_resume", **changes):
+    quick = {"snapshot": {"every": "5 steps"}, "retries": {"backoff": {"initial": "10ms", "max": "50ms"}}}
+    file = folder / "policy.yaml"
+    file.write_text(yaml.safe_dump({"version": 1, "extends": name, **quick, **changes}))
+    return file
+
+
+def records(folder, name):
+    file = folder / f"{name}.jsonl"
+    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+
+def result_of(folder):
+    """What every rank ended with."""
+    results = [
+        {key: value for key, value in line.items() if key not in ("pid", "rank")} for line in records(folder, "result")
+    ]
+    assert results
+    assert all(result == results[0] for result in results)
+    return results[0]
+
+
+class Supervised:
+    """`elastic-fsm run` on a script, by default `jobs/train.py` with these options."""
+
+    def __init__(self, folder, policy, flags=("--slices", "3"), script=TRAIN, environment=ENVIRONMENT, **options):
+        self.folder, self.run_dir = folder, folder / "run"
+        words = ["run", "--policy", policy, "--run-dir", self.run_dir, *flags, script, folder, json.dumps(options)]
+        with (folder / "output").open("w") as output:
+            command = [sys.executable, "-m", "elastic_fsm", *map(str, words)]
+            self.process = subprocess.Popen(
+                command, env=environment | {"TEST_JOB": str(folder)}, stdout=output, stderr=output
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    @property
+    def journal(self):
+        return journal(self.run_dir) if (self.run_dir / "journal.jsonl").exists() else []
+
+    @property
+    def rows(self):
+        return [line["row"] for line in self.journal if "row" in line]
+
+    def processes(self):
+        """All that this job started, orphans too."""
+        found = psutil.process_iter(["environ"])
+        return [process for process in found if (process.info["environ"] or {}).get("TEST_JOB") == str(self.folder)]
+
+    def until(self, condition):
+        def holds():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, self.output
+            return result
+
+        return wait_until(holds)
+
+    def ends_with(self, code):
+        with self:
+            assert self.process.wait(240) == code, self.output
+            wait_until(lambda: not self.processes())
+        return self
+
+    def attempts(self):
+        """Each attempt's slices, and the steps that its rank 0 began."""
+        attempts = {}
+        for line in records(self.folder, "steps"):
+            if line["rank"] == 0:
+                attempts.setdefault(line["attempt"], (line["slices"], []))[1].append(line["step"])
+        return list(attempts.values())
+
+    def repeated_no_committed_step(self):
+        best = 0
+        for line in self.journal:
+            if line["event"] == "resumed" and line["input"]["step"] < best:
+                return False
+            best = line["budget"]["best_step"]
+        return True

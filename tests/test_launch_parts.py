@@ -1,0 +1,85 @@
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from elastic_fsm import ElasticRuntimeError
+from elastic_fsm.launch.link import Link
+from elastic_fsm.launch.local import Plan, count_gpus, share_out_gpus
+from elastic_fsm.launch.vault import Generation, Part, Vault
+from elastic_fsm.runtime.channel import Channel, SharedFile
+from elastic_fsm.training.shared import Scattered
+
+
+def holding(data):
+    file = SharedFile.in_memory()
+    os.write(file.fd, data)
+    return file
+
+
+def test_each_worker_gets_gpus_of_its_own(tmp_path):
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\nfor n in 0 1 2 3 4 5 6 7; do echo GPU $n: a card; done")
+    tool.chmod(0o700)
+    host = {"PATH": str(tmp_path)}
+    assert [count_gpus(host | more) for more in ({}, {"CUDA_VISIBLE_DEVICES": "4,5"}, {"JAX_PLATFORMS": "cpu"})] == [
+        8,
+        2,
+        0,
+    ]
+    assert share_out_gpus(Plan((), Path(), slices=2, workers_per_slice=2), 8) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert share_out_gpus(Plan((), Path(), slices=2, devices_per_slice=3), 8) == [[0, 1, 2], [3, 4, 5]]
+    with pytest.raises(ElasticRuntimeError, match="need 9 GPUs, and this host has 8"):
+        share_out_gpus(Plan((), Path(), slices=3, devices_per_slice=3), 8)
+
+
+@pytest.mark.parametrize("replicates", [True, False])
+def test_a_snapshot_outlives_one_loss_and_a_second_only_once_it_is_copied_again(replicates):
+    vault = Vault()
+    parts = [
+        Part(holding(b"%d" % index), (index + hop) % 3, frozenset({str(index)})) for index in range(3) for hop in (0, 1)
+    ]
+    vault.newest = Generation(5, [], parts)
+    vault.lose({0})
+    if replicates:
+        asyncio.run(vault.replicate([0, 1, 2]))
+    vault.lose({1})
+    found = vault.newest and {os.pread(file.fd, 9, 0) for file in vault.newest.files}
+    assert found == ({b"0", b"1", b"2"} if replicates else None)
+
+
+def test_a_scattered_array_gives_any_part_and_never_makes_up_a_missing_one():
+    whole = np.arange(24).reshape(6, 4)
+    array = Scattered((6, 4), whole.dtype, {((row, row + 2), (0, 4)): whole[row : row + 2] for row in (0, 2)})
+    assert np.array_equal(array[slice(1, 4), slice(2, None)], whole[1:4, 2:])
+    with pytest.raises(RuntimeError, match="holds 16 of the 24"):
+        array[()]
+
+
+def test_a_link_never_blocks_on_a_frozen_peer_and_keeps_files_with_their_messages():
+    async def exchange():
+        ours, theirs = socket.socketpair()
+        link = Link(ours)
+        for number in range(5):
+            link.send("note", [holding(b"%d" % number)], text="x" * 500_000)
+        messages = iter(Channel(theirs))
+        found = [await asyncio.to_thread(next, messages) for _ in range(5)]
+        link.close()
+        return [(len(message["text"]), os.pread(message["files"][0].fd, 9, 0)) for message in found]
+
+    assert asyncio.run(exchange()) == [(500_000, b"%d" % number) for number in range(5)]
+
+
+def test_the_private_names_of_jax_are_where_we_look_for_them():
+    script = """
+from elastic_fsm.training import private
+assert private.cache_compilations_of_every_process()
+assert private.keep_gloo_on_loopback()
+assert private.find("jax._src.dispatch", "runtime_tokens").clear
+private.find("jax._src.distributed", "global_state").coordinator_address
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,64 @@
+"""Three processes from a plain launcher, with no supervisor."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from supervision import ENVIRONMENT, TRAIN, records, result_of, write_policy
+from support import journal, rows_taken
+
+
+def launch(folder, environment=None, **options):
+    """The exit codes."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = {"policy": str(folder / "policy.yaml"), "run_dir": str(folder / "run")} | options
+    processes = [
+        subprocess.Popen(
+            [sys.executable, TRAIN, folder, json.dumps(options)],
+            env=ENVIRONMENT | {"COORDINATOR": f"127.0.0.1:{port} 3 {rank}"} | (environment or {}),
+        )
+        for rank in range(3)
+    ]
+    try:
+        return [process.wait(240) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def steps_by_rank(folder, attempt):
+    lines = [line for line in records(folder, "steps") if line["attempt"] == attempt]
+    return [[line["step"] for line in lines if line["rank"] == rank] for rank in range(3)]
+
+
+def checkpoints(folder):
+    return sorted(int(path.name) for path in folder.glob("run/checkpoints/*"))
+
+
+@pytest.mark.parametrize("jax_service", ["1", "0"])
+def test_sigterm_to_one_saves_all_at_one_step_and_the_next_launch_goes_on(jax_service, tmp_path):
+    write_policy(tmp_path, snapshot={"every": "100ms"}, checkpoint={"every": "never"})
+    options = {"faults": [[1, 7, 1, "SIGTERM"]], "own_position": True}
+    environment = {"JAX_ENABLE_PREEMPTION_SERVICE": jax_service}
+    assert launch(tmp_path, environment, steps=None, pause=0.02, **options) == [143] * 3
+    [saved] = checkpoints(tmp_path)
+    assert steps_by_rank(tmp_path, 1) == [list(range(saved))] * 3
+    if jax_service == "1":
+        assert launch(tmp_path, steps=saved + 2, **options) == [0] * 3
+        assert steps_by_rank(tmp_path, 2) == [[saved, saved + 1]] * 3
+        assert (result_of(tmp_path)["seen"], result_of(tmp_path)["samples"]) == ([1], 12 * (saved + 2))
+        assert rows_taken(tmp_path / "run").count("start") == 2  # one process writes the journal
+
+
+def test_after_a_death_the_others_exit_42_with_the_snapshot_on_disk_and_after_a_bug_its_process_exits_1(tmp_path):
+    write_policy(tmp_path)
+    faults = [[1, 7, 2, "SIGKILL"], [2, 12, 1, "raise_a_bug"]]
+    assert launch(tmp_path, faults=faults) == [42, 42, -signal.SIGKILL]
+    assert checkpoints(tmp_path) == [5]
+    assert launch(tmp_path, faults=faults) == [42, 1, 42]
+    assert steps_by_rank(tmp_path, 2)[1] == list(range(5, 13))
+    assert journal(tmp_path / "run")[-1]["budget"]["total_retries"] == 2

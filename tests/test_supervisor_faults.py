@@ -1,0 +1,165 @@
+"""3 processes of 2 devices, real signals."""
+
+import functools
+import itertools
+import os
+import signal
+
+import psutil
+import pytest
+from supervision import Supervised, records, result_of, write_policy
+from support import wait_until
+
+WATCHFUL = {"step": "5s"}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    @functools.cache
+    def result(sharded=True):
+        folder = tmp_path_factory.mktemp("unbroken")
+        Supervised(folder, "pause_resume", sharded=sharded).ends_with(0)
+        return result_of(folder)
+
+    return result
+
+
+def charged(job):
+    return job.journal[-1]["budget"]["total_retries"]
+
+
+def messages(job, event):
+    return [line["message"] for line in job.journal if line["event"] == event]
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_kills_a_freeze_and_a_notice_leave_the_result_bit_identical(sharded, unbroken, tmp_path):
+    faults = [[1, 7, 0, "SIGKILL"], [2, 6, 1, "SIGKILL"], [3, 12, 2, "SIGSTOP"], [4, 16, 1, "SIGTERM"]]
+    policy = write_policy(tmp_path, timeouts=WATCHFUL)
+    job = Supervised(tmp_path, policy, faults=faults, sharded=sharded, pause=0.1).ends_with(0)
+    assert result_of(tmp_path) == unbroken(sharded)
+    steps = [steps for _, steps in job.attempts()]
+    assert [each[0] for each in steps] == [0, 5, 5, 10, steps[3][-1] + 1]
+    assert charged(job) == 3
+    assert "rank 0 on slice 0 was killed by SIGKILL" in messages(job, "slice_down")[0]
+    assert "rank 2 on slice 2 does not answer" in messages(job, "hang")[0]
+
+    kept = []
+    for line in (line for line in records(tmp_path, "log") if line["rank"] == 0):
+        kept = kept[: line["rollback"]] if "rollback" in line else [*kept, line["step"]]
+    assert kept == list(range(30))
+    heard = {line["event"] for line in records(tmp_path, "transitions")}
+    assert heard >= {"slice_down", "hang", "notice", "finished"}
+
+
+def test_a_worker_that_sleeps_or_holds_the_gil_has_its_stack_dumped_and_is_ended_from_outside(unbroken, tmp_path):
+    """jax-ml/jax issues 38503 and 19307. A first step that is longer than the step limit is no hang."""
+    faults = [[1, 0, 1, "compile_for_long"], [1, 7, 1, "sleep_in_the_step"], [2, 12, 2, "hold_the_gil"]]
+    job = Supervised(tmp_path, write_policy(tmp_path, timeouts=WATCHFUL), faults=faults).ends_with(0)
+    assert result_of(tmp_path) == unbroken()
+    assert [steps[0] for _, steps in job.attempts()] == [0, 5, 10]
+    assert "in sleep_in_the_step" in (job.run_dir / "logs/rank-1.log").read_text()
+    assert any(line.startswith("[rank 2] ") and "in hold_the_gil" in line for line in job.output.splitlines())
+
+
+def test_deaths_that_follow_from_one_are_one_incident_blamed_on_the_first(unbroken, tmp_path):
+    """marin-community/marin issue 5747"""
+    faults = [[attempt, 5 * attempt + 1, index, "sleep_in_the_step"] for attempt in (1, 2) for index in range(3)]
+    with Supervised(tmp_path, write_policy(tmp_path), faults=faults) as job:
+        for attempt, order in ((1, [1, 2, 0]), (2, [2, 0, 1])):
+
+            def asleep(attempt=attempt):
+                lines = [line for line in records(tmp_path, "steps") if line["step"] == 5 * attempt + 1]
+                pids = {line["rank"]: line["pid"] for line in lines if line["attempt"] == attempt}
+                return len(pids) == 3 and pids
+
+            workers = [psutil.Process(job.until(asleep)[rank]) for rank in order]
+            job.process.send_signal(signal.SIGSTOP)  # so that it finds them all dead at once
+            for worker, number in zip(workers, (signal.SIGKILL, signal.SIGABRT, signal.SIGABRT), strict=True):
+                if worker.is_running():
+                    os.kill(worker.pid, number)
+                wait_until(lambda worker=worker: not worker.is_running())
+            job.process.send_signal(signal.SIGCONT)
+        job.ends_with(0)
+    assert result_of(tmp_path) == unbroken()
+    assert charged(job) == 2
+    assert [
+        f"rank {rank} on slice {rank} was killed" in text
+        for rank, text in zip((1, 2), messages(job, "slice_down"), strict=True)
+    ] == [True] * 2
+    assert job.repeated_no_committed_step()
+
+
+def test_a_death_in_the_middle_of_a_drain_falls_back_to_the_last_commit(unbroken, tmp_path):
+    faults = [[1, 7, 1, "SIGTERM"], [1, 7, 1, "die_during_the_drain"]]
+    job = Supervised(tmp_path, write_policy(tmp_path), faults=faults).ends_with(0)
+    assert result_of(tmp_path) == unbroken()
+    assert [steps[0] for _, steps in job.attempts()] == [0, 5]
+    assert (job.rows[2:4], charged(job)) == (["heed-notice", "missed-notice"], 0)
+
+
+def test_a_lost_slices_memory_is_lost_with_it(tmp_path):
+    """With one slice nothing else holds the snapshot of step 10, so the checkpoint of step 8 is restored."""
+    policy = write_policy(tmp_path, checkpoint={"every": "8 steps"})
+    flags, faults = ["--slices", "1", "--workers-per-slice", "2"], [[1, 12, 0, "die_after_a_checkpoint"]]
+    job = Supervised(tmp_path, policy, flags, faults=faults, steps=14).ends_with(0)
+    assert [steps[0] for _, steps in job.attempts()] == [0, 8]
+    assert "the snapshot of step 10 went with the memory of its slices" in job.output
+    assert result_of(tmp_path)["seen"] == [1]
+
+
+def test_a_run_goes_from_3_slices_to_2_and_back_with_each_sample_committed_once(tmp_path):
+    policy = write_policy(tmp_path, "replica_resize", healing={"resume_delay": "2s"})
+    options = {"faults": [[1, 7, 1, "SIGKILL"]], "scaled": True, "steps": None, "last_attempt": 3, "pause": 0.02}
+    job = Supervised(tmp_path, policy, **options).ends_with(0)
+    (first, _), (second, shrunk), (third, grown) = job.attempts()
+    assert (first, second, third) == ([0, 1, 2], [0, 2], [0, 1, 2])
+    assert (shrunk[0], grown[0], charged(job)) == (5, shrunk[-1] + 1, 1)
+    result = result_of(tmp_path)
+    assert (result["seen"], result["samples"]) == ([1], 12 * 5 + 8 * len(shrunk) + 12)
+    assert result["shard"] == [4, 8]
+
+
+def test_a_slice_that_is_healthy_but_fails_at_every_start_is_quarantined(tmp_path):
+    """marin-community/marin issue 4783"""
+    policy = write_policy(tmp_path, "replica_resize", healing={"backoff": {"initial": "10ms"}})
+    with Supervised(tmp_path, policy, faults=[[0, -1, 1, "SIGKILL"]], steps=None, pause=0.02) as job:
+        job.until(lambda: "slice 1 is quarantined after 0 failed heals and 3 failed starts" in job.output)
+        (tmp_path / "finish").touch()
+        job.ends_with(0)
+    assert charged(job) == 3
+    assert job.attempts()[-1][0] == [0, 2]
+
+
+def test_the_scripts_probe_is_asked_while_the_job_waits(tmp_path):
+    policy = write_policy(tmp_path, slices={"poll_interval": "50ms"})
+    with Supervised(tmp_path, policy, probe=True, steps=None, last_attempt=2, pause=0.02) as job:
+        job.until(lambda: job.attempts())
+        (tmp_path / "down-2").touch()
+        job.until(lambda: "go-again" in job.rows)
+        polls = len(records(tmp_path, "probes"))
+        job.until(lambda: len(records(tmp_path, "probes")) > polls + 5)
+        assert job.rows[-1] == "go-again"
+        (tmp_path / "down-2").unlink()
+        job.ends_with(0)
+    assert charged(job) == 1
+
+
+def test_each_process_gets_its_own_position_back_and_a_resize_of_those_is_refused(tmp_path):
+    policy = write_policy(tmp_path, "replica_resize")
+    job = Supervised(tmp_path, policy, faults=[[1, 7, 1, "SIGKILL"]], own_position=True, steps=10).ends_with(0)
+    assert [steps[0] for _, steps in job.attempts()] == [0, 5]
+    Supervised(tmp_path, policy, own_position=True, steps=12).ends_with(0)
+    job = Supervised(tmp_path, policy, ["--slices", "2"], own_position=True, steps=14).ends_with(1)
+    assert "differs between the 3 processes that saved it" in job.output
+
+
+def test_timed_saves_fall_on_one_step_in_every_worker(unbroken, tmp_path):
+    policy = write_policy(tmp_path, snapshot={"every": "20ms"}, checkpoint={"every": "100ms", "keep": "all"})
+    job = Supervised(tmp_path, policy, pause=0.02, faults=[[1, 20, 2, "SIGKILL"]]).ends_with(0)
+    assert result_of(tmp_path) == unbroken()
+    commits = [line["input"]["step"] for line in job.journal if line["event"] == "committed"]
+    assert len(commits) > 3
+    assert all(earlier < later for earlier, later in itertools.pairwise(commits))
+    assert len(list((job.run_dir / "checkpoints").iterdir())) > 1
+    assert job.repeated_no_committed_step()

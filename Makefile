@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 check: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

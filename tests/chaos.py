@@ -1,4 +1,4 @@
-"""Real faults at random moments: `python tests/chaos.py [FAULTS] [SEED]`. The seed fixes what is done, not its timing."""
+"""Real faults at random moments: `chaos.py [FAULTS] [SEED]`. The seed fixes what is done, but not its timing."""
 
 import collections
 import contextlib

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 
 def demo(*arguments):
     return subprocess.run([sys.executable, "-m", "elastic_fsm", "demo", *arguments], capture_output=True, text=True)
@@ -14,6 +16,7 @@ def test_the_demo_meets_each_fault_and_ends_bit_identical():
     assert "are bit-identical" in result.stdout
 
 
+@pytest.mark.long
 def test_the_resizing_demo_shrinks_grows_and_learns():
     result = demo("--policy", "replica_resize")
     assert result.returncode == 0, result.stderr

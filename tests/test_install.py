@@ -20,7 +20,7 @@ def output(*command, **options):
     return result.stdout
 
 
-@pytest.mark.install
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path):
     if source == "wheel":

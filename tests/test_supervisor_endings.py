@@ -34,7 +34,9 @@ def test_a_workers_own_bug_reaches_the_user_with_its_traceback_and_is_not_retrie
     assert [folder.name for folder in (job.run_dir / "checkpoints").iterdir()] == ["5"]
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=pytest.mark.long)]
+)
 def test_a_signal_to_the_supervisor_saves_to_disk_and_the_next_start_goes_on(number, code, tmp_path):
     with Supervised(tmp_path, "pause_resume", TWO, **ENDLESS) as job:
         job.until(lambda: job.attempts() and len(job.attempts()[0][1]) > 3)
@@ -52,6 +54,7 @@ def test_a_signal_to_the_supervisor_saves_to_disk_and_the_next_start_goes_on(num
     assert job.journal[-1]["budget"]["total_retries"] == 0
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_killed_supervisor_leaves_nothing_behind_and_its_budgets_carry_over(tmp_path):
     """clemsgrs/slide2vec PR 131, pytorch/pytorch issue 147064"""
@@ -130,8 +133,8 @@ def test_a_script_that_initializes_jax_and_sets_its_flags_runs_unchanged(tmp_pat
         def init(ctx):
             return jax.jit(lambda: jnp.zeros(4), out_shardings=jax.NamedSharding(ctx.mesh, jax.P()))()
 
-        result = run_with_policy(step, "no-such.yaml", init_fn=init, num_steps=sibling.STEPS, slices=4, run_dir="ignored")
-        print(__name__, sys.argv[2], result.state.dtype, result.state.sharding.mesh.devices.shape, jax.random.key(0).dtype, end="")
+        x = run_with_policy(step, "none.yaml", init_fn=init, num_steps=sibling.STEPS, slices=4, run_dir="ignored").state
+        print(__name__, sys.argv[2], x.dtype, x.sharding.mesh.devices.shape, jax.random.key(0).dtype, end="")
         sys.exit(7 * jax.process_index())
         """,
     )
@@ -160,6 +163,7 @@ def test_a_script_that_never_reaches_its_run_is_not_retried(text, message, tmp_p
     assert job.rows == ["start", "bug"]
 
 
+@pytest.mark.long
 def test_checkpoints_pass_between_a_supervisor_and_one_process_and_damage_is_named(tmp_path):
     policy = write_policy(tmp_path, checkpoint={"every": "5 steps"})
     job = Supervised(tmp_path, policy, TWO, steps=10).ends_with(0)
@@ -179,6 +183,7 @@ def test_checkpoints_pass_between_a_supervisor_and_one_process_and_damage_is_nam
     assert "no checkpoint in" in Supervised(tmp_path, policy, TWO, steps=20).ends_with(1).output
 
 
+@pytest.mark.long
 def test_the_process_that_workers_are_forked_from_may_die_too(tmp_path):
     with Supervised(tmp_path, write_policy(tmp_path), TWO, steps=None, last_attempt=2, pause=0.02) as job:
         worker = psutil.Process(job.until(lambda: records(tmp_path, "steps"))[0]["pid"])

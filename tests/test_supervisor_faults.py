@@ -10,7 +10,7 @@ import pytest
 from supervision import Supervised, records, result_of, write_policy
 from support import wait_until
 
-WATCHFUL = {"step": "5s"}
+WATCHFUL = {"step": "4s"}
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +32,12 @@ def messages(job, event):
     return [line["message"] for line in job.journal if line["event"] == event]
 
 
-@pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_kills_a_freeze_and_a_notice_leave_the_result_bit_identical(sharded, unbroken, tmp_path):
     faults = [[1, 7, 0, "SIGKILL"], [2, 6, 1, "SIGKILL"], [3, 12, 2, "SIGSTOP"], [4, 16, 1, "SIGTERM"]]
+    faults.append([4, 16, 1, "await_the_drain"])
     policy = write_policy(tmp_path, timeouts=WATCHFUL)
-    job = Supervised(tmp_path, policy, faults=faults, sharded=sharded, pause=0.1).ends_with(0)
+    job = Supervised(tmp_path, policy, faults=faults, sharded=sharded).ends_with(0)
     assert result_of(tmp_path) == unbroken(sharded)
     steps = [steps for _, steps in job.attempts()]
     assert [each[0] for each in steps] == [0, 5, 5, 10, steps[3][-1] + 1]
@@ -52,6 +53,7 @@ def test_kills_a_freeze_and_a_notice_leave_the_result_bit_identical(sharded, unb
     assert heard >= {"slice_down", "hang", "notice", "finished"}
 
 
+@pytest.mark.long
 def test_a_worker_that_sleeps_or_holds_the_gil_has_its_stack_dumped_and_is_ended_from_outside(unbroken, tmp_path):
     """jax-ml/jax issues 38503 and 19307. A first step that is longer than the step limit is no hang."""
     faults = [[1, 0, 1, "compile_for_long"], [1, 7, 1, "sleep_in_the_step"], [2, 12, 2, "hold_the_gil"]]
@@ -62,6 +64,7 @@ def test_a_worker_that_sleeps_or_holds_the_gil_has_its_stack_dumped_and_is_ended
     assert any(line.startswith("[rank 2] ") and "in hold_the_gil" in line for line in job.output.splitlines())
 
 
+@pytest.mark.long
 def test_deaths_that_follow_from_one_are_one_incident_blamed_on_the_first(unbroken, tmp_path):
     """marin-community/marin issue 5747"""
     faults = [[attempt, 5 * attempt + 1, index, "sleep_in_the_step"] for attempt in (1, 2) for index in range(3)]
@@ -91,7 +94,7 @@ def test_deaths_that_follow_from_one_are_one_incident_blamed_on_the_first(unbrok
 
 
 def test_a_death_in_the_middle_of_a_drain_falls_back_to_the_last_commit(unbroken, tmp_path):
-    faults = [[1, 7, 1, "SIGTERM"], [1, 7, 1, "die_during_the_drain"]]
+    faults = [[1, 7, 1, "SIGTERM"], [1, 7, 1, "await_the_drain"], [1, 7, 1, "SIGKILL"]]
     job = Supervised(tmp_path, write_policy(tmp_path), faults=faults).ends_with(0)
     assert result_of(tmp_path) == unbroken()
     assert [steps[0] for _, steps in job.attempts()] == [0, 5]
@@ -101,7 +104,10 @@ def test_a_death_in_the_middle_of_a_drain_falls_back_to_the_last_commit(unbroken
 def test_a_lost_slices_memory_is_lost_with_it(tmp_path):
     """With one slice nothing else holds the snapshot of step 10, so the checkpoint of step 8 is restored."""
     policy = write_policy(tmp_path, checkpoint={"every": "8 steps"})
-    flags, faults = ["--slices", "1", "--workers-per-slice", "2"], [[1, 12, 0, "die_after_a_checkpoint"]]
+    flags, faults = (
+        ["--slices", "1", "--workers-per-slice", "2"],
+        [[1, 12, 0, "await_a_checkpoint"], [1, 12, 0, "SIGKILL"]],
+    )
     job = Supervised(tmp_path, policy, flags, faults=faults, steps=14).ends_with(0)
     assert [steps[0] for _, steps in job.attempts()] == [0, 8]
     assert "the snapshot of step 10 went with the memory of its slices" in job.output
@@ -120,6 +126,7 @@ def test_a_run_goes_from_3_slices_to_2_and_back_with_each_sample_committed_once(
     assert result["shard"] == [4, 8]
 
 
+@pytest.mark.long
 def test_a_slice_that_is_healthy_but_fails_at_every_start_is_quarantined(tmp_path):
     """marin-community/marin issue 4783"""
     policy = write_policy(tmp_path, "replica_resize", healing={"backoff": {"initial": "10ms"}})
@@ -131,6 +138,7 @@ def test_a_slice_that_is_healthy_but_fails_at_every_start_is_quarantined(tmp_pat
     assert job.attempts()[-1][0] == [0, 2]
 
 
+@pytest.mark.long
 def test_the_scripts_probe_is_asked_while_the_job_waits(tmp_path):
     policy = write_policy(tmp_path, slices={"poll_interval": "50ms"})
     with Supervised(tmp_path, policy, probe=True, steps=None, last_attempt=2, pause=0.02) as job:
@@ -145,6 +153,7 @@ def test_the_scripts_probe_is_asked_while_the_job_waits(tmp_path):
     assert charged(job) == 1
 
 
+@pytest.mark.long
 def test_each_process_gets_its_own_position_back_and_a_resize_of_those_is_refused(tmp_path):
     policy = write_policy(tmp_path, "replica_resize")
     job = Supervised(tmp_path, policy, faults=[[1, 7, 1, "SIGKILL"]], own_position=True, steps=10).ends_with(0)

@@ -106,6 +106,8 @@ def _tick(state: MachineState, now: float) -> Observation:
 def _probe(policy: Policy, state: MachineState, answering: frozenset[int], now: float) -> MachineState:
     roster = state.roster.after_poll(answering, now, policy.slices.stable_for)
     lost = frozenset(state.active) - answering if state.live else state.lost
+    if state.live and lost:  # the table must still see that this loss had been announced
+        roster = replace(roster, notices=state.roster.notices)
     return replace(state, roster=roster, lost=lost)
 
 

@@ -48,21 +48,17 @@ def hold_the_gil():
 
 
 def compile_for_long():
-    time.sleep(6)
+    time.sleep(5)
 
 
-def die_once(condition):
-    while not condition():
+def await_the_drain():
+    while '"row": "heed-notice"' not in (FOLDER / "run/journal.jsonl").read_text():
         time.sleep(0.01)
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
-def die_during_the_drain():
-    die_once(lambda: "heed-notice" in (FOLDER / "run/journal.jsonl").read_text().partition("\n")[2])
-
-
-def die_after_a_checkpoint():
-    die_once((FOLDER / "run/checkpoints").exists)
+def await_a_checkpoint():
+    while '"event": "stored"' not in (FOLDER / "run/journal.jsonl").read_text():
+        time.sleep(0.01)
 
 
 def start_a_helper():

@@ -4,7 +4,7 @@ FAULTS ?= 200
 SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: demo test check chaos benchmarks
+.PHONY: demo test check docs chaos benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
@@ -17,6 +17,9 @@ check: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos.py $(FAULTS) $(SEED)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import classification
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.runtime.listeners import Audience, Listener
@@ -61,7 +62,7 @@ def run_with_policy(
         from elastic_fsm.training.supervised import run_supervised
 
         return run_supervised(job, listeners, Uplink.current)
-    loaded, folder = load_policy(policy), None if run_dir is None else local_folder(run_dir)
+    loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
     import jax
 
     from elastic_fsm.training.launched import LaunchedRun

@@ -1,11 +1,15 @@
-"""The `elastic-fsm` command. Each subcommand is one thin module, and imports JAX only if it needs it."""
+"""The `elastic-fsm` command. Each subcommand is one thin module, and imports the slow parts only when it runs."""
 
 from typing import Any
 
 import click
 
+from elastic_fsm.cli.classify import classify
 from elastic_fsm.cli.demo import demo
+from elastic_fsm.cli.graph import graph
+from elastic_fsm.cli.lint import lint, replay
 from elastic_fsm.cli.run import run
+from elastic_fsm.cli.show import policies, show
 from elastic_fsm.launch.incident import WorkerError
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.runtime.endings import exit_code
@@ -27,7 +31,11 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[demo, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[classify, demo, graph, lint, policies, replay, run, show],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="elastic-fsm")
 def main() -> None:
     """Keeps JAX training alive when slices fail, hang or are preempted."""

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import click
 
-from elastic_fsm.demo.show import run_demo
 from elastic_fsm.policy.bundled import DEFAULT_POLICY
 from elastic_fsm.policy.loader import load_policy
 
@@ -18,5 +17,7 @@ def demo(policy: str, run_dir: Path | None) -> None:
     """Train a small model, kill its processes, and check that it recovers."""
     if run_dir and any(run_dir.glob("*")):
         raise click.BadParameter(f"{run_dir} is not empty; name a new folder", param_hint="--run-dir")
+    from elastic_fsm.demo.show import run_demo
+
     if not run_demo(load_policy(policy), run_dir and run_dir.resolve()):
         raise SystemExit(1)

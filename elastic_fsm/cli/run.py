@@ -5,8 +5,6 @@ from pathlib import Path
 import click
 
 from elastic_fsm.api import local_folder
-from elastic_fsm.launch.local import Plan
-from elastic_fsm.launch.supervisor import supervise
 from elastic_fsm.policy.loader import load_policy
 
 MAX_WORKERS = 1024
@@ -46,6 +44,9 @@ def run(
         raise click.UsageError("--devices-per-slice must be a multiple of --workers-per-slice")
     if slices * workers_per_slice > MAX_WORKERS:
         raise click.UsageError(f"one host can run at most {MAX_WORKERS} workers")
+    from elastic_fsm.launch.local import Plan
+    from elastic_fsm.launch.supervisor import supervise
+
     plan = Plan((script, *args), _folder(run_dir), slices, workers_per_slice, devices_per_slice)
     loaded, logger = load_policy(policy), logging.getLogger("elastic_fsm")
     logger.addHandler(_Stderr())

@@ -62,7 +62,7 @@ class Zygote:
 
     def __init__(self, role: str, policy: Policy, environment: Mapping[str, str]) -> None:
         """`role` is the module whose `main` each child runs."""
-        positions = {name: astuple(setting.position) for name, setting in policy.settings.items()}
+        positions = {name: astuple(setting.position)[:3] for name, setting in policy.settings.items()}
         self._setup: Message = {
             "role": role,
             "policy": policy_to_data(policy),

@@ -8,6 +8,7 @@ from typing import Any
 
 from elastic_fsm.launch.fleet import Fleet
 from elastic_fsm.launch.local import LocalPool, Plan
+from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
@@ -21,7 +22,7 @@ from elastic_fsm.runtime.progress import progress_bar
 
 def supervise(plan: Plan, policy: Policy) -> None:
     """Returns once the work is complete and every script has ended. Else raises as `run_with_policy` does."""
-    policy.sizes(plan.slices)  # refuses a policy that this job can never satisfy
+    require_sound(policy).sizes(plan.slices)  # refuses a policy that this job can never satisfy
     _allow_many_files()
     inbox, told_to_leave = Inbox(), []
 

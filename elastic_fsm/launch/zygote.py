@@ -121,7 +121,7 @@ def _policy(setup: Message) -> Policy:
     policy = policy_from_data(setup["policy"], origin=setup["file"])
     positions = setup["positions"]
     settings = {name: Setting(setting.value, Position(*positions[name])) for name, setting in policy.settings.items()}
-    return replace(policy, settings=settings, file=setup["file"])
+    return replace(policy, settings=settings, position=Position(setup["file"]))
 
 
 def _import(modules: dict[str, str]) -> None:

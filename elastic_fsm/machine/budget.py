@@ -2,9 +2,9 @@
 
 import hashlib
 import math
-from dataclasses import replace
 
 from elastic_fsm.machine.state import Budget
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Backoff, Growth
 from elastic_fsm.policy.vocabulary import Facts
 

@@ -1,13 +1,12 @@
 """`step(state, event) -> (state, actions)`: takes the row that the policy's table gives, and carries it out."""
 
-from dataclasses import replace
-
 from elastic_fsm.machine.actions import Abort, Action, Close, Resume, Run, Save
 from elastic_fsm.machine.budget import backoff_delay, charge, used_up
 from elastic_fsm.machine.events import Event
 from elastic_fsm.machine.observation import is_late, observe
 from elastic_fsm.machine.state import Deadline, Decision, MachineState, facts
 from elastic_fsm.machine.table import Table
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Effect, Facts, Outcome, State, Trigger
 

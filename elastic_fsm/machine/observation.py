@@ -1,10 +1,9 @@
 """Books an event into the state, and names the trigger that it raises in the table. Decides nothing."""
 
-from dataclasses import replace
-
 from elastic_fsm.machine import events
 from elastic_fsm.machine.budget import refill
 from elastic_fsm.machine.state import Budget, Deadline, MachineState
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger

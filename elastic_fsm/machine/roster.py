@@ -1,6 +1,8 @@
 """Which slices may be used, going by polls and notices."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from elastic_fsm.machine.values import replace
 
 _Times = tuple[tuple[int, float], ...]
 

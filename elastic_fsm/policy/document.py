@@ -34,14 +34,16 @@ class Document:
             path = path[:-1]
         return self.values.get(path, Position(self.file))
 
-    def report(self, path: KeyPath, message: str) -> None:
-        self.findings.append(Finding(self.position(path), message))
+    def report(self, path: KeyPath, message: str, rule: str) -> None:
+        self.findings.append(Finding(self.position(path), message, rule))
 
 
 def read_document(source: bytes, file: str) -> Document:
     """Raises `PolicyError` if nothing can be read; lesser faults go into the document's findings."""
     if len(source) > MAX_BYTES:
-        raise _refusal(Position(file), f"a policy may be at most {MAX_BYTES // 1024} KiB; is this the right file?")
+        raise _refusal(
+            Position(file), f"a policy may be at most {MAX_BYTES // 1024} KiB; is this the right file?", "too-large"
+        )
     document = Document(file)
     try:
         roots = [root for root in _Composer(source, file).roots() if root.value != ""]
@@ -71,12 +73,14 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     return f"{problem}; check the indentation and brackets, and quote text that holds : # * or {{"
 
 
-def _position(file: str, mark: Any) -> Position:
-    return Position(file, mark.line + 1, mark.column + 1) if mark else Position(file)
+def _position(file: str, mark: Any, end: Any = None) -> Position:
+    if not mark:
+        return Position(file)
+    return Position(file, mark.line + 1, mark.column + 1, end.index - mark.index if end else 1, mark.buffer or "")
 
 
-def _refusal(position: Position, message: str) -> PolicyError:
-    return PolicyError([Finding(position, message)])
+def _refusal(position: Position, message: str, rule: str = "not-yaml") -> PolicyError:
+    return PolicyError([Finding(position, message, rule)])
 
 
 class _Composer(yaml.BaseLoader):
@@ -97,7 +101,7 @@ class _Composer(yaml.BaseLoader):
         event = self.peek_event()  # type: ignore[no-untyped-call]
         here = _position(self._file, event.start_mark)
         if self._depth > MAX_DEPTH:
-            raise _refusal(here, f"values may nest at most {MAX_DEPTH} deep; flatten this")
+            raise _refusal(here, f"values may nest at most {MAX_DEPTH} deep; flatten this", "too-large")
         if (tag := getattr(event, "tag", None)) and not _STANDARD_TAG.fullmatch(tag):
             raise _refusal(here, f"a policy takes no tags; remove {quote(tag)}")
         self._depth += 1
@@ -141,7 +145,7 @@ class _Builder:
                         self._report(source, "`<<` merges mappings; write the alias of one, as in `<<: *base`")
             elif (name := key.value.lower()) in own:
                 first = self._at(own[name][0]).line
-                self._report(key, f"{quote(name)} is already set on line {first}; keep only one")
+                self._report(key, f"{quote(name)} is already set on line {first}; keep only one", "duplicate-key")
             else:
                 own[name] = key, value
         return merged | own
@@ -150,14 +154,16 @@ class _Builder:
         self._visited += 1
         if depth > MAX_DEPTH or self._visited > MAX_VALUES:
             limits = f"{MAX_VALUES} keys and values, {MAX_DEPTH} deep"
-            raise _refusal(self._at(node), f"with aliases expanded, a policy may hold at most {limits}; shorten it")
+            raise _refusal(
+                self._at(node), f"with aliases expanded, a policy may hold at most {limits}; shorten it", "too-large"
+            )
         return self._at(node)
 
     def _at(self, node: yaml.Node) -> Position:
-        return _position(self._document.file, node.start_mark)
+        return _position(self._document.file, node.start_mark, node.end_mark)
 
-    def _report(self, node: yaml.Node, message: str) -> None:
-        self._document.findings.append(Finding(self._at(node), message))
+    def _report(self, node: yaml.Node, message: str, rule: str = "not-yaml") -> None:
+        self._document.findings.append(Finding(self._at(node), message, rule))
 
 
 def plain_scalar(text: str) -> Any:

@@ -1,9 +1,10 @@
 """A user's own rule for classifying errors."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elastic_fsm.policy.document import Document, listed
+from elastic_fsm.policy.findings import Position
 from elastic_fsm.policy.vocabulary import ErrorKind
 
 
@@ -16,17 +17,18 @@ class ErrorRule:
     types: tuple[str, ...] = ()
     statuses: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
+    position: Position = field(default=Position("built-in"), compare=False, repr=False)
 
     def matches(self, type_names: Collection[str], status: str | None, message: str) -> bool:
         """`type_names` names the error's class and its bases, both bare and with their modules."""
         return (
             (not self.types or any(name in type_names for name in self.types))
             and (not self.statuses or status in self.statuses)
-            and (not self.patterns or any(_contains(message, pattern) for pattern in self.patterns))
+            and (not self.patterns or any(contains(message, pattern) for pattern in self.patterns))
         )
 
 
-def _contains(message: str, pattern: str) -> bool:
+def contains(message: str, pattern: str) -> bool:
     # One pass, left to right: unlike a regular expression, no pattern can make it backtrack.
     text, start = message.casefold(), 0
     for piece in pattern.casefold().split("*"):
@@ -44,7 +46,9 @@ def read_error_rules(document: Document) -> list[ErrorRule]:
             continue
         path = ("errors", index)
         if not entry.keys() & {"type", "status", "contains"}:
-            document.report(path, "this rule would match every error; add `type`, `status` or `contains`")
+            document.report(
+                path, "this rule would match every error; add `type`, `status` or `contains`", "matches-everything"
+            )
         if entry.get("kind"):
             rules.append(
                 ErrorRule(
@@ -53,6 +57,7 @@ def read_error_rules(document: Document) -> list[ErrorRule]:
                     types=listed(entry.get("type")),
                     statuses=listed(entry.get("status")),
                     patterns=listed(entry.get("contains")),
+                    position=document.position(path),
                 )
             )
     return rules

@@ -1,8 +1,10 @@
 """What is wrong with a policy, and where."""
 
 import difflib
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 MAX_SHOWN = 50
 
@@ -12,6 +14,12 @@ class Position:
     file: str
     line: int = 1
     column: int = 1
+    width: int = field(default=1, compare=False, repr=False)
+    source: str = field(default="", compare=False, repr=False)  # the whole file, if it was read
+
+    @property
+    def source_lines(self) -> list[str]:
+        return re.split("\r\n|[\r\n\x85\u2028\u2029]", self.source.lstrip("\ufeff").rstrip("\0"))
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
@@ -21,9 +29,12 @@ class Position:
 class Finding:
     position: Position
     message: str
+    rule: str
+    is_error: bool = True  # a run refuses these; the others only the linter reports
+    proof: Any = field(default=None, compare=False, repr=False)  # a counterexample, if there is one
 
     def __str__(self) -> str:
-        return f"{self.position}: {self.message}"
+        return f"{self.position}: {self.message}" + (f"\n{self.proof}" if self.proof else "")
 
 
 class PolicyError(ValueError):

@@ -22,7 +22,7 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
-_FLAGS = frozenset(name for name, kind in Facts.__annotations__.items() if kind is bool)
+FLAGS = frozenset(name for name, kind in Facts.__annotations__.items() if kind is bool)
 _BOOLEANS = {"true": True, "false": False}
 _EXAMPLE = "`retries < max_retries and not leaving`"
 
@@ -44,10 +44,10 @@ class Guard:
         return compile_guard, (self.text,)
 
 
-def compile_guard(text: str) -> Guard:
+def compile_guard(text: str, max_length: float = MAX_LENGTH) -> Guard:
     """Turns a guard into closures. Nothing in it is ever executed."""
     source = " ".join(text.lower().split())
-    if len(source) > MAX_LENGTH:
+    if len(source) > max_length:
         raise GuardError([f"a guard may have at most {MAX_LENGTH} characters; split it into several rows"])
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -105,7 +105,7 @@ class _Compiler:
                 return lambda facts: _BOOLEANS[name], bool
             case ast.Name(id=name) if name in Facts._fields:
                 self.variables.add(name)
-                return operator.attrgetter(name), bool if name in _FLAGS else int
+                return operator.attrgetter(name), bool if name in FLAGS else int
             case ast.Name(id=name):
                 self._complain(node, f"is not a guard variable; {suggest(name, Facts._fields)}")
             case _:

@@ -99,7 +99,9 @@ def _merge(documents: list[Document], base: Policy | None) -> Policy:
         **build_sections(settings),
         errors=tuple(rules),
         transitions=tuple(rows),
-        file=base.file if base else documents[-1].file,
+        position=base.position
+        if base
+        else documents[-1].keys.get(("transitions",), documents[-1].position(("version",))),
         settings=settings,
     )
     findings = [finding for document in documents for finding in document.findings]
@@ -115,7 +117,7 @@ def _locate(name: str) -> Path:
     if path.stem in bundled and str(path) in (path.stem, f"policies/{path.stem}.yaml"):
         return bundled[path.stem]
     message = f"there is no such policy file; among the bundled policies, {suggest(path.stem, bundled)}"
-    raise PolicyError([Finding(Position(name), message)])
+    raise PolicyError([Finding(Position(name), message, "unreadable")])
 
 
 def _lineage(path: Path, named_at: Position) -> Iterator[Document]:
@@ -132,7 +134,9 @@ def _lineage(path: Path, named_at: Position) -> Iterator[Document]:
             return
         if os.path.realpath(path) in seen or len(seen) > MAX_ANCESTORS:
             fault = "leads back to this file" if len(seen) <= MAX_ANCESTORS else f"goes over {MAX_ANCESTORS} deep"
-            document.report(("extends",), f"extending {quote(parent_name)} {fault}; extend a bundled policy")
+            document.report(
+                ("extends",), f"extending {quote(parent_name)} {fault}; extend a bundled policy", "extends-cycle"
+            )
             return
         seen.append(os.path.realpath(path))
         document = parent
@@ -146,7 +150,9 @@ def _read(path: Path, named_at: Position) -> Document:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         advice = f"among the bundled policies, {suggest(path.stem, bundled_policies())}"
-        raise PolicyError([Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}")]) from None
+        raise PolicyError(
+            [Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}", "unreadable")]
+        ) from None
     document = _checked(source, str(path))
     return replace(document, data=copy.deepcopy(document.data), findings=list(document.findings))
 

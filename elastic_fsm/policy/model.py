@@ -1,6 +1,5 @@
 """A policy once it is read, merged and checked. Durations are in seconds, and `never` is infinity."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -120,8 +119,12 @@ class Policy:
     exit_codes: ExitCodes
     errors: tuple[ErrorRule, ...]
     transitions: tuple[Row, ...] = field(repr=False)
-    file: str = field(compare=False)
+    position: Position = field(compare=False, repr=False)  # of its own file's table, else of that file
     settings: Mapping[str, Setting] = field(compare=False, repr=False)
+
+    @property
+    def file(self) -> str:
+        return self.position.file
 
     def cite(self, name: str) -> str:
         """For messages: `retries.max is 3 at policy.yaml:4:8`."""
@@ -130,9 +133,9 @@ class Policy:
 
     def bounds(self, total: int) -> tuple[int, int]:
         """The fewest and the most slices that may step, in a job that has `total`."""
-        most = min(total, max(1, math.floor(self.slices.max.of(total))))
+        most = min(total, max(1, self.slices.max.of(total, round_up=False)))
         # "all" and "75%" stand for whatever the job has, so they give way to a maximum; a count does not.
-        return self.slices.min.count or min(most, math.ceil(self.slices.min.of(total))), most
+        return self.slices.min.count or min(most, self.slices.min.of(total, round_up=True)), most
 
     def sizes(self, total: int) -> list[int]:
         """The numbers of slices that may step. Raises `PolicyError` if there are none."""
@@ -145,4 +148,4 @@ class Policy:
             name, advice = "slices.sizes", f"has no size from {fewest} to {most}, as this job needs; add one"
         else:
             return sizes
-        raise PolicyError([Finding(self.settings[name].position, f"{name} {advice}")])
+        raise PolicyError([Finding(self.settings[name].position, f"{name} {advice}", "no-size")])

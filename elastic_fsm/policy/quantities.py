@@ -79,5 +79,6 @@ class SliceCount:
             raise ValueError("write a percentage above 0% and at most 100%")
         return cls(share=Fraction(match[1]) / 100)
 
-    def of(self, total: int) -> Fraction:
-        return self.count + self.share * total
+    def of(self, total: int, round_up: bool) -> int:
+        whole, rest = divmod(self.share.numerator * total, self.share.denominator)
+        return self.count + whole + (round_up and rest > 0)

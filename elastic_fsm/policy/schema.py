@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import Any
 
 import jsonschema
@@ -39,15 +40,23 @@ def _report(document: Document, error: Any) -> list[KeyPath]:
         for key_path in unknown:
             key = key_path[-1]
             message = f"{name} has no key {quote(key)}; {_key_advice(key, schema)}"
-            document.findings.append(Finding(document.keys.get(key_path, document.position(path)), message))
+            document.findings.append(
+                Finding(document.keys.get(key_path, document.position(path)), message, "unknown-key")
+            )
         return unknown
     if error.validator == "required":
         for key in set(error.validator_value) - set(value):
             example = schema["properties"][key]["examples"][0]
-            document.report(path, f"{name} needs `{key}`; add `{key}: {example}`, for example")
+            document.report(path, f"{name} needs `{key}`; add `{key}: {example}`, for example", "missing-key")
         return []
     shown = "is empty" if value is None else f"cannot be {quote(value)}"
-    document.report(path, f"{name} {shown}; {_value_advice(value, schema)}")
+    advice = _value_advice(value, schema)
+    if clock := "duration" in advice and isinstance(value, str) and re.fullmatch(r"(\d{1,4}):(\d\d):(\d\d)", value):
+        duration = "".join(f"{int(part)}{unit}" for part, unit in zip(clock.groups(), "hms", strict=True) if int(part))
+        advice = f"YAML tools read that as a number in base 60, so write the units: {duration or '0s'}"
+        document.report(path, f"{name} {shown}; {advice}", "misread-value")
+    else:
+        document.report(path, f"{name} {shown}; {advice}", "bad-value")
     return [path]
 
 

@@ -9,7 +9,7 @@ from elastic_fsm.policy.findings import Finding, quote
 from elastic_fsm.policy.model import Policy, Setting, Timeouts
 from elastic_fsm.policy.quantities import NEVER, Interval, SliceCount, parse_duration
 
-SECTIONS = {field.name: field.type for field in fields(Policy) if is_dataclass(field.type)}
+SECTIONS = {field.name: field.type for field in fields(Policy) if is_dataclass(field.type) and field.compare}
 
 
 def _positive_duration(text: str) -> float:
@@ -67,7 +67,7 @@ def read_settings(document: Document) -> dict[str, Setting]:
         try:
             _PARSERS[name](value)
         except ValueError as error:
-            document.report(path, f"{name} cannot be {quote(value)}; {error}")
+            document.report(path, f"{name} cannot be {quote(value)}; {error}", "bad-value")
         else:
             settings[name] = Setting(value, document.position(path))
     return settings
@@ -95,4 +95,4 @@ def contradictions(policy: Policy) -> Iterator[Finding]:
     fewest, most = policy.slices.min, policy.slices.max
     if 0 < most.count < fewest.count or 0 < most.share < fewest.share < 1:
         advice = f"lower it, or raise the maximum ({policy.cite('slices.max')})"
-        yield Finding(policy.settings["slices.min"].position, f"slices.min is above slices.max; {advice}")
+        yield Finding(policy.settings["slices.min"].position, f"slices.min is above slices.max; {advice}", "no-size")

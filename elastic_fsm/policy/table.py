@@ -42,7 +42,9 @@ def read_table(document: Document, inherited: Sequence[Row]) -> list[Row]:
             continue
         path, name = ("transitions", index), entry.get("name")
         if name in lines:
-            document.report((*path, "name"), f"line {lines[name]} already has a row {quote(name)}; rename one")
+            document.report(
+                (*path, "name"), f"line {lines[name]} already has a row {quote(name)}; rename one", "duplicate-key"
+            )
         elif name:
             lines[name] = document.position(path).line
         if "remove" in entry:
@@ -59,24 +61,24 @@ def read_table(document: Document, inherited: Sequence[Row]) -> list[Row]:
 
 def _check_removal(document: Document, path: KeyPath, entry: dict[str, Any], names: list[str]) -> None:
     if entry.keys() != {"name", "remove"}:
-        document.report(path, "to remove a row, write only `{name: ITS-NAME, remove: true}`")
+        document.report(path, "to remove a row, write only `{name: ITS-NAME, remove: true}`", "impossible-row")
     elif entry["name"] not in names:
         advice = suggest(entry["name"], names) if names else "add `extends`"
-        document.report((*path, "name"), f"no inherited row is named {quote(entry['name'])}; {advice}")
+        document.report((*path, "name"), f"no inherited row is named {quote(entry['name'])}; {advice}", "bad-value")
 
 
 def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row | None:
     missing = [key for key in ("from", "on") if key not in entry]
     for key in missing:
         example = {"from": "RUNNING", "on": "slice_down"}[key]
-        document.report(path, f"this row needs `{key}`; add `{key}: {example}`, for example")
+        document.report(path, f"this row needs `{key}`; add `{key}: {example}`, for example", "missing-key")
     guard = None
     if entry.get("guard") is not None:
         try:
             guard = compile_guard(entry["guard"])
         except GuardError as error:
             for problem in error.problems:
-                document.report((*path, "guard"), problem)
+                document.report((*path, "guard"), problem, "bad-guard")
     if missing or any(entry.get(key, "") is None for key in ("from", "on", "to", "do", "outcome")):
         return None
     to = State(entry["to"]) if "to" in entry else None
@@ -91,7 +93,7 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
         position=document.position(path),
     )
     for key, problem in _impossibilities(row):
-        document.report((*path, key), problem)
+        document.report((*path, key), problem, "impossible-row")
     return row
 
 

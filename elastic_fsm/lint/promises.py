@@ -1,0 +1,124 @@
+"""What every single move must keep to, and which moves may not repeat for ever."""
+
+from collections.abc import Iterator, Sequence
+
+from elastic_fsm.lint.shrink import Model
+from elastic_fsm.lint.world import Edge
+from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import Close, Resume, Run, Save
+from elastic_fsm.machine.state import Decision, facts
+from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
+
+_NO_FAULTS = (Trigger.POLLED, Trigger.RESUMED, Trigger.MISFIT, Trigger.FINISHED, Trigger.DRAINED, Trigger.NOTICE)
+_WORTH_A_RETRY = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.CRASHED)
+
+Breach = tuple[str, str]
+"""A rule, and a message."""
+
+
+def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
+    before, state, decision, policy = edge.before, edge.reached, edge.decision, model.policy
+    outcome = state.ending.outcome if state.ending else None
+    starts = any(isinstance(action, Resume) for action in edge.actions)
+    if decision and decision.row is None:
+        advice = f"add a row such as `{{from: {decision.source}, on: {decision.trigger}, to: FAILED}}`, with no guard"
+        yield "unhandled-event", f"no row answers `{decision.trigger}` in {decision.source}; {advice}"
+        return
+    if decision and decision.row and decision.row.to is State.RESUMING:
+        if len(state.active) * starts < policy.bounds(model.total_slices)[0]:
+            yield "below-minimum", "an attempt starts on too few slices; guard it with `usable_slices >= min_slices`"
+        if starts and before.backoff_until:
+            yield "skipped-backoff", "an attempt starts in the middle of a backoff; guard it with `not backing_off`"
+    if decision and decision.trigger is Trigger.FATAL and outcome in (None, Outcome.RESTART):
+        yield "retried-bug", "a fatal error is retried, and would fail again; write `to: FAILED`"
+    if isinstance(edge.move.event, events.Noticed) and before.phase is State.RUNNING and not _saves(edge):
+        advice = "write `{from: RUNNING, on: notice, to: DRAINING, do: checkpoint}`"
+        yield "ignored-notice", f"a notice starts no save, so the work since the last one is thrown away; {advice}"
+    if decision and not state.signal:
+        yield from _waste(model, edge, decision)
+    if isinstance(edge.move.event, events.Polled) and before.live and not decision:
+        known = facts(policy, state, 0.0)
+        if known.active_slices < known.usable_slices == known.max_slices:
+            advice = "add a row on `polled` with the guard `usable_slices > active_slices`, as `grow` in pause_resume"
+            yield "never-grows", f"the job stays small with every slice back; {advice}"
+    if outcome is Outcome.COMPLETED and not state.finished:
+        yield "false-completion", "the run completes with steps left; guard that with `finished`"
+    if state.signal and (complaint := _after_signal(edge, outcome)):
+        yield "ignored-signal", complaint
+    for name, spent, limit in _budgets(model, edge):
+        if spent > limit and not outcome:
+            yield "over-budget", f"a retry is spent past retries.{name}; guard it, or put the row that fails first"
+    setting = state.timeout.setting.removeprefix("timeouts.")
+    if not outcome and setting and state.timeout.time == NEVER != getattr(policy.timeouts, setting):
+        yield "endless-wait", f"nothing comes of timeouts.{setting}, so {state.phase} may never end; add a `to`"
+
+
+def is_excused(model: Model, edge: Edge) -> bool:
+    """Whether a cycle may go through this move: it is progress, news from outside, or a retry that has no limit."""
+    event, row = edge.move.event, edge.decision and edge.decision.row
+    if isinstance(event, events.Committed | events.Noticed | events.Signalled | events.Measured):
+        return True
+    if isinstance(event, events.Polled) and edge.before.live:  # a slice has come back
+        return facts(model.policy, edge.reached, 0.0).usable_slices > len(edge.before.active)
+    retries = model.policy.retries
+    return bool(row and Effect.CHARGE in row.effects and retries.max == retries.total == NEVER)
+
+
+def is_eventful(edge: Edge) -> bool:
+    """Polls may find nothing new for as long as they like."""
+    decision = edge.decision
+    return bool(decision and decision.row and (decision.row.to or decision.trigger is not Trigger.POLLED))
+
+
+def cycle_breach(cycle: Sequence[Edge]) -> Breach:
+    if any(isinstance(action, Resume) for edge in cycle for action in edge.actions):
+        advice = "`charge` a retry on the way, and guard that with `retries < max_retries`"
+        return "endless-retry", f"attempts can go round for ever with no progress; {advice}"
+    return "endless-wait", "the run can go round for ever without starting an attempt; end it, or leave out the `to`"
+
+
+def _waste(model: Model, edge: Edge, decision: Decision) -> Iterator[Breach]:
+    before, trigger, limits = edge.before, decision.trigger, model.policy.retries
+    has_retries = before.budget.retries < limits.max and before.budget.total_retries < limits.total
+    if decision.outcome is Outcome.FAILED and trigger in _NO_FAULTS:
+        yield "needless-stop", f"the run fails on `{trigger}`, which is no fault; let it go on"
+    if decision.outcome is Outcome.FAILED and trigger in _WORTH_A_RETRY and has_retries:
+        yield (
+            "needless-stop",
+            f"the run fails on `{trigger}` with retries left; guard it, or write `retries: {{max: 0}}`",
+        )
+    if before.phase is State.RUNNING and trigger is Trigger.POLLED and not (edge.reached.live or _saves(edge)):
+        yield "discarded-work", "a healthy attempt is left with no save; write `to: DRAINING` and `do: snapshot`"
+    cannot_stop = before.phase is State.DRAINING and not before.live and trigger in (Trigger.TIMEOUT, Trigger.STRANDED)
+    if cannot_stop and decision.to in (State.WAITING_FOR_SLICES, State.RESUMING):
+        yield (
+            "unclean-restart",
+            "the attempt before still holds the devices; write `to: DRAINING` and `outcome: restart`",
+        )
+
+
+def _saves(edge: Edge) -> bool:
+    return any(isinstance(action, Save) or (isinstance(action, Close) and action.salvage) for action in edge.actions)
+
+
+def _after_signal(edge: Edge, outcome: Outcome | None) -> str | None:
+    if outcome not in (None, Outcome.PREEMPTED, Outcome.COMPLETED):
+        return f"a run that is `leaving` ends as {outcome}; put a row for that first, with `outcome: preempted`"
+    if not outcome and (
+        edge.reached.phase is not State.DRAINING or any(isinstance(a, Resume | Run) for a in edge.actions)
+    ):
+        return "the run goes on after it was told to leave; write `to: DRAINING`, with a save or `outcome: preempted`"
+    if edge.before.phase is State.RUNNING and isinstance(edge.move.event, events.Signalled) and not _saves(edge):
+        return "the run leaves without a save, so the work since the last one is thrown away; write `do: checkpoint`"
+    if edge.before.live and edge.before.phase is State.DRAINING and isinstance(edge.move.event, events.Signalled):
+        return None if edge.reached.live or _saves(edge) else "a signal cuts a save short; let it pass while `saving`"
+    return None
+
+
+def _budgets(model: Model, edge: Edge) -> Iterator[tuple[str, int, float]]:
+    limits, budget = model.policy.retries, edge.reached.budget
+    if budget.total_retries > edge.before.budget.total_retries:
+        yield "max", budget.retries, limits.max
+        yield "total", budget.total_retries, limits.total
+        yield "unexplained", budget.unexplained_retries, limits.unexplained

@@ -1,0 +1,65 @@
+"""Deletes, unguards and redirects each row of each bundled table."""
+
+import pytest
+from mutants import mutated, mutations
+
+from elastic_fsm import load_policy
+from elastic_fsm.lint import counterexample, guards, proofs
+from elastic_fsm.policy.bundled import bundled_policies
+
+ALL = set(bundled_policies())
+FIXED_SIZE = {"pause_resume", "batch_job", "fail_fast"}
+NO_JOB_LIMIT = ALL - {"batch_job"}
+NO_RETRIES = {"fail_fast"}
+
+HARMLESS = [
+    ("unguard keep-saving", ALL, "a signal waits for the clean-up, within timeouts.drain, and then `leave` is taken"),
+    ("delete grow, redirect grow", FIXED_SIZE, "the job never runs on fewer slices than it could"),
+    ("delete choose-again", FIXED_SIZE, "no size can misfit, and a notice in RESUMING at worst becomes a charged loss"),
+    (
+        "redirect choose-again to WAITING_FOR_SLICES",
+        ALL,
+        "the engine still aborts the attempt, and no work is done yet",
+    ),
+    ("delete missed-notice", ALL, "the loss is charged like any other"),
+    ("redirect missed-notice to WAITING_FOR_SLICES", ALL, "the engine still aborts the attempt"),
+    ("delete preempted-after-progress", ALL - NO_RETRIES, "the loss is charged like any other"),
+    (
+        "redirect preempted-after-progress to WAITING_FOR_SLICES",
+        ALL - NO_RETRIES,
+        "the engine still aborts the attempt",
+    ),
+    ("unguard likely-bug", ALL, "an unknown error counts as a bug at once: stricter, and a fair choice"),
+    ("delete likely-bug", {"batch_job", "fail_fast"}, "retries.max is no higher than retries.unexplained"),
+    (
+        "delete last-save, redirect last-save to FAILED",
+        ALL,
+        "the job limit is kept to the letter; the ending still saves",
+    ),
+    ("unguard last-save", ALL, "any drain may outlast the job limit, which is asked again in the next state"),
+    ("redirect last-save to WAITING_FOR_SLICES, delete out-of-time, redirect out-of-time", NO_JOB_LIMIT, "never taken"),
+    ("redirect stuck to FAILED", ALL, "exit 1 in place of 42, for a site that does not restart jobs"),
+    ("redirect missed-notice to FAILED", NO_RETRIES, "the first loss fails the run, as this policy intends"),
+    ("redirect likely-bug, delete no-slices", NO_RETRIES, "with no retries, `out-of-retries` would fail the run too"),
+    ("delete retry, redirect retry, delete retry-after-crash, redirect retry-after-crash", NO_RETRIES, "never taken"),
+]
+
+
+def is_listed(mutant, policy_name):
+    names = [name for listed, policies, _ in HARMLESS if policy_name in policies for name in listed.split(", ")]
+    return mutant in names or mutant.partition(" to ")[0] in names
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted(ALL))
+def test_every_mutant_is_reported_or_harmless_and_every_counterexample_replays(name, tmp_path):
+    policy, wrong = load_policy(name), []
+    for mutation, entry in mutations(policy):
+        mutant = mutated(policy, entry)
+        proved = next(proofs.prove(mutant), None)
+        if bool(proved or next(guards.check(mutant), None)) == is_listed(mutation, name):
+            wrong.append(f"{mutation}: {proved and proved.rule}")
+        if proved and proved.proof:
+            proved.proof.write(tmp_path / "found.json")
+            assert counterexample.replay(tmp_path / "found.json").shows_its_fault(), mutation
+    assert wrong == []

@@ -24,12 +24,12 @@ def init_fn(ctx):
 def train(weights, step):
     x = jax.lax.with_sharding_constraint(jax.random.normal(jax.random.key(step), (BATCH, 3)), BY_ROW)
     loss, gradients = jax.value_and_grad(lambda w: jnp.mean((x @ w - x @ jnp.array([1, 2, 3])) ** 2))(weights)
-    return weights - 2e-4 * gradients, loss
+    return weights - 1e-3 * gradients, loss
 
 
 def step_fn(weights, ctx):
     weights, loss = train(weights, ctx.step)
-    if ctx.step % 1000 == 0:
+    if ctx.step % 200 == 0:
         ctx.log(loss=loss)
     return weights
 
@@ -39,5 +39,5 @@ class Printer(Listener):
         print(f"process {os.getpid()}, step {step}: loss {values['loss']:.4f}")
 
 
-result = run_with_policy(step_fn, "pause_resume", init_fn=init_fn, num_steps=15_000, listeners=[Printer()])
+result = run_with_policy(step_fn, "pause_resume", init_fn=init_fn, num_steps=3000, listeners=[Printer()])
 print(f"step {result.step}: weights {result.state.round(1)}")

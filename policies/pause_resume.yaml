@@ -30,7 +30,7 @@ healing:                # under a supervisor: suspend a sick slice, wait, resume
   cooldown: 0s
   timeout: 5m
   relapse_window: 1m    # sick again this soon after a heal, with no commit between: back off
-  backoff: {initial: 1s, factor: 2, max: 5m}
+  backoff: {initial: 2s, factor: 2, max: 5m}   # above retries.backoff, so that a job may shrink meanwhile
   quarantine: {after: 3, duration: 10m}   # failed heals or starts in a row
 
 # The first row whose state, event and guard match is taken.

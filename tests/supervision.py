@@ -39,7 +39,7 @@ def result_of(folder):
     results = [
         {key: value for key, value in line.items() if key not in ("pid", "rank")} for line in records(folder, "result")
     ]
-    assert results
+    assert len((folder / "left-open").read_text().split()) == len(results) > 0  # never flushed by the script
     assert all(result == results[0] for result in results)
     return results[0]
 

@@ -14,7 +14,12 @@ class Ward:
     """The pure healer, with a clock."""
 
     def __init__(self, **settings):
-        self.policy, self.ward, self.now, self.orders = quick(healing=settings).healing, {}, 1000.0, []
+        self.policy, self.ward, self.now, self.orders = (
+            quick(healing={"backoff": {"initial": "1s"}} | settings).healing,
+            {},
+            1000.0,
+            [],
+        )
 
     def send(self, event):
         self.ward, actions = healing.step(self.policy, self.ward, replace(event, time=self.now))
@@ -65,7 +70,7 @@ def test_healthy_and_unknown_slices_are_left_alone():
 
 
 def test_each_slice_backs_off_by_itself_when_it_fails_again_soon_and_is_never_quarantined_for_that():
-    ward, waits = Ward(backoff={"max": "5s"}), []
+    ward, waits = Ward(backoff={"initial": "1s", "max": "5s"}), []
     for _ in range(6):
         ward.see(False)
         waits.append(ward.heal())

@@ -149,18 +149,41 @@ def test_a_script_that_initializes_jax_and_sets_its_flags_runs_unchanged(tmp_pat
     assert not Path("ignored").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "message"),
     [
-        ("print('no run')", "ended without calling run_with_policy"),
-        ("def broken(:", "SyntaxError"),
-        ("exit(2)", "SystemExit: 2"),
+        ("print('no run')", 1, "ended without calling run_with_policy"),
+        ("def broken(:", 1, "SyntaxError"),
+        ("import argparse; argparse.ArgumentParser().parse_args()", 2, "unrecognized arguments"),
     ],
 )
-def test_a_script_that_never_reaches_its_run_is_not_retried(text, message, tmp_path):
-    job = Supervised(tmp_path, "pause_resume", ["--slices", "1"], script(tmp_path, text)).ends_with(1)
-    assert message in job.output.splitlines()[-1]
+def test_a_script_that_never_reaches_its_run_is_not_retried(text, code, message, tmp_path):
+    job = Supervised(tmp_path, "pause_resume", ["--slices", "1"], script(tmp_path, text)).ends_with(code)
+    assert (message in job.output, "Traceback" in job.output) == (True, code == 1)
     assert job.rows == ["start", "bug"]
+
+
+@pytest.mark.long
+def test_with_no_collective_a_freeze_is_caught_at_the_step_limit_and_one_rank_finishing_alone_is_a_bug(tmp_path):
+    text = """
+        import os, signal, jax
+        from elastic_fsm import run_with_policy
+
+        def step(state, ctx):
+            if (ctx.attempt, ctx.step, jax.process_index()) == (1, 7, 1):
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if (ctx.step, jax.process_index()) == (12, 0):
+                ctx.finish()
+
+        run_with_policy(step, "pause_resume")
+    """
+    job = Supervised(tmp_path, write_policy(tmp_path, timeouts={"step": "3s"}), TWO, script(tmp_path, text)).ends_with(
+        1
+    )
+    assert "rank 1 on slice 1 does not answer, and no work finished in time: timeouts.step" in job.output
+    assert "rank 0 on slice 0 finished at step 13, and others did not" in job.output
+    assert job.rows.count("retry") == 1
 
 
 @pytest.mark.long

@@ -24,6 +24,8 @@ class _Commands(click.Group):
         except (ElasticRuntimeError, WorkerError) as error:
             if isinstance(cause := error.__cause__ or error, WorkerError):
                 click.echo(cause.details, err=True, nl=False)
+                if cause.code is not None:
+                    ctx.exit(cause.code)
             raise click.ClickException(str(error)) from error
 
 

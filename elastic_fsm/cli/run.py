@@ -19,7 +19,7 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            print(f"elastic-fsm: {self.format(record)}", file=sys.stderr, flush=True)
+            print(f"elastic-fsm: {self.format(record)}\n", end="", file=sys.stderr, flush=True)  # in one write
         except OSError:  # a closed terminal is no reason to stop training
             self.handleError(record)
 

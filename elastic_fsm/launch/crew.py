@@ -23,6 +23,7 @@ from elastic_fsm.runtime.watchdog import Watch
 HEARSAY_SECONDS = 0.1
 """How long an error waits for word of a death that would explain it."""
 DYING_SECONDS = 2.0
+_AGREE = "ctx.finish() and num_steps must agree in all"
 
 
 class Command(Protocol):
@@ -84,6 +85,18 @@ class Crew:
         quiet = [member for member in self.members if time.monotonic() - member.heard_at > seconds]
         return quiet if len(quiet) < len(self.members) or len(quiet) == 1 else []
 
+    def fail_if_some_went_on(self, by: int) -> bool:
+        """Whether one worker has finished, and another that has not is `by` steps or more past it."""
+        if not (finished := self._reports["Finished"]):
+            return False
+        first = self.members[min(finished)]
+        others = [member for member in self.members if member.rank not in finished]
+        if not any(member.progress[:1] >= (first.progress[0] + by,) for member in others):
+            return False
+        message = f"{first} finished at step {first.progress[0]}, and others did not; {_AGREE}"
+        self._break_down(Evidence(first.rank, Trigger.FATAL, message), set())
+        return True
+
     async def dump_stacks(self) -> None:
         for member in reversed(self.members):
             member.process.dump_stacks_and_exit()
@@ -110,8 +123,8 @@ class Crew:
             if all(other.left for other in self.members):
                 self._all_left.set()
         if kind == "event":
-            self._hear_event(member, journal.recorded_event(message), message["traceback"])
-        elif not self.reporting:
+            self._hear_event(member, journal.recorded_event(message), message)
+        elif not self.reporting or self.fail_if_some_went_on(by=1):
             return
         elif kind == "gone":
             self._investigate(member, died=True)
@@ -122,18 +135,20 @@ class Crew:
         elif kind == "share":
             if shares := self._collect(kind, member, message):
                 self._assemble(shares)
+            self._renew_watch()
         elif member.rank == 0:
             self._command.on_request(message)
 
-    def _hear_event(self, member: Member, event: events.Event, traceback: str) -> None:
+    def _hear_event(self, member: Member, event: events.Event, message: Message) -> None:
         match event:
             case events.Polled():
                 self._command.on_event(event)
             case _ if not self.reporting:
                 pass
             case events.Faulted():
+                details = event.rule, message["traceback"], message.get("wanted_code")
                 self._errors.setdefault(
-                    member, Evidence(member.rank, event.kind, f"{member}: {event.message}", event.rule, traceback)
+                    member, Evidence(member.rank, event.kind, f"{member}: {event.message}", *details)
                 )
                 self._investigate(member, died=False)
             case events.Noticed():
@@ -141,7 +156,7 @@ class Crew:
             case events.Measured() if member.rank == 0:
                 self._command.on_event(event)
             case events.Resumed() | events.Finished() | events.Drained() if self._collect(
-                repr(type(event)), member, event
+                type(event).__name__, member, event
             ):
                 self._first_step = event.step if isinstance(event, events.Resumed) else self._first_step
                 self._command.on_event(event)
@@ -155,16 +170,20 @@ class Crew:
 
     def _hear_watch(self, member: Member, watch: Watch | None) -> None:
         member.watch = watch
-        # All wait for the one that was allowed longest, such as the only rank that evaluates.
-        watches = [other.watch for other in self.members if other.watch]
-        self._command.on_watch(max(watches, key=lambda watch: watch.seconds, default=None))
+        self._renew_watch()
         if not self.started and self._first_step is not None and self.progress[:1] > (self._first_step,):
             self.started = True
             self._command.on_started()
 
+    def _renew_watch(self) -> None:
+        """All wait for the one that was allowed longest, such as the only rank that evaluates."""
+        busy = [member for member in self.members if member.rank not in self._reports["share"]]
+        watches = [member.watch for member in busy if member.watch]
+        self._command.on_watch(max(watches, key=lambda watch: watch.seconds, default=None))
+
     def _assemble(self, shares: Sequence[Message]) -> None:
         if len(steps := sorted({share["step"] for share in shares})) > 1:
-            message = f"the workers stopped at different steps, {steps}; ctx.finish() and num_steps must agree in all"
+            message = f"the workers stopped at different steps, {steps}; {_AGREE}"
             self._break_down(Evidence(0, Trigger.FATAL, message), set())
             return
         parts = [

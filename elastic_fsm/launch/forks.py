@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import astuple
 from pathlib import Path
@@ -21,6 +22,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.channel import Message, SharedFile
 
 _EXIT_SECONDS = 5.0
+_OUTPUT_SECONDS = 2.0
 _START = "import sys; sys.path.append(sys.argv[1]); from elastic_fsm.launch.zygote import main; main(int(sys.argv[2]))"
 
 
@@ -99,8 +101,9 @@ class Zygote:
         if exits:
             await asyncio.wait(exits, timeout=_EXIT_SECONDS)
         self._link.close()
+        deadline = time.monotonic() + _OUTPUT_SECONDS  # a daemon that a script left behind may hold a pipe for good
         for output in self._outputs:
-            output.wait(patience=1.0)  # a daemon that a script left behind may hold a pipe for good
+            output.wait(deadline)
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()

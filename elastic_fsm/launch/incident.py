@@ -13,8 +13,10 @@ _BUGS = (Trigger.FATAL, Trigger.OUT_OF_MEMORY)
 class WorkerError(Exception):
     """Stands for what happened in another process, whose exception is never unpickled."""
 
-    def __init__(self, message: str, traceback: str = "", rank: int | None = None) -> None:
+    def __init__(self, message: str, traceback: str = "", rank: int | None = None, code: int | None = None) -> None:
+        """`code` is what the script gave `sys.exit` before its run began."""
         super().__init__(message)
+        self.code = code
         self.details = textwrap.indent(traceback, "" if rank is None else f"[rank {rank}] ")
 
 
@@ -25,6 +27,7 @@ class Evidence:
     message: str
     rule: str = ""
     traceback: str = ""
+    wanted_code: int | None = None
     exit_code: int | None = None  # None if the worker is alive
 
 

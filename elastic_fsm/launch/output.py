@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 from elastic_fsm.runtime.channel import SharedFile
@@ -31,9 +32,9 @@ class Output:
     def is_open(self) -> bool:
         return any(pump.is_alive() for pump in self._pumps)
 
-    def wait(self, patience: float) -> None:
+    def wait(self, deadline: float) -> None:
         for pump in self._pumps:
-            pump.join(patience)
+            pump.join(max(0.0, deadline - time.monotonic()))
 
     def write(self, data: bytes, stream: str | None) -> None:
         """Neither a full disk nor a closed terminal is a reason to stop training."""

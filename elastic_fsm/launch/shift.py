@@ -72,6 +72,8 @@ class Shift:
         if not self.crew.reporting or watch.attempt != self.crew.attempt:
             return
         silent = self.crew.silent(self._silence(watch.seconds))
+        if not silent and self.crew.fail_if_some_went_on(by=0):
+            return
         behind = [member for member in self.crew.members if member.progress[:1] == self.crew.progress[:1]]
         message = f"no work finished in time: {watch.limit}"
         if silent:
@@ -87,7 +89,7 @@ class Shift:
             self.crew.members[cause.rank].process.record(cause.traceback, show=False)
         healthy = base.lookout.healthy_now(lost) if lost or cause.kind is Trigger.UNKNOWN else None
         fault = events.Faulted(self.crew.attempt, cause.kind, cause.message, cause.rule, healthy)
-        base.inbox.post(fault, WorkerError(cause.message, cause.traceback, cause.rank))
+        base.inbox.post(fault, WorkerError(cause.message, cause.traceback, cause.rank, cause.wanted_code))
         self._lose(lost)
 
     def on_event(self, event: events.Event) -> None:

@@ -1,13 +1,14 @@
 """A worker's life: join the `jax.distributed` job, then run the user's script from its top."""
 
 import os
-import runpy
 import signal
 import socket
 import sys
 import threading
 import time
+import types
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,13 +29,14 @@ _NO_LIMIT = 2**31 // 1000  # seconds: the policy's timeouts decide, and not JAX'
 def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
     assignment = Assignment(**task["assignment"])
     uplink = Uplink.current = Uplink(channel, policy, assignment, warmth.worth_importing)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
     os.register_at_fork(after_in_child=channel.connection.close)  # its closing tells of this process's death
     with signals.report_signals(policy.preemption.signals, uplink.report_notice):
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        threading.Thread(target=_beat, args=(uplink,), name="elastic-fsm heartbeat", daemon=True).start()
+        threading.Thread(target=_beat, args=(uplink, module), name="elastic-fsm heartbeat", daemon=True).start()
         try:
             _join(assignment, task)
-            _run_script(*task["command"])
+            _run_script(module, *task["command"])
             if not uplink.joined:
                 raise ElasticRuntimeError(f"{task['command'][0]} ended without calling run_with_policy")
         except BaseException as error:
@@ -46,7 +48,8 @@ def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
             uplink.leave()
 
 
-def _beat(uplink: Uplink) -> None:
+def _beat(uplink: Uplink, script: types.ModuleType) -> None:
+    """Holds on to `script`: at exit, Python closes a module's files only if the module itself is still alive."""
     while True:
         uplink.send("beat")
         time.sleep(heartbeat_seconds(uplink.policy))
@@ -96,8 +99,9 @@ def _await_coordinator(port: int) -> None:
         time.sleep(0.002)
 
 
-def _run_script(script: str, *arguments: str) -> None:
+def _run_script(module: types.ModuleType, script: str, *arguments: str) -> None:
     sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))  # noqa: PTH120
+    sys.path.insert(0, str(Path(script).resolve().parent))
     warmth.apply_environment_at_first_import()
-    runpy.run_path(script, run_name="__main__")
+    module.__file__ = str(Path(script).absolute())
+    exec(compile(Path(script).read_bytes(), module.__file__, "exec"), vars(module))

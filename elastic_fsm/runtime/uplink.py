@@ -1,6 +1,8 @@
 """A supervised worker's line to its supervisor. It stands in for the driver's inbox and for the watchdog."""
 
 import contextlib
+import gc
+import io
 import sys
 import threading
 import traceback
@@ -44,7 +46,11 @@ class Uplink:
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
         self.cause = cause or self.cause
         text = "".join(traceback.format_exception(cause))[-MAX_TRACEBACK:] if cause else ""
-        self.send("event", input=journal.event_fields(event), traceback=text)
+        code = (cause.code or 0) if isinstance(cause, SystemExit) and not self.joined else None  # as argparse does
+        if isinstance(code, int):
+            self.send("event", input=journal.event_fields(event), traceback="", wanted_code=code)
+        else:
+            self.send("event", input=journal.event_fields(event), traceback=text)
 
     def deliver(self, event: events.Event | None = None) -> None:
         if event:
@@ -58,7 +64,8 @@ class Uplink:
 
     def leave(self) -> NoReturn:
         """Waits to be ended with the others: a worker that exits alone makes its peers abort."""
-        for stream in (sys.stdout, sys.stderr):
+        files = [found for found in gc.get_objects() if type(found) in (io.TextIOWrapper, io.BufferedWriter)]
+        for stream in (sys.stdout, sys.stderr, *files):
             with contextlib.suppress(Exception):
                 stream.flush()
         self.send("left")

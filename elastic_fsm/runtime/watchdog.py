@@ -59,6 +59,8 @@ class Watchdog:
                     self._since = now
                 limit = self._watch.seconds if self._watch else NEVER
                 self._changed.wait(min(limit / _LOOKS_PER_LIMIT, _LONGEST_NAP))
+                if time.monotonic() - now > 2 * _LONGEST_NAP:  # this process was paused, which is no hang
+                    self._since = time.monotonic()
 
 
 def format_stacks(first: int) -> str:

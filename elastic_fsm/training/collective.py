@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import summarize
 from elastic_fsm.training import plain, stored
-from elastic_fsm.training.layout import is_local
+from elastic_fsm.training.layout import may_differ
 from elastic_fsm.training.saves import Saves
 from elastic_fsm.training.snapshot import Snapshot
 from elastic_fsm.training.stored import Stored
@@ -72,11 +72,11 @@ class CollectiveSaves(Saves):
         leads, leaves, own = jax.process_index() == 0, [], {}
         for leaf in surveyed.leaves:
             value = leaf.value
-            if isinstance(value, jax.Array) and not is_local(value):
+            if isinstance(value, jax.Array) and not may_differ(value):
                 whole = _replicated(value).addressable_data(0).block_until_ready()  # one leaf at a time
                 value = np.array(whole) if leads else None
             elif not callable(value):
-                value = np.array(value) if is_local(value) else value
+                value = np.array(value) if may_differ(value) else value
                 own[leaf.path] = plain.encode(value)
             leaves.append(replace(leaf, value=value))
         by_process = gather({"position": surveyed.bookmark.position, "leaves": own})

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+SMALL_ARRAY_BYTES = 1024
+
 logger = logging.getLogger("elastic_fsm")
 
 
@@ -129,13 +131,18 @@ class Layout:
         return cls(data["devices"], placements)
 
 
-def is_local(leaf: Any) -> bool:
-    """Whether this is a JAX array that one process of several has to itself."""
-    return isinstance(leaf, jax.Array) and leaf.is_fully_addressable and jax.process_count() > 1
+def may_differ(leaf: Any) -> bool:
+    """Whether this is a JAX array of which each process must keep its own value.
+
+    JAX calls a key that is folded with the process index replicated, so small arrays are not taken at their word.
+    """
+    if not isinstance(leaf, jax.Array) or jax.process_count() == 1:
+        return False
+    return leaf.is_fully_addressable or (leaf.is_fully_replicated and leaf.nbytes <= SMALL_ARRAY_BYTES)
 
 
 def _has_spec(leaf: jax.Array) -> bool:
-    return isinstance(leaf.sharding, NamedSharding) and not is_local(leaf)
+    return isinstance(leaf.sharding, NamedSharding) and (jax.process_count() == 1 or not leaf.is_fully_addressable)
 
 
 def _tuples(data: Any) -> Any:

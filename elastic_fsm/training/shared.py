@@ -19,7 +19,7 @@ import numpy as np
 
 from elastic_fsm.runtime.channel import SharedFile
 from elastic_fsm.training import plain, stored, transfer
-from elastic_fsm.training.layout import Layout, is_local
+from elastic_fsm.training.layout import Layout, may_differ
 from elastic_fsm.training.snapshot import Bookmark, Leaf
 from elastic_fsm.training.stored import Stored
 
@@ -52,11 +52,11 @@ class Share:
         entries, pieces, own = [], [], {}
         for number, leaf in enumerate(snapshot.leaves):
             entries.append(stored.describe(leaf))
-            if leaf.path in snapshot.layout.placements and not is_local(leaf.value) and not leaf.variants:
+            if leaf.path in snapshot.layout.placements and not may_differ(leaf.value) and not leaf.variants:
                 entries[-1] |= {"shape": leaf.value.shape, "dtype": leaf.value.dtype.name}
                 pieces += _pieces(number, leaf.value)
             else:
-                own[leaf.path] = plain.encode(np.array(leaf.value) if is_local(leaf.value) else leaf.value)
+                own[leaf.path] = plain.encode(np.array(leaf.value) if may_differ(leaf.value) else leaf.value)
         bookmark = snapshot.bookmark.to_json() | {"seconds": snapshot.bookmark.progress.seconds}
         values = {"position": bookmark["position"], "leaves": own}
         digest = hashlib.sha256(json.dumps(values).encode()).hexdigest()

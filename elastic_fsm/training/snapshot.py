@@ -138,12 +138,9 @@ def _private(value: Any) -> Any:
 
 def place(snapshot: Snapshot, shardings: Mapping[str, NamedSharding]) -> Any:
     """The state, back on the devices."""
-    on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings and not leaf.variants]
+    on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings]
     arrays = transfer.to_devices([leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices])
     placed = {leaf.path: _retyped(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
-    # What differs from one process to the next cannot be replicated, and stays with its own.
-    local = [leaf for leaf in snapshot.leaves if leaf.path in shardings and leaf.variants]
-    placed |= {leaf.path: _retyped(leaf, jax.numpy.array(leaf.value)) for leaf in local}
     leaves = [placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves]
     return snapshot.bookmark.quirks.restore(snapshot.treedef.unflatten(leaves))
 
@@ -159,6 +156,5 @@ def _retyped(leaf: Leaf, array: jax.Array) -> Any:
         typed = jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     else:
         return array
-    if not isinstance(array.sharding, NamedSharding):
-        return typed
+    assert isinstance(array.sharding, NamedSharding)
     return jax.device_put(typed, array.sharding.update(spec=array.sharding.spec[: typed.ndim]))

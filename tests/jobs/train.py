@@ -111,11 +111,15 @@ def place(values, ctx, spec):
     return jax.make_array_from_callback(values.shape, NamedSharding(ctx.mesh, spec), lambda index: values[index])
 
 
+def mine():
+    return jax.process_index() if OPTIONS.get("own_position") else 0
+
+
 def init_fn(ctx):
     weights = place(np.linspace(-1, 1, ROWS * 8, dtype=np.float32).reshape(ROWS, 8), ctx, WEIGHTS)
     trained = {"weights": weights, "adam": optimizer.init(weights), "key": jax.random.key(0)}
     trained["seen"] = place(np.zeros(2**17, np.int32), ctx, PartitionSpec())
-    return {"trained": trained, "steps": 0, "mine": jax.process_index() if OPTIONS.get("own_position") else 0}
+    return {"trained": trained, "steps": 0, "mine": mine(), "my_key": jax.random.fold_in(jax.random.key(1), mine())}
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -145,7 +149,12 @@ def step_fn(state, ctx):
     time.sleep(OPTIONS.get("pause", 0))
     if ctx.attempt == OPTIONS.get("last_attempt") or told_to_finish(ctx):
         ctx.finish()
-    assert state["mine"] == (jax.process_index() if OPTIONS.get("own_position") else 0)
+    if mine():
+        keys = [
+            np.asarray(jax.random.key_data(key))
+            for key in (state["my_key"], jax.random.fold_in(jax.random.key(1), mine()))
+        ]
+        assert (state["mine"], np.array_equal(*keys)) == (mine(), True)
     return state | {"trained": trained, "steps": state["steps"] + 1}
 
 
@@ -187,4 +196,5 @@ record(
     samples=len(seen),
     shard=shard,
 )
-print("finished at step", result.step)
+left_open = (FOLDER / "left-open").open("a")
+left_open.write(f"{result.step}\n")

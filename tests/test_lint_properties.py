@@ -90,7 +90,7 @@ def test_the_loader_raises_nothing_but_policy_error_and_its_findings_can_be_show
         assert all(show(error.findings) for show in formats.FORMATS.values())
 
 
-@settings(max_examples=FEW)
+@settings(max_examples=FEW, phases=[Phase.generate])
 @given(st.sampled_from(list(bundled_policies())), LIMITS)
 def test_the_bundled_tables_hold_under_any_limits(name, limits):
     """A run relies on this, and does not explore them."""

@@ -22,10 +22,13 @@ class Budget:
     stored_step: int = 0
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Deadline:
     time: float = NEVER
     setting: str = ""
+
+    def __lt__(self, other: "Deadline") -> bool:
+        return self.time < other.time
 
 
 @dataclass(frozen=True)

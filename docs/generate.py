@@ -48,6 +48,7 @@ EXAMPLES = {
     "unhandled-event": rows("name: stuck, remove: true"),
     "endless-retry": rows("from: RUNNING, on: transient, to: DRAINING, do: abort"),
     "endless-wait": rows("from: WAITING_FOR_SLICES, on: timeout"),
+    "ignored-job-limit": "extends: batch_job\ntransitions: [{from: RUNNING, on: job_timeout}]",
     "retried-bug": rows("from: RUNNING, on: fatal, guard: retries < max_retries, to: DRAINING, do: [charge, abort]"),
     "ignored-notice": rows("name: heed-notice, remove: true"),
     "below-minimum": rows("name: start, from: WAITING_FOR_SLICES, on: polled, guard: not backing_off, to: RESUMING"),
@@ -68,7 +69,7 @@ EXAMPLES = {
     "too-complex": rows(
         *(
             f"from: RUNNING, on: hang, guard: total_retries == {n}0 and total_slices == {n}0, to: FAILED"
-            for n in range(1, 5)
+            for n in range(1, 8)
         )
     ),
 }

@@ -66,6 +66,13 @@ def test_the_rule_reference_and_the_diagram_are_fresh():
         (guarded("retries != 1", "retries > 0"), []),
         (guarded("retries < 2", "retries >= 2", "progressed"), ["shadowed-row"]),
         ("timeouts: {wait: 1m}\nslices: {stable_for: 2m}", ["short-wait"]),
+        (guarded("retries >= 3") + "retries: {max: 10, total: 50}", []),
+        ("slices: {min: 5, sizes: [1, 2, 4]}", ["no-size"]),
+        ("transitions: [{from: RUNNING, on: fatal, to: DRAINING, outcome: preempted}]", ["retried-bug"]),
+        (
+            "transitions: [{from: RUNNING, on: hang, guard: lost_slices >= 2, to: DRAINING, do: abort}]",
+            ["endless-retry"],
+        ),
         ("timeouts: {job: 2m}", ["long-backoff"]),
         ("timeouts: {job: 2m}\nretries: {max: 3}", []),
         ("retries: {max: never, total: 5}", []),
@@ -91,6 +98,16 @@ def test_a_cycle_through_new_processes_is_found():
     assert "endless-retry" in rules("transitions: [{from: RUNNING, on: hang, to: DRAINING, outcome: restart}]")
 
 
+def test_the_manuals_example_of_a_table_is_clean():
+    example = (ROOT / "docs/policies.md").read_text().partition("## The table")[2].split("```")[1]
+    assert lint(write("p.yaml", example.removeprefix("yaml"))) == []
+
+
+def test_what_is_waived_is_not_called_proved():
+    result = command("lint", write("p.yaml", child(f"{FREE_RETRY}  # lint: ignore[endless-retry]")))
+    assert (result.exit_code, result.stderr.endswith("not proved: endless-retry\n")) == (0, True)
+
+
 def test_a_healer_that_forgets_a_slice_is_caught():
     def forgetful(settings, ward, event):
         return (ward, []) if ward[0].stage is healing.Stage.QUARANTINED else healing.step(settings, ward, event)
@@ -106,6 +123,7 @@ def test_a_healer_that_forgets_a_slice_is_caught():
         ("# lint: ignore[short-wait]\n\ntimeouts: {wait: 5s}", ["short-wait"]),
         ("timeouts: {wait: 5s}  # lint: ignore[long-backoff]", ["short-wait"]),
         ("# lint: ignore-file[ignored-notice]\ntransitions: [{name: heed-notice, remove: true}]", []),
+        ("transitions:\n  - from: RUNNING\n    on: slice_down\n    to: FAILED  # lint: ignore[needless-stop]", []),
         ("timeouts: {wiat: 5s}  # lint: ignore[unknown-key]", ["unknown-key"]),
     ],
 )
@@ -200,6 +218,7 @@ def test_graph_draws_the_edited_table():
             "DATA_LOSS: gone",
             ["slice_down, by", "spends a retry", "If it comes 4 times", "'out-of-retries'"],
         ),
+        ("spot", "DATA_LOSS: gone", ["If it comes 31 times", "'out-of-retries'"]),
         ("spot", "INTERNAL: odd", ["unknown, by", "If it comes 4 times", "'likely-bug'"]),
         (
             "spot",

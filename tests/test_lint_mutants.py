@@ -5,6 +5,7 @@ from mutants import mutated, mutations
 
 from elastic_fsm import load_policy
 from elastic_fsm.lint import counterexample, guards, proofs
+from elastic_fsm.lint.shrink import shrink
 from elastic_fsm.policy.bundled import bundled_policies
 
 ALL = set(bundled_policies())
@@ -50,8 +51,13 @@ def is_listed(mutant, policy_name):
     return mutant in names or mutant.partition(" to ")[0] in names
 
 
+def test_spot_needs_no_mutants_of_its_own():
+    spot, parent = (shrink(load_policy(name)) for name in ("spot", "replica_resize"))
+    assert (spot.policy.transitions, str(spot)) == (parent.policy.transitions, str(parent))
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("name", sorted(ALL))
+@pytest.mark.parametrize("name", sorted(ALL - {"spot"}))
 def test_every_mutant_is_reported_or_harmless_and_every_counterexample_replays(name, tmp_path):
     policy, wrong = load_policy(name), []
     for mutation, entry in mutations(policy):

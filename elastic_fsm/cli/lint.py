@@ -13,16 +13,17 @@ from elastic_fsm.policy.findings import Finding
 @click.argument("policies", nargs=-1, required=True)
 def lint(format_: str, counterexamples: Path | None, policies: tuple[str, ...]) -> None:
     """Check and prove policies. Exits 1 on any finding."""
-    findings = list(dict.fromkeys(found for policy in policies for found in linter.lint(policy)))
+    waived: list[Finding] = []
+    findings = list(dict.fromkeys(found for policy in policies for found in linter.lint(policy, waived)))
     click.echo(FORMATS[format_](findings), nl=False)
     if counterexamples:
         _write(findings, counterexamples)
     if findings:
         raise SystemExit(1)
     if format_ == "text":
-        click.echo(
-            f"{len(policies)} {'policy is' if len(policies) == 1 else 'policies are'} clean and proved", err=True
-        )
+        names = ", ".join(sorted({found.rule for found in waived}))
+        verdict = f"clean, apart from what is waived and so not proved: {names}" if waived else "clean and proved"
+        click.echo(f"{len(policies)} {'policy is' if len(policies) == 1 else 'policies are'} {verdict}", err=True)
 
 
 @click.command()

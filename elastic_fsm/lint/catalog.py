@@ -45,6 +45,7 @@ PROOFS = {
     "unhandled-event": Rule(True, "An event can occur that no row answers."),
     "endless-retry": Rule(True, "Attempts can go round for ever, with no progress and no limit reached."),
     "endless-wait": Rule(True, "A wait can outlast its timeout for ever."),
+    "ignored-job-limit": Rule(True, "The run can step or wait on after `timeouts.job`."),
     "retried-bug": Rule(True, "The run goes on after a fatal error."),
     "ignored-notice": Rule(False, "A notice while RUNNING does not start a save."),
     "below-minimum": Rule(True, "An attempt can start on fewer slices than `slices.min`."),

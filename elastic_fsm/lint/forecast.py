@@ -19,7 +19,9 @@ def forecast(policy: Policy, kind: ErrorKind) -> Iterator[str]:
     machine, everyone, count, now = Machine(policy), frozenset(range(min(total, 100_000))), 0, 0.0
     state, _ = machine.step(MachineState(), events.Started(len(everyone)))
     for _ in range(5 * MAX_REPEATS):
-        attempt, now = state.budget.attempt, max(now, min(state.backoff_until, state.next_deadline))
+        attempt = state.budget.attempt
+        if state.phase is State.WAITING_FOR_SLICES:
+            now = max(now, min(state.backoff_until, state.next_deadline))
         event = {
             State.WAITING_FOR_SLICES: events.Polled(attempt, state.phase, everyone),
             State.RESUMING: events.Resumed(attempt, 0),

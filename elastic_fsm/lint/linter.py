@@ -11,13 +11,17 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.table import Row
 
 
-def lint(source: PolicySource) -> list[Finding]:
+def lint(source: PolicySource, waived: list[Finding] | None = None) -> list[Finding]:
+    """The findings that stand. The others are added to `waived`."""
     try:
         policy = load_policy(source)
     except PolicyError as error:
         return list(error.findings)
     found = [*_static(policy), *guards.check(policy), *proofs.prove(policy), *healer.prove(policy)]
-    return sorted({*waivers.apply(policy, found), *waivers.check(policy)})
+    standing = set(waivers.apply(policy, found))
+    if waived is not None:
+        waived += set(found) - standing
+    return sorted({*standing, *waivers.check(policy)})
 
 
 def require_sound(policy: Policy) -> Policy:

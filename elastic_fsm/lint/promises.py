@@ -30,8 +30,16 @@ def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
             yield "below-minimum", "an attempt starts on too few slices; guard it with `usable_slices >= min_slices`"
         if starts and before.backoff_until:
             yield "skipped-backoff", "an attempt starts in the middle of a backoff; guard it with `not backing_off`"
-    if decision and decision.trigger is Trigger.FATAL and outcome in (None, Outcome.RESTART):
-        yield "retried-bug", "a fatal error is retried, and would fail again; write `to: FAILED`"
+    if (
+        decision
+        and decision.trigger is Trigger.FATAL
+        and outcome is not Outcome.FAILED
+        and not (outcome and state.signal)
+    ):
+        yield (
+            "retried-bug",
+            "a fatal error is retried, here or by a scheduler, and would fail again; write `to: FAILED`",
+        )
     if isinstance(edge.move.event, events.Noticed) and before.phase is State.RUNNING and not _saves(edge):
         advice = "write `{from: RUNNING, on: notice, to: DRAINING, do: checkpoint}`"
         yield "ignored-notice", f"a notice starts no save, so the work since the last one is thrown away; {advice}"
@@ -42,6 +50,8 @@ def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
         if known.active_slices < known.usable_slices == known.max_slices:
             advice = "add a row on `polled` with the guard `usable_slices > active_slices`, as `grow` in pause_resume"
             yield "never-grows", f"the job stays small with every slice back; {advice}"
+    if state.job_end_seen and not outcome and state.phase in (State.RUNNING, State.WAITING_FOR_SLICES):
+        yield "ignored-job-limit", f"nothing comes of timeouts.job in {state.phase}; write `to: FAILED`"
     if outcome is Outcome.COMPLETED and not state.finished:
         yield "false-completion", "the run completes with steps left; guard that with `finished`"
     if state.signal and (complaint := _after_signal(edge, outcome)):
@@ -74,8 +84,12 @@ def is_eventful(edge: Edge) -> bool:
 def cycle_breach(cycle: Sequence[Edge]) -> Breach:
     if any(isinstance(action, Resume) for edge in cycle for action in edge.actions):
         advice = "`charge` a retry on the way, and guard that with `retries < max_retries`"
+        if all(edge.decision.trigger in _NO_FAULTS for edge in cycle if edge.decision):
+            advice = "nothing has failed, so tighten the guard of the row that leaves the attempt"
         return "endless-retry", f"attempts can go round for ever with no progress; {advice}"
-    return "endless-wait", "the run can go round for ever without starting an attempt; end it, or leave out the `to`"
+    if any(edge.decision and edge.decision.row and edge.decision.row.to for edge in cycle):
+        return "endless-wait", "the timeout starts afresh each time round, for ever; end the run, or leave out the `to`"
+    return "endless-wait", "nothing comes of this event, however often it recurs; add a `to`"
 
 
 def _waste(model: Model, edge: Edge, decision: Decision) -> Iterator[Breach]:

@@ -9,6 +9,7 @@ from elastic_fsm.lint.counterexample import Counterexample, calm_run, completes
 from elastic_fsm.lint.shrink import shrink
 from elastic_fsm.lint.world import Edge, World
 from elastic_fsm.machine.state import MachineState
+from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.findings import Finding
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import State
@@ -50,15 +51,11 @@ def prove(policy: Policy) -> Iterator[Finding]:
 
 
 def _finding(policy: Policy, example: Counterexample, message: str) -> Finding:
-    """At the row that did it; in a cycle, at the user's own last row, if there is one."""
-    last = example.edges[-1].decision
-    if example.repeats_from is None:
-        position = last.row.position if last and last.row else policy.position
-    else:
-        rows = [
-            edge.decision.row for edge in example.edges[example.repeats_from :] if edge.decision and edge.decision.row
-        ]
-        position = next((row.position for row in rows if row.position.file == policy.file), rows[0].position)
+    """At the last row on the way that the user wrote. The bundled rows are sound until others change their meaning."""
+    decisions = [edge.decision for edge in example.edges[example.repeats_from :] if edge.decision]
+    bundled = set(map(str, bundled_policies().values()))
+    own = [taken.row.position for taken in decisions if taken.row and taken.row.position.file not in bundled]
+    position = own[-1] if own and example.rule != "unhandled-event" else policy.position
     return finding(example.rule, position, message, example)
 
 

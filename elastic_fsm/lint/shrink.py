@@ -1,8 +1,10 @@
 """A copy of a policy whose counts are the smallest that keep their order, small enough to explore."""
 
 import ast
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from elastic_fsm.policy.guards import compile_guard
 from elastic_fsm.policy.loader import override
@@ -27,8 +29,8 @@ class Model:
 def shrink(policy: Policy) -> Model:
     retries, slices = policy.retries, policy.slices
     limits = {"max": retries.max, "unexplained": retries.unexplained, "total": retries.total}
-    retry_ranks = _ranks(limits.values(), constants(policy, of_slices=False))
-    slice_ranks = _ranks([1, slices.min.count, slices.max.count], constants(policy, of_slices=True))
+    retry_ranks = _ranks(limits.values(), policy, of_slices=False)
+    slice_ranks = _ranks([1, slices.min.count, slices.max.count], policy, of_slices=True)
     top = max(slice_ranks.values())
     # A share of the job lies above every count, as it does in a large job.
     is_share = not slices.min.count and slices.min.share < 1
@@ -45,37 +47,45 @@ def shrink(policy: Policy) -> Model:
     return Model(replace(override(policy, changes, "the model"), transitions=rows), total, backs_off)
 
 
-def constants(policy: Policy, of_slices: bool) -> set[int]:
-    """The numbers that guards compare with counts of slices, or else of retries."""
+class _Number(NamedTuple):
+    """One that a guard compares a variable with."""
+
+    node: ast.Constant
+    value: int
+    of_slices: bool
+    is_told_from_next: bool  # as by `x > 3`, and not by `x >= 3`
+
+
+def _ranks(limits: Iterable[float], policy: Policy, of_slices: bool) -> dict[float, int]:
+    """Where a guard can tell the values between two numbers from both, one of those values is kept too."""
     trees = (ast.parse(row.guard.text) for row in policy.transitions if row.guard)
-    return {value for tree in trees for _, value, with_slices in _numbers(tree) if with_slices == of_slices}
-
-
-def _ranks(limits: Iterable[float], numbers: set[int]) -> dict[float, int]:
-    """A guard can tell a value that lies between two numbers from both, so then such gaps are kept."""
-    widest_step = 2 if numbers - {0} else 1
+    numbers = [number for tree in trees for number in _numbers(tree) if number.of_slices == of_slices]
+    before_a_gap = {number.value for number in numbers if number.is_told_from_next}
     ranks: dict[float, int] = {0: 0}
     previous: float = 0
-    for value in sorted({*limits, *numbers} - {0, NEVER}):
-        ranks[value], previous = ranks[previous] + int(min(widest_step, value - previous)), value
+    for value in sorted({*limits, *(number.value for number in numbers)} - {0, NEVER}):
+        ranks[value], previous = ranks[previous] + 1 + (previous in before_a_gap and value > previous + 1), value
     return ranks
 
 
-def _numbers(tree: ast.AST) -> Iterator[tuple[ast.Constant, int, bool]]:
+def _numbers(tree: ast.AST) -> Iterator[_Number]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare):
-            terms = [node.left, *node.comparators]
-            names = [term.id for term in terms if isinstance(term, ast.Name)]
-            for term in terms if names else ():
-                if isinstance(term, ast.Constant) and isinstance(term.value, int):
-                    yield term, term.value, any(name.endswith("_slices") for name in names)
+            for (left, right), op in zip(itertools.pairwise([node.left, *node.comparators]), node.ops, strict=True):
+                for name, number, lumping in ((left, right, ast.Lt | ast.GtE), (right, left, ast.Gt | ast.LtE)):
+                    if (
+                        isinstance(name, ast.Name)
+                        and isinstance(number, ast.Constant)
+                        and isinstance(number.value, int)
+                    ):
+                        yield _Number(number, number.value, name.id.endswith("_slices"), not isinstance(op, lumping))
 
 
 def _with_ranks(row: Row, retry_ranks: dict[float, int], slice_ranks: dict[float, int]) -> Row:
     if not row.guard:
         return row
     tree = ast.parse(row.guard.text)
-    numbers = [number for number in _numbers(tree) if number[1]]
-    for node, value, with_slices in numbers:
-        node.value = (slice_ranks if with_slices else retry_ranks)[value]
+    numbers = [number for number in _numbers(tree) if number.value]
+    for number in numbers:
+        number.node.value = (slice_ranks if number.of_slices else retry_ranks)[number.value]
     return replace(row, guard=compile_guard(ast.unparse(tree), max_length=NEVER)) if numbers else row

@@ -24,7 +24,7 @@ def apply(policy: Policy, findings: Iterable[Finding]) -> list[Finding]:
 
     def is_waived(found: Finding) -> bool:
         lines = _lines_by_rule(found.position.file, found.position.source).get(found.rule, set())
-        return found.rule in everywhere or None in lines or found.position.line in lines
+        return found.rule in everywhere or None in lines or bool(lines and not lines.isdisjoint(_span(found.position)))
 
     return [found for found in findings if not is_waived(found)]
 
@@ -34,6 +34,16 @@ def check(policy: Policy) -> Iterator[Finding]:
         if waiver.rule not in WAIVABLE:
             message = f"{quote(waiver.rule)} is not a rule that can be waived; {suggest(waiver.rule, WAIVABLE)}"
             yield finding("unknown-waiver", waiver.position, message)
+
+
+def _span(position: Position) -> Iterator[int]:
+    """A row may be written over several lines."""
+    number, rest = position.line, position.column - 1 + position.width
+    for text in position.source_lines[number - 1 :]:
+        yield number
+        number, rest = number + 1, rest - len(text) - 1
+        if rest <= position.column:  # a block ends where the next one's indentation does
+            return
 
 
 @functools.lru_cache(maxsize=32)

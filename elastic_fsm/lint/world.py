@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from elastic_fsm.lint.shrink import Model, constants
+from elastic_fsm.lint.shrink import Model
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Action
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.roster import Roster
 from elastic_fsm.machine.state import Budget, Deadline, Decision, MachineState
 from elastic_fsm.machine.values import replace
+from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
 
@@ -58,8 +59,6 @@ class World:
         self._machine = Machine(policy)
         self._all = frozenset(range(model.total_slices))
         self._has_sizes_to_rule_out = len(policy.sizes(model.total_slices)) > 1
-        retries, numbers = policy.retries, constants(policy, of_slices=False)
-        self._ceiling = 1 + int(max({0, retries.max, retries.total, retries.unexplained, *numbers} - {NEVER}))
         guarded = [(row, row.guard.variables if row.guard else frozenset()) for row in policy.transitions]
         self._read = {name for _, names in guarded for name in names}
         self._read_between_attempts = {
@@ -70,12 +69,15 @@ class World:
             and (row.to is State.RESUMING or names & {"healthy_slices", "usable_slices"})
             for row, names in guarded
         )
-        # A count whose limit is `never` is only ever found to be below it.
-        free = {"retries": retries.max, "total_retries": retries.total, "unexplained_retries": retries.unexplained}
-        self._uncounted = {name for name, limit in free.items() if limit == NEVER and not self._is_compared(name)}
+        self._ceilings = _ceilings(policy)
         # One of the losses that every row treats alike stands for them all.
         alike = {tuple(kind in row.triggers for row in policy.transitions): kind for kind in _PLAIN_LOSSES}
         self._kinds = [*alike.values(), Trigger.UNKNOWN, Trigger.OUT_OF_MEMORY]
+        by_lost = {kind for row, names in guarded if "lost_slices" in names for kind in row.triggers}
+        if self._roster_outlives_its_poll or "lost_slices" in self._read_between_attempts:
+            by_lost.update(self._kinds)
+        self._kinds += [Trigger.FATAL] * (Trigger.FATAL in by_lost)
+        self._kinds_by_lost = {Trigger.UNKNOWN, *by_lost}  # an unknown error is charged by whether a slice is down
         self.start = self.take(MachineState(), Move("the run starts", events.Started(model.total_slices))).after
 
     def take(self, state: MachineState, move: Move) -> Edge:
@@ -123,13 +125,12 @@ class World:
             if not state.finished:
                 yield Move("the last step is done", events.Finished(_ATTEMPT))
             yield Move("a new step is committed", events.Committed(_ATTEMPT, 1))
-        yield Move("a slice is lost", events.Faulted(_ATTEMPT, Trigger.SLICE_DOWN, healthy=self._all - {last}))
         for kind in self._kinds:
-            yield Move("a hang" if kind is Trigger.HANG else f"an error: {kind}", events.Faulted(_ATTEMPT, kind))
-        yield Move(
-            "an error: unknown, with a slice down",
-            events.Faulted(_ATTEMPT, Trigger.UNKNOWN, healthy=self._all - {last}),
-        )
+            name = "a hang" if kind is Trigger.HANG else f"an error: {kind}"
+            yield Move(name, events.Faulted(_ATTEMPT, kind))
+            for count in range(1, len(state.active) + 1) if kind in self._kinds_by_lost else ():
+                healthy = self._all.difference(state.active[-count:])
+                yield Move(f"{name}, with {count} of its slices down", events.Faulted(_ATTEMPT, kind, healthy=healthy))
         yield Move("a preemption notice", events.Noticed(frozenset({last})))
 
     def _moves_of_time(self, state: MachineState) -> Iterator[Move]:
@@ -145,10 +146,7 @@ class World:
         """Merges the states that no row can tell apart."""
         if state.ending and state.ending.outcome is not Outcome.RESTART:
             return _ENDED[state.ending.outcome]
-        counts = {
-            name: 0 if name in self._uncounted else min(self._ceiling, getattr(state.budget, name))
-            for name in ("retries", "unexplained_retries", "total_retries")
-        }
+        counts = {name: min(ceiling, getattr(state.budget, name)) for name, ceiling in self._ceilings.items()}
         budget = Budget(0.0, _ATTEMPT, **counts)
         if state.ending:
             return replace(_ENDED[Outcome.RESTART], budget=budget)
@@ -175,14 +173,20 @@ class World:
             leave_by=_ahead(state.leave_by),
         )
 
-    def _is_compared(self, counter: str) -> bool:
-        """With anything but its own limit."""
-        guards = [row.guard for row in self.model.policy.transitions if row.guard and counter in row.guard.variables]
-        return any(
-            counter in terms and terms != {counter, f"max_{counter}"}
-            for guard in guards
-            for terms in _comparisons(guard.text)
-        )
+
+def _ceilings(policy: Policy) -> dict[str, int]:
+    """For each count of retries, the value past which no guard or limit can tell one from the next."""
+    retries = policy.retries
+    limits = {"retries": retries.max, "unexplained_retries": retries.unexplained, "total_retries": retries.total}
+    known = {f"max_{name}": limit for name, limit in limits.items()}
+    compared = [terms for row in policy.transitions if row.guard for terms in _comparisons(row.guard.text)]
+    known |= {term: int(term) for terms in compared for term in terms if term.isdecimal()}
+    ceilings = {}
+    for name in limits:
+        others = {f"max_{name}"}.union(*(terms - {name} for terms in compared if name in terms))
+        values = {known[other] for other in others} if others <= known.keys() else {*known.values(), 1}
+        ceilings[name] = 1 + int(max(values - {NEVER}, default=-1))
+    return ceilings
 
 
 def _comparisons(text: str) -> list[set[str]]:

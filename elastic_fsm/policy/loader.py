@@ -116,6 +116,10 @@ def _locate(name: str) -> Path:
         return path
     if path.stem in bundled and str(path) in (path.stem, f"policies/{path.stem}.yaml"):
         return bundled[path.stem]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise PolicyError(
+            [Finding(Position(name), f"this is a folder; name its files, as in {path}/*.yaml", "unreadable")]
+        )
     message = f"there is no such policy file; among the bundled policies, {suggest(path.stem, bundled)}"
     raise PolicyError([Finding(Position(name), message, "unreadable")])
 

@@ -96,3 +96,8 @@ def contradictions(policy: Policy) -> Iterator[Finding]:
     if 0 < most.count < fewest.count or 0 < most.share < fewest.share < 1:
         advice = f"lower it, or raise the maximum ({policy.cite('slices.max')})"
         yield Finding(policy.settings["slices.min"].position, f"slices.min is above slices.max; {advice}", "no-size")
+    elif (sizes := policy.slices.sizes) and not any(fewest.count <= size <= (most.count or size) for size in sizes):
+        advice = f"add one ({policy.cite('slices.min')}, and {policy.cite('slices.max')})"
+        yield Finding(
+            policy.settings["slices.sizes"].position, f"slices.sizes has no allowed size; {advice}", "no-size"
+        )

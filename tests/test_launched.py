@@ -10,6 +10,9 @@ import pytest
 from supervision import ENVIRONMENT, TRAIN, records, result_of, write_policy
 from support import journal, rows_taken
 
+# On CPU only process 0 would hit JAX's cache, and in JAX 0.12 it then deadlocks with those that compile.
+NO_CACHE = ENVIRONMENT | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+
 
 def launch(folder, environment=None, **options):
     """The exit codes."""
@@ -19,12 +22,12 @@ def launch(folder, environment=None, **options):
     processes = [
         subprocess.Popen(
             [sys.executable, TRAIN, folder, json.dumps(options)],
-            env=ENVIRONMENT | {"COORDINATOR": f"127.0.0.1:{port} 3 {rank}"} | (environment or {}),
+            env=NO_CACHE | {"COORDINATOR": f"127.0.0.1:{port} 3 {rank}"} | (environment or {}),
         )
         for rank in range(3)
     ]
     try:
-        return [process.wait(240) for process in processes]
+        return [process.wait(120) for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -39,7 +42,7 @@ def checkpoints(folder):
     return sorted(int(path.name) for path in folder.glob("run/checkpoints/*"))
 
 
-@pytest.mark.parametrize("jax_service", ["1", "0"])
+@pytest.mark.parametrize("jax_service", ["1", pytest.param("0", marks=pytest.mark.long)])
 def test_sigterm_to_one_saves_all_at_one_step_and_the_next_launch_goes_on(jax_service, tmp_path):
     write_policy(tmp_path, snapshot={"every": "100ms"}, checkpoint={"every": "never"})
     options = {"faults": [[1, 7, 1, "SIGTERM"]], "own_position": True}

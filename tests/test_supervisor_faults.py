@@ -7,7 +7,7 @@ import signal
 
 import psutil
 import pytest
-from supervision import Supervised, records, result_of, write_policy
+from supervision import ENVIRONMENT, Supervised, records, result_of, write_policy
 from support import wait_until
 
 WATCHFUL = {"step": "4s"}
@@ -99,6 +99,14 @@ def test_a_death_in_the_middle_of_a_drain_falls_back_to_the_last_commit(unbroken
     assert result_of(tmp_path) == unbroken()
     assert [steps[0] for _, steps in job.attempts()] == [0, 5]
     assert (job.rows[2:4], charged(job)) == (["heed-notice", "missed-notice"], 0)
+
+
+def test_a_rank_that_misses_the_compile_cache_can_step_with_those_that_hit_it(tmp_path):
+    environment = ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    policy = write_policy(tmp_path, timeouts={"first_step": "60s"}, retries={"max": 0})
+    for steps in (1, 2):
+        Supervised(tmp_path, policy, ["--slices", "2"], environment=environment, steps=steps).ends_with(0)
+        min(tmp_path.glob("cache/jit_train-*"), key=lambda entry: -entry.stat().st_mtime).unlink()
 
 
 def test_a_lost_slices_memory_is_lost_with_it(tmp_path):

@@ -3,8 +3,11 @@
 import functools
 import importlib
 import socket
+import threading
 from types import FunctionType, SimpleNamespace
 from typing import Any
+
+import jax
 
 
 def find(module: str, name: str) -> Any:
@@ -29,16 +32,28 @@ def coordinator_host() -> str:
 
 def cache_compilations_of_every_process() -> bool:
     """JAX lets only process 0 write the compile cache, and on CPU the others' keys differ. That is the fallback."""
-    write = find("jax._src.compiler", "_cache_write")
-    if not (isinstance(write, FunctionType) and "distributed" in write.__code__.co_names):
+    write, obtain = find("jax._src.compiler", "_cache_write"), find("jax._src.compiler", "compile_or_get_cached")
+    if not (obtain and isinstance(write, FunctionType) and "distributed" in write.__code__.co_names):
         return False
     as_process_0 = {"distributed": SimpleNamespace(global_state=SimpleNamespace(process_id=0))}
     write_anyway = FunctionType(write.__code__, write.__globals__ | as_process_0, argdefs=write.__defaults__)
+    latest = threading.local()
 
-    def write_on_cpu(key: str, seconds: float, name: str, backend: Any, *rest: Any) -> None:
-        (write_anyway if backend.platform == "cpu" else write)(key, seconds, name, backend, *rest)
+    def write_on_cpu(key: str, seconds: float, name: str, backend: Any, executable: Any, *callbacks: Any) -> None:
+        if backend.platform != "cpu":
+            write(key, seconds, name, backend, executable, *callbacks)
+            return
+        long_enough = max(seconds, jax.config.values["jax_persistent_cache_min_compile_time_secs"])
+        write_anyway(key, long_enough, name, backend, executable, *callbacks)
+        latest.was_written = not any(callbacks)
 
-    write.__globals__["_cache_write"] = write_on_cpu
+    def obtain_from_cache(*arguments: Any, **options: Any) -> Any:
+        # In JAX 0.12, a CPU rank that has just compiled deadlocks with one that loaded from the cache. So all load.
+        latest.was_written = False
+        executable = obtain(*arguments, **options)
+        return obtain(*arguments, **options) if latest.was_written else executable
+
+    write.__globals__.update(_cache_write=write_on_cpu, compile_or_get_cached=obtain_from_cache)
     return True
 
 

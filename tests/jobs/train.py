@@ -132,10 +132,11 @@ def train(state, samples):
     return {"weights": weights, "adam": adam, "key": key, "seen": state["seen"].at[samples].add(1)}, loss
 
 
-def told_to_finish(ctx):
+def told_to_finish(ctx, loss):
     """Rank 0 looks for the file, now and then, and tells the others."""
     if OPTIONS.get("steps", 0) is not None or ctx.step % 10:
         return False
+    loss.block_until_ready()  # gloo needs every rank's collectives in one order
     with jax.set_mesh(None):
         return bool(multihost_utils.broadcast_one_to_all(np.int32((FOLDER / "finish").exists())))
 
@@ -147,9 +148,9 @@ def step_fn(state, ctx):
     trained, loss = train(state["trained"], place(next(ctx.data), ctx, EVERYWHERE))
     ctx.log(loss=loss)
     time.sleep(OPTIONS.get("pause", 0))
-    if ctx.attempt == OPTIONS.get("last_attempt") or told_to_finish(ctx):
+    if ctx.attempt == OPTIONS.get("last_attempt") or told_to_finish(ctx, loss):
         ctx.finish()
-    if mine():
+    if OPTIONS.get("own_position"):
         keys = [
             np.asarray(jax.random.key_data(key))
             for key in (state["my_key"], jax.random.fold_in(jax.random.key(1), mine()))

@@ -60,6 +60,8 @@ class LocalPool:
         self._suspended: set[int] = set()
         self._logs, self._cache = plan.run_dir / "logs", plan.run_dir / "compile-cache"
         self._logs.mkdir(exist_ok=True)
+        if not any(self._gpus):  # in JAX 0.12, CPU ranks can deadlock on entries from two versions of a script
+            shutil.rmtree(self._cache, ignore_errors=True)
         self._cache.mkdir(mode=0o700, exist_ok=True)  # it holds code that workers run
         self._workers = Zygote("elastic_fsm.launch.worker", policy, plan.environment)
         self._scribes = Zygote("elastic_fsm.launch.scribe", policy, {**plan.environment, "JAX_PLATFORMS": "cpu"})

@@ -35,9 +35,7 @@ def snapshots():
 
     def step_fn(state, ctx):
         nonlocal returned
-        if ctx.step == 0:
-            tracemalloc.start()  # sees NumPy's buffers, and not the devices'
-        elif ctx.step == WARM_UP:
+        if ctx.step == WARM_UP:
             seconds["peak"] = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         elif ctx.step > WARM_UP:
@@ -47,7 +45,12 @@ def snapshots():
         returned = time.perf_counter()
         return state
 
-    run_with_policy(step_fn, EVERY_STEP, init_fn=init_fn, num_steps=WARM_UP + ROUNDS + 1)
+    def init_and_trace(ctx):
+        state = jax.block_until_ready(init_fn(ctx))
+        tracemalloc.start()  # sees NumPy's buffers, and not the devices'
+        return state
+
+    run_with_policy(step_fn, EVERY_STEP, init_fn=init_and_trace, num_steps=WARM_UP + ROUNDS + 1)
     times, copies = common.ratio(seconds, "snapshot", "memcpy"), seconds["peak"] / GIB
     ours, memcpy = (statistics.median(seconds[name]) * 1e3 for name in ("snapshot", "memcpy"))
     common.report(f"snapshot: {ours:.0f} ms, {times:.2f} x a memcpy of {memcpy:.0f} ms (target 1.5)", times <= 1.5)

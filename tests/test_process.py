@@ -133,6 +133,7 @@ def test_a_full_disk_stops_the_run_names_the_cause_and_leaves_older_checkpoints_
     assert first_step_of_next_call(kept) == 10
 
 
+@pytest.mark.long
 def test_a_process_that_keeps_dying_uses_up_the_retries(tmp_path):
     """pytorch/pytorch issue 147064: budgets and the job's deadline carry over."""
     script = 'run(lambda ctx: os.kill(os.getpid(), signal.SIGKILL), quick(retries={"max": 1}))'

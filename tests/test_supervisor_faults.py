@@ -93,6 +93,7 @@ def test_deaths_that_follow_from_one_are_one_incident_blamed_on_the_first(unbrok
     assert job.repeated_no_committed_step()
 
 
+@pytest.mark.long
 def test_a_death_in_the_middle_of_a_drain_falls_back_to_the_last_commit(unbroken, tmp_path):
     faults = [[1, 7, 1, "SIGTERM"], [1, 7, 1, "await_the_drain"], [1, 7, 1, "SIGKILL"]]
     job = Supervised(tmp_path, write_policy(tmp_path), faults=faults).ends_with(0)
@@ -109,6 +110,7 @@ def test_a_rank_that_misses_the_compile_cache_can_step_with_those_that_hit_it(tm
         min(tmp_path.glob("cache/jit_train-*"), key=lambda entry: -entry.stat().st_mtime).unlink()
 
 
+@pytest.mark.long
 def test_a_lost_slices_memory_is_lost_with_it(tmp_path):
     """With one slice nothing else holds the snapshot of step 10, so the checkpoint of step 8 is restored."""
     policy = write_policy(tmp_path, checkpoint={"every": "8 steps"})
@@ -171,6 +173,7 @@ def test_each_process_gets_its_own_position_back_and_a_resize_of_those_is_refuse
     assert "differs between the 3 processes that saved it" in job.output
 
 
+@pytest.mark.long
 def test_timed_saves_fall_on_one_step_in_every_worker(unbroken, tmp_path):
     policy = write_policy(tmp_path, snapshot={"every": "20ms"}, checkpoint={"every": "100ms", "keep": "all"})
     job = Supervised(tmp_path, policy, pause=0.02, faults=[[1, 20, 2, "SIGKILL"]]).ends_with(0)

@@ -1,0 +1,1 @@
+"""Reads a real run from its journal, and shows results."""

@@ -1,0 +1,85 @@
+"""What happened to a cluster's slices, whatever file it was read from."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from operator import itemgetter
+from typing import NamedTuple
+
+from elastic_fsm.policy.vocabulary import Trigger
+
+MAX_SLICES = 10_000
+MAX_DURATION = 20 * 365 * 86400.0  # within this, a float still tells microseconds apart
+
+
+class TraceError(ValueError):
+    """Its message names the file, the line and what to do."""
+
+
+class Kind(StrEnum):
+    DOWN = auto()
+    UP = auto()
+    NOTICE = auto()
+    HANG = auto()
+    ERROR = auto()
+
+
+class Change(NamedTuple):
+    time: float
+    slice: int | None  # None for a hang or an error that strikes the job wherever it runs
+    kind: Kind
+    message: str = ""
+    fault: Trigger | None = None  # where an error's kind is known; else the policy classifies its message
+
+
+@dataclass(frozen=True)
+class Trace:
+    """All slices are up at time 0. A slice never goes down twice with no `up` between."""
+
+    slices: int
+    changes: Sequence[Change]  # in order of time
+    duration: float
+    notes: Sequence[str] = ()  # how the file was understood, so that a misreading shows
+
+    def healthy(self) -> Iterator[tuple[float, int]]:
+        """How many slices are up from each time on."""
+        down: set[int | None] = set()
+        yield 0.0, self.slices
+        for time, index, kind, _, _ in self.changes:
+            if time >= self.duration:
+                return
+            if kind is Kind.DOWN or kind is Kind.UP:
+                (down.add if kind is Kind.DOWN else down.discard)(index)
+                yield time, self.slices - len(down)
+
+    def availability(self) -> float:
+        """The share of slice-seconds that were up, which no policy's goodput can pass."""
+        total, since, count = 0.0, 0.0, self.slices
+        for time, healthy in self.healthy():
+            total, since, count = total + (time - since) * count, time, healthy
+        return (total + (self.duration - since) * count) / (self.slices * self.duration)
+
+    def after(self, start: float) -> "Trace":
+        """The rest, as a trace of its own."""
+        first = bisect.bisect_left(self.changes, start, key=itemgetter(0))
+        last = {change.slice: change for change in self.changes[:first] if change.kind in (Kind.DOWN, Kind.UP)}
+        still_down = [change._replace(time=0.0) for change in last.values() if change.kind is Kind.DOWN]
+        rest = [change._replace(time=change.time - start) for change in self.changes[first:]]
+        return replace(self, changes=still_down + rest, duration=self.duration - start)
+
+    def with_notice(self, warning: float) -> "Trace":
+        """Each `down` that had no notice gets one this long ahead, or as its slice comes up if that is later."""
+        if not warning:
+            return self
+        last: dict[int | None, Change] = {}
+        notices = []
+        for change in self.changes:
+            before = last.get(change.slice)
+            if change.kind is Kind.DOWN and not (before and before.kind is Kind.NOTICE):
+                up_since = before.time if before else 0.0
+                if (time := max(up_since, change.time - warning)) < change.time:
+                    notices.append(Change(time, change.slice, Kind.NOTICE))
+            if change.kind in (Kind.DOWN, Kind.UP, Kind.NOTICE):
+                last[change.slice] = change
+        return replace(self, changes=sorted([*self.changes, *notices], key=itemgetter(0)))

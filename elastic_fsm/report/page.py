@@ -1,0 +1,127 @@
+"""Results as one HTML page, which runs no script and loads nothing."""
+
+from collections.abc import Container, Iterable, Sequence
+from importlib import resources
+
+from elastic_fsm.policy.quantities import format_duration
+from elastic_fsm.report import charts
+from elastic_fsm.report.charts import escape, percentage
+from elastic_fsm.sim.results import Incident, Part, Result
+
+MAX_INCIDENTS = 200
+
+_COLUMNS = 900  # one for each pixel of the page at its widest
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
+
+
+def render_page(
+    title: str,
+    facts: Sequence[str],
+    results: Sequence[Result],
+    healthy: Sequence[tuple[float, int]],
+    incidents: Sequence[Incident] = (),
+    upper_bound: float | None = None,
+) -> str:
+    """The results share one duration and slice count. `healthy` is how many slices are up from each time on."""
+    style = charts.STYLE + resources.files("elastic_fsm.report").joinpath("page.css").read_text(encoding="utf-8")
+    lines = [
+        "<!DOCTYPE html>",
+        '<html lang="en"><head><meta charset="utf-8"/>',
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}"/>',
+        '<meta name="viewport" content="width=device-width, initial-scale=1"/>',
+        f"<title>{escape(title, 200)}</title><style>{style}</style></head><body>",
+        f"<h1>{escape(title, 200)}</h1>",
+        _list("facts", map(escape, facts)),
+        *_breakdown(results, upper_bound),
+        *_timeline(results, healthy),
+        *_incidents(incidents),
+        "</body></html>\n",
+    ]
+    return "\n".join(lines)
+
+
+def _breakdown(results: Sequence[Result], upper_bound: float | None) -> Iterable[str]:
+    yield "<h2>Where the time went</h2>"
+    bound = "" if upper_bound is None else " No policy's goodput can pass the upper bound."
+    yield f"<p>Shares of all slices over the whole time. Idle slices are down or spare while others work.{bound}</p>"
+    yield _legend(charts.breakdown_legend(upper_bound))
+    yield _chart(charts.breakdown(results, upper_bound), "Each policy's breakdown; the table below has the figures")
+    headings = ["policy", *charts.PART_LABELS.values(), "attempts", "retries", "outcome"]
+    rows = [_figures(result) for result in results]
+    if upper_bound is not None:
+        rows.append(["<i>upper bound</i>", percentage(upper_bound), *[""] * (len(headings) - 2)])
+    yield _table("figures", headings, rows, words=("policy", "outcome"))
+    yield f"<dl>{''.join(map(_ending, results))}</dl>"
+
+
+def _figures(result: Result) -> list[str]:
+    shares = [percentage(result.shares.get(part, 0.0)) for part in Part]
+    return [escape(result.policy, 100), *shares, f"{result.attempts:,}", f"{result.retries:,}", escape(result.outcome)]
+
+
+def _ending(result: Result) -> str:
+    if result.ended_at is None and not result.reason:
+        return ""
+    when = "" if result.ended_at is None else f" stopped after {format_duration(result.ended_at)}"
+    return f"<dt>{escape(result.policy, 100)}{when}</dt><dd>{escape(result.reason)}</dd>"
+
+
+def _timeline(results: Sequence[Result], healthy: charts.Healthy) -> Iterable[str]:
+    yield "<h2>Timeline</h2>"
+    if results and (duration := results[0].duration) > 0:
+        yield (
+            f"<p>{format_duration(duration)} in columns of {format_duration(duration / _COLUMNS)}. "
+            "For each policy, the upper strip splits a column's time among the states, and the lower one shows the "
+            "mean number of slices. A tick marks each loss of a slice or stop in running, however short.</p>"
+        )
+        yield _legend(charts.TIMELINE_LEGEND)
+    yield _chart(charts.timeline(results, healthy, _COLUMNS), "Healthy slices and each policy's states over time")
+
+
+def _incidents(incidents: Sequence[Incident]) -> Iterable[str]:
+    if not incidents:
+        return
+    yield "<h2>Incidents</h2>"
+    if (left_out := len(incidents) - MAX_INCIDENTS) > 0:
+        yield f"<p>The last {MAX_INCIDENTS} of {len(incidents):,}, leaving out {left_out:,}.</p>"
+    headings = ["time", "step", "event", "cause", "time to recover", "steps lost", "retries spent"]
+    yield _table("incidents", headings, map(_incident, incidents[-MAX_INCIDENTS:]), words=("event", "cause"))
+
+
+def _incident(incident: Incident) -> list[str]:
+    return [
+        format_duration(incident.time),
+        f"{incident.step:,}",
+        escape(incident.event, 100),
+        escape(incident.cause, 400),
+        "not recovered" if incident.recovery is None else format_duration(incident.recovery),
+        f"{incident.lost_steps:,}",
+        f"{incident.retries:,}",
+    ]
+
+
+def _chart(drawing: charts.Drawing, description: str) -> str:
+    frame = f'class="chart" width="100%" height="{drawing.height}" role="img" aria-label="{description}"'
+    return f"<svg {frame}>{drawing.markup}</svg>"
+
+
+def _legend(legend: charts.Legend) -> str:
+    entries = (f'<svg width="12" height="12">{charts.swatch(kind)}</svg>{label}' for kind, label in legend.items())
+    return _list("legend", entries)
+
+
+def _list(kind: str, entries: Iterable[str]) -> str:
+    return f'<ul class="{kind}">{"".join(f"<li>{entry}</li>" for entry in entries)}</ul>'
+
+
+def _table(kind: str, headings: Sequence[str], rows: Iterable[Sequence[str]], words: Container[str]) -> str:
+    """The columns named in `words` wrap and align left; the others hold numbers."""
+    classes = [' class="words"' if heading in words else "" for heading in headings]
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        markup = "".join(f"<{tag}{style}>{cell}</{tag}>" for style, cell in zip(classes, cells, strict=True))
+        return f"<tr>{markup}</tr>"
+
+    head = row("th", [heading.capitalize() for heading in headings])
+    body = "\n".join(row("td", cells) for cells in rows)
+    return f'<div class="scrolls"><table class="{kind}"><thead>{head}</thead><tbody>{body}</tbody></table></div>'

@@ -25,7 +25,8 @@ svg .name{font-weight:600}svg .note{fill:#59636e;font-size:12px}svg .heading{fon
 .restoring{fill:#f0e442}.saving,.draining{fill:#009e73}.lost_work{fill:#d55e00}.stopped,.failed{fill:#30363d}
 .idle_slices,.healthy{fill:#b8bfc7}.in_use{fill:#56b4e9}.blank{fill:#eef0f3}
 .mark,.bound,.axis{fill:none;stroke:#1f2328;vector-effect:non-scaling-stroke}
-.bound{stroke-width:2;stroke-dasharray:4 2}.axis{stroke:#8c959f}
+.mark{shape-rendering:crispEdges}.bound{stroke-width:2;stroke-dasharray:4 2}.halo{stroke:#fff;stroke-width:4}
+.axis{stroke:#8c959f}
 """
 
 PART_LABELS = {part: part.replace("_", " ") for part in Part}
@@ -45,7 +46,11 @@ TIMELINE_LEGEND: Legend = {
     "mark": "interruption",
 }
 
-_CAPTION, _BAR, _MARKS, _STATES, _SLICES, _HEALTHY, _GAP, _AXIS = 20, 20, 6, 20, 36, 72, 10, 22  # heights
+# Heights, in pixels.
+_CAPTION = _BAR = _STATES = 20
+_HEALTHY, _SLICES = 72, 36
+_MARKS, _GAP, _AXIS = 6, 10, 22
+
 _PICTURE_WIDTH, _MARGIN = 900, 20
 _MOST_TICKS = 7  # their labels still fit on a phone
 _TICK_STEPS = [
@@ -125,7 +130,7 @@ def picture(results: Sequence[Result], healthy: Healthy, upper_bound: float | No
             _gap(2 * _GAP),
             _line("Timeline", "heading"),
             _legend(TIMELINE_LEGEND),
-            timeline(results, healthy, columns=width // 2),
+            timeline(results, healthy, columns=width // 3),  # six policies take about 60 kB at worst
         ]
     )
     height = charts.height + 2 * _MARGIN
@@ -148,9 +153,10 @@ def _bar(result: Result, upper_bound: float | None) -> Drawing:
             )
             left += share
     if upper_bound is not None:
+        ends = f'x1="{upper_bound:.3%}" x2="{upper_bound:.3%}" y1="-1" y2="{_BAR + 1}"'
         markup += (
-            f'<line class="bound" x1="{upper_bound:.3%}" x2="{upper_bound:.3%}" y1="-1" y2="{_BAR + 3}">'
-            f"<title>upper bound: {percentage(upper_bound)}</title></line>"
+            f'<line class="halo" {ends}/>'  # or the bound would be lost on a dark part
+            f'<line class="bound" {ends}><title>upper bound: {percentage(upper_bound)}</title></line>'
         )
     return Drawing(markup, _BAR)
 
@@ -200,12 +206,14 @@ def _policy_lane(result: Result, columns: int) -> Drawing:
 def _shares_by_column(steps: Iterable[tuple[float, Value]], duration: float, columns: int) -> list[dict[Value, float]]:
     """The share of each column's time that each value held. A value holds from its time until the next one's."""
     shares: list[dict[Value, float]] = [defaultdict(float) for _ in range(columns)]
-    for (start, value), (end, _) in itertools.pairwise(itertools.chain(steps, [(duration, None)])):
+    steps, later = itertools.tee(steps)
+    ends = itertools.chain((time for time, _ in itertools.islice(later, 1, None)), [duration])
+    for (start, value), end in zip(steps, ends, strict=False):
         left, right = max(0.0, start / duration) * columns, min(1.0, end / duration) * columns
         while left < right:
             column = int(left)
             edge = min(right, column + 1)
-            shares[column][value] += edge - left  # type: ignore[index]  # the closing None is never a start
+            shares[column][value] += edge - left
             left = edge
     return shares
 
@@ -279,7 +287,7 @@ def _caption(name: str, figure: str) -> Drawing:
     """The name has a frame of its own, which clips it before it reaches the figure."""
     return Drawing(
         f'<svg width="64%" height="{_CAPTION}"><text class="name" y="14">'
-        f"<title>{escape(name, 200)}</title>{escape(name, 64)}</text></svg>"
+        f"<title>{escape(name, 200)}</title>{escape(name, 56)}</text></svg>"
         f'<text class="note" x="100%" y="14" text-anchor="end">{figure}</text>',
         _CAPTION,
     )

@@ -42,7 +42,7 @@ def render_page(
 
 def _breakdown(results: Sequence[Result], upper_bound: float | None) -> Iterable[str]:
     yield "<h2>Where the time went</h2>"
-    bound = "" if upper_bound is None else " No policy's goodput can pass the upper bound."
+    bound = "" if upper_bound is None else " No policy can pass the bound."
     yield f"<p>Shares of all slices over the whole time. Idle slices are down or spare while others work.{bound}</p>"
     yield _legend(charts.breakdown_legend(upper_bound))
     yield _chart(charts.breakdown(results, upper_bound), "Each policy's breakdown; the table below has the figures")
@@ -56,7 +56,13 @@ def _breakdown(results: Sequence[Result], upper_bound: float | None) -> Iterable
 
 def _figures(result: Result) -> list[str]:
     shares = [percentage(result.shares.get(part, 0.0)) for part in Part]
-    return [escape(result.policy, 100), *shares, f"{result.attempts:,}", f"{result.retries:,}", escape(result.outcome)]
+    return [
+        escape(result.policy, 60),
+        *shares,
+        f"{result.attempts:,}",
+        f"{result.retries:,}",
+        escape(result.outcome, 100),
+    ]
 
 
 def _ending(result: Result) -> str:

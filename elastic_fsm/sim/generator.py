@@ -1,0 +1,75 @@
+"""Makes up a trace, the same one for the same seed."""
+
+import heapq
+import math
+import random
+
+from elastic_fsm.sim.trace import MAX_DURATION, MAX_SLICES, Change, Kind, Trace, TraceError
+
+MAX_EVENTS = 4_000_000  # so that what is written can be read back
+MIN_SHAPE, MAX_SHAPE = 0.1, 100.0
+
+
+def generate(
+    slices: int,
+    duration: float,
+    mtbf: float,
+    repair: float,
+    *,
+    shape: float = 1.0,
+    fixed_repair: bool = False,
+    correlated: float = 0.0,
+    group_size: int | None = None,
+    seed: int = 0,
+) -> Trace:
+    """Each slice is up for a Weibull time of mean `mtbf`, then down for an exponential or fixed one of mean `repair`.
+
+    The share `correlated` of failures takes down every slice that is up in the same group of `group_size`
+    neighbours (by default, all), until one common repair. Failures are made rarer to match, so that a slice's
+    mean time up stays about `mtbf`.
+    """
+    size = slices if group_size is None else min(group_size, slices)
+    for holds, rule in (
+        (1 <= slices <= MAX_SLICES, f"--slices must be 1 to {MAX_SLICES:,}"),
+        (0 < duration <= MAX_DURATION, "--duration must be above 0 and at most 20 years"),
+        (mtbf > 0, "--mtbf must be above 0"),
+        (repair >= 0, "--repair must not be negative"),
+        (MIN_SHAPE <= shape <= MAX_SHAPE, f"--shape must be {MIN_SHAPE:g} to {MAX_SHAPE:g}"),
+        (0 <= correlated <= 1, "--correlated must be 0 to 1"),
+        (size >= 1, "--group-size must be at least 1"),
+    ):
+        if not holds:
+            raise TraceError(rule)
+    too_many = TraceError(f"that makes over {MAX_EVENTS:,} events; give a shorter --duration or a longer --mtbf")
+    if 2 * slices * duration / (mtbf + repair) > MAX_EVENTS:
+        raise too_many
+
+    rng = random.Random(seed)
+    groups = [range(first, min(first + size, slices)) for first in range(0, slices, size)]
+    scale = mtbf / math.gamma(1 + 1 / shape)
+
+    def lifetime(index: int) -> float:
+        # The first of n Weibull lifetimes is n ** (1 / shape) times shorter than one.
+        rivals = 1 + correlated * (len(groups[index // size]) - 1)
+        return rng.weibullvariate(scale * math.pow(rivals, 1 / shape), shape)
+
+    due = [(lifetime(index), index, Kind.DOWN) for index in range(slices)]  # each slice's next change
+    queue = sorted(due)
+    changes: list[Change] = []
+    while queue[0][0] < duration:
+        time, index, kind = entry = heapq.heappop(queue)
+        if entry is not due[index]:  # a neighbour took the slice down first
+            continue
+        if kind is Kind.UP:
+            struck, then, opposite = [index], time + lifetime(index), Kind.DOWN
+        else:
+            group = groups[index // size] if correlated and rng.random() < correlated else [index]
+            struck = [other for other in group if due[other][2] is Kind.DOWN]
+            then, opposite = time + repair * (1.0 if fixed_repair else rng.expovariate(1.0)), Kind.UP
+        for other in struck:
+            changes.append(Change(time, other, kind))
+            due[other] = (then, other, opposite)
+            heapq.heappush(queue, due[other])
+        if len(changes) > MAX_EVENTS:
+            raise too_many
+    return Trace(slices, changes, duration, [f"generated with seed {seed}"])

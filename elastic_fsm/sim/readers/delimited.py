@@ -1,0 +1,143 @@
+"""CSV and its relatives, as programs write them and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import NamedTuple
+
+from elastic_fsm.sim.readers.reading import MAX_LINE, MAX_ROWS, Reading, Unreadable, check_size, counted
+from elastic_fsm.sim.readers.table import CHUNK, Table, find_roles, new_table, resemblance, unrecognised
+
+_SYNTAXES = {",": "CSV", ";": "CSV with semicolons", "\t": "CSV with tabs", "|": "CSV with bars"}
+_MAX_TITLE = 100  # lines above the header
+_MAX_COLUMNS = 1000
+_LINE = re.compile(r".*\n|.+")
+_LONG_LINE = re.compile(rf"\n.{{{MAX_LINE + 1}}}")
+
+# The forms that come with no header: a pattern for a row's cells joined by bars, and the header that it implies.
+_HEADERLESS = {
+    r"[^|]*\d[^|]*\|(add|remove)\|[^|]+": ("milliseconds", "event", "node"),
+    r"[^|]*\d[^|]*\|\d+:\d\d[^|]*\|[\d.,]+": ("date", "time", "count"),
+    r"\d[^|]*\|[\d.,]+": ("time", "count"),
+    r"\d[^|]*\|[^|]*\|(down|up|notice|hang|error)(\|.*)?": ("time", "node", "event", "message"),
+    r"[^|]*\|[^|]*\|[\d-]+T[\d:]+\|([\d-]+T[\d:]+|unknown)\|.*": (
+        *("Cluster", "NodeName", "TimeStart", "TimeEnd", "State", "Reason", "User"),
+    ),
+}
+
+
+class _Header(NamedTuple):
+    line: int  # for a header that is only implied, the line before the first row
+    delimiter: str
+    names: Sequence[str]
+    implied: bool
+
+
+def parse_delimited(text: str, reading: Reading) -> Table:
+    _check_limits(text)
+    header = _find_header(list(islice(_lines(text), _MAX_TITLE)), reading)
+    roles = find_roles(header.names, reading)
+    table = new_table(_SYNTAXES[header.delimiter], header.line, header.names, roles)
+    if header.delimiter == ";":
+        table.decimal_mark = None
+    if title := sum(not _is_blank(line) for line in islice(_lines(text), header.line - (not header.implied))):
+        table.notes.append(f"skipped {counted(title, 'line')} above the table")
+    for lines, rows in _chunks(text, header, roles):
+        table.extend(lines, {role: map(itemgetter(index), rows) for role, index in roles.items()})
+    return table
+
+
+def _lines(text: str) -> Iterator[str]:
+    return map(itemgetter(0), _LINE.finditer(text))  # io.StringIO would copy it, at four bytes a character
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(' \n,;\t|"')
+
+
+def _check_limits(text: str) -> None:
+    check_size(text.count("\n") - 1, MAX_ROWS + 2)
+    first, later = _LONG_LINE.match("\n" + text[: MAX_LINE + 1]), _LONG_LINE.search(text)
+    if match := first or later:
+        line = 1 if first else text.count("\n", 0, match.end()) + 1
+        raise Unreadable(line, f"the line is over {MAX_LINE:,} characters; write one row a line")
+
+
+def _find_header(lines: Sequence[str], reading: Reading) -> _Header:
+    others: list[_Header] = []
+    for number, line in enumerate(lines, 1):
+        if _is_blank(line):
+            continue
+        for delimiter in _SYNTAXES:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))[:_MAX_COLUMNS]
+            header = _Header(number, delimiter, [cell.strip() for cell in cells], implied=False)
+            if find_roles(header.names, reading):
+                return header
+            if find_roles(names := _implied_names(header, others), reading):
+                return _Header(number - 1, delimiter, names, implied=True)
+            others.append(header)
+    best = max(others, key=lambda other: resemblance(other.names), default=_Header(1, ",", (), implied=False))
+    raise unrecognised(best.line, best.names, reading)
+
+
+def _implied_names(row: _Header, above: Sequence[_Header]) -> Sequence[str]:
+    """None under a line as full as this one: that is a header in words we do not know, or a bad row."""
+    filled = sum(map(bool, row.names))
+    for other in above:
+        is_comment = other.names[0].startswith("#")
+        if other.delimiter == row.delimiter and not is_comment and sum(map(bool, other.names)) >= filled:
+            return ()
+    joined = "|".join(row.names).rstrip("|")[:500]
+    return next((names for shape, names in _HEADERLESS.items() if re.fullmatch(shape, joined, re.IGNORECASE)), ())
+
+
+def _chunks(text: str, header: _Header, roles: dict[str, int]) -> Iterator[tuple[list[int], list[list[str]]]]:
+    """Rows as wide as the header, with their lines. Leaves out blank rows, comments and repeats of the header."""
+    # Slurm never quotes, so a quotation mark in a reason is only a character.
+    is_slurm = header.delimiter == "|" and "TimeStart" in header.names and not text.startswith('"')
+    reader = csv.reader(
+        islice(_lines(text), header.line, None),
+        delimiter=header.delimiter,
+        skipinitialspace=True,
+        strict=True,  # or a stray quotation mark would swallow the rows below it
+        quoting=csv.QUOTE_NONE if is_slurm else csv.QUOTE_MINIMAL,
+    )
+    names, key, width = list(header.names), min(roles.values()), len(header.names)
+    lines: list[int] = []
+    rows: list[list[str]] = []
+    line = header.line + 1
+    try:
+        for row in reader:
+            usual = len(row) == width and row[key] and row[key].strip() != names[key] and row[0][:1] != "#"
+            if usual or _is_data(row, names):
+                lines.append(line)
+                rows.append(row if usual else _fitted(row, line, header, roles))
+                if len(rows) == CHUNK:
+                    yield lines, rows
+                    lines, rows = [], []
+            line = header.line + reader.line_num + 1
+    except csv.Error:
+        fix = 'put "..." around the whole cell, and double each " inside it'
+        raise Unreadable(line, f"a quoted cell does not end where it should; {fix}") from None
+    if rows:
+        yield lines, rows
+
+
+def _is_data(row: list[str], names: list[str]) -> bool:
+    cells = [cell.strip() for cell in row]
+    return any(cells) and not cells[0].startswith("#") and cells != names
+
+
+def _fitted(row: list[str], line: int, header: _Header, roles: dict[str, int]) -> list[str]:
+    width = len(header.names)
+    if not "".join(row[width:]).strip():
+        return row + [""] * (width - len(row))
+    message = roles.get("message")
+    if message is None or message < max(roles.values()):
+        fix = f"put quotation marks around a cell that holds {header.delimiter!r}"
+        raise Unreadable(line, f"the row has {len(row)} cells, but the table has {width} columns; {fix}")
+    end = message + len(row) - width + 1  # the delimiter was typed inside a message
+    glue = ", " if header.delimiter == "," else header.delimiter
+    return [*row[:message], glue.join(row[message:end]), *row[end:]]

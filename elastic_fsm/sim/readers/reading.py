@@ -1,0 +1,63 @@
+"""What the user says about a file, the limits on one, and how a reader refuses it."""
+
+from dataclasses import dataclass
+
+from elastic_fsm.sim.trace import MAX_SLICES
+
+MAX_BYTES = 256 << 20
+MAX_ROWS = 5_000_000  # and the events that they expand to
+MAX_LINE = 100_000  # characters in a line of a table; JSON often comes as one line
+MAX_NODES = 1_000_000
+
+UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+DATE_ORDERS = ("day-first", "month-first")
+DECIMAL_MARKS = ("point", "comma")
+
+
+class Unreadable(Exception):
+    """`cause; what to do`, at a line, or at 0 for the file as a whole."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Whatever is None is worked out from the file."""
+
+    slices: int
+    nodes_per_slice: int = 1
+    start_column: str | None = None
+    end_column: str | None = None
+    node_column: str | None = None
+    time_unit: str | None = None  # of plain numbers
+    date_order: str | None = None
+    decimal_mark: str | None = None
+
+    def check(self) -> None:
+        if not 1 <= self.slices <= MAX_SLICES:
+            raise Unreadable(0, f"--slices is {self.slices}; give 1 to {MAX_SLICES:,}")
+        if not 1 <= self.nodes_per_slice <= (most := MAX_NODES // self.slices):
+            raise Unreadable(0, f"--nodes-per-slice is {self.nodes_per_slice}; give 1 to {most:,}")
+        for option, value, choices in (
+            ("--time-unit", self.time_unit, tuple(UNITS)),
+            ("--date-order", self.date_order, DATE_ORDERS),
+            ("--decimal-mark", self.decimal_mark, DECIMAL_MARKS),
+        ):
+            if value is not None and value not in choices:
+                raise Unreadable(0, f"{option} is {quoted(value)}; give one of {', '.join(choices)}")
+
+
+def check_size(count: int, line: int) -> None:
+    if count > MAX_ROWS:
+        raise Unreadable(line, f"the trace has over {MAX_ROWS:,} rows or events; keep a shorter period")
+
+
+def quoted(text: str) -> str:
+    """Short, and safe to print."""
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

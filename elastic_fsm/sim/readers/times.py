@@ -1,0 +1,158 @@
+"""A column of times as seconds from time 0. The column as a whole settles what one cell leaves open."""
+
+import math
+import operator
+import re
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from elastic_fsm.policy.quantities import parse_duration
+from elastic_fsm.sim.readers.dates import YEAR_LAST, parse_date, to_seconds
+from elastic_fsm.sim.readers.numbers import parse_number
+from elastic_fsm.sim.readers.reading import DECIMAL_MARKS, UNITS, Reading, Unreadable, counted, quoted
+from elastic_fsm.sim.readers.table import Table
+from elastic_fsm.sim.trace import MAX_DURATION
+
+_UNIT_NAMES = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_STOPWATCH = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_UNIX_TIMES = 9e8, 4.2e9  # the years 1998 to 2103, and too late to be a time within a trace
+
+
+class Times(NamedTuple):
+    seconds: Sequence[float]
+    note: str
+
+
+def read_times(texts: Sequence[str], lines: Sequence[int], table: Table, reading: Reading) -> Times:
+    if texts and _elapsed(texts[0], 1.0, "point") is None and _elapsed(texts[0], 1.0, "comma") is None:
+        seconds, how = _dates(texts, lines, reading)
+        from_earliest, fix = True, "correct it, or the earliest row"
+    else:
+        unit = reading.time_unit or table.unit or "s"
+        seconds, how = _numbers(texts, lines, UNITS[unit], table, reading), f"plain numbers are {_UNIT_NAMES[unit]}"
+        from_earliest = _UNIX_TIMES[0] < min(seconds, default=0.0) < _UNIX_TIMES[1]
+        fix = f"correct it, or give --time-unit if these are not {_UNIT_NAMES[unit]}"
+    if from_earliest:
+        zero = min(seconds)
+        how = f"time 0 is the earliest row, {' '.join(texts[seconds.index(zero)].split())}; {how}"
+        seconds = array("d", (round((time - zero) * 1e6) / 1e6 for time in seconds))
+    else:
+        how = f"time 0 is 0; {how}"
+    if max(seconds, default=0.0) > MAX_DURATION:
+        row = next(row for row, time in enumerate(seconds) if time > MAX_DURATION)
+        raise Unreadable(lines[row], f"the time {quoted(texts[row])} is over 20 years after time 0; {fix}")
+    return Times(seconds, how)
+
+
+def time_order(seconds: Sequence[float]) -> Sequence[int]:
+    """The rows by time, and in file order on ties."""
+    rows = range(len(seconds))
+    return array("i", sorted(rows, key=seconds.__getitem__)) if _steps_back(seconds) else rows
+
+
+def disorder(seconds: Sequence[float]) -> list[str]:
+    steps = _steps_back(seconds)
+    return [f"{counted(steps, 'row')} earlier than the row above; sorted by time"] if steps else []
+
+
+def _steps_back(seconds: Sequence[float]) -> int:
+    return sum(map(operator.gt, seconds, islice(seconds, 1, None)))
+
+
+def _numbers(texts: Sequence[str], lines: Sequence[int], unit: float, table: Table, reading: Reading) -> "array[float]":
+    mark = reading.decimal_mark
+    if (mark or table.decimal_mark) == "point":
+        with suppress(ValueError):  # the usual file, at the speed of C
+            seconds = array("d", map(unit.__mul__, map(float, texts)))
+            if math.isfinite(sum(seconds)) and min(seconds, default=0.0) >= 0:
+                return seconds
+    mark = mark or _decimal_mark(texts, lines)
+    seconds = array("d")
+    for text, line in zip(texts, lines, strict=True):
+        time = _elapsed(text, unit, mark)
+        if time is None and parse_date(text, True):
+            raise _mixed(line, text, "a date", texts[0], "a number")
+        if time is None and any(parse_number(text, other) is not None for other in DECIMAL_MARKS):
+            raise Unreadable(line, f"{quoted(text)} does not have a decimal {mark}; write every number one way")
+        if time is None or not math.isfinite(time):
+            raise _not_a_time(line, text)
+        if time < 0:
+            raise Unreadable(line, f"the time {quoted(text)} is negative; count from 0, or write dates")
+        seconds.append(time)
+    return seconds
+
+
+def _decimal_mark(texts: Sequence[str], lines: Sequence[int]) -> str:
+    doubt = None
+    for text, line in zip(texts, lines, strict=True):
+        if "," in text or "." in text:
+            point, comma = parse_number(text, "point"), parse_number(text, "comma")
+            if (point is None) != (comma is None):
+                return "comma" if point is None else "point"
+            if point != comma and not doubt:
+                fix = "give --decimal-mark point or --decimal-mark comma"
+                doubt = Unreadable(line, f"{quoted(text)} could be {point:g} or {comma:g}; {fix}")
+    if doubt:
+        raise doubt
+    return "point"
+
+
+def _elapsed(text: str, unit: float, decimal_mark: str) -> float | None:
+    if (number := parse_number(text, decimal_mark)) is not None:
+        return number * unit
+    if match := _STOPWATCH.fullmatch(text.replace(",", ".")):
+        return int(match[1]) * 3600 + int(match[2]) * 60 + float(match[3])
+    with suppress(ValueError):
+        return parse_duration(text)
+    return None
+
+
+def _dates(texts: Sequence[str], lines: Sequence[int], reading: Reading) -> tuple["array[float]", str]:
+    order = _date_order(texts, lines, reading)
+    seconds, zoned = array("d"), False
+    for text, line in zip(texts, lines, strict=True):
+        moment = parse_date(text, order == "day-first")
+        if moment is None:
+            if _elapsed(text, 1.0, "point") is not None:
+                raise _mixed(line, text, "a number", texts[0], "a date")
+            if order and parse_date(text, order != "day-first"):
+                raise Unreadable(line, f"{quoted(text)} is not {order}; write every date one way, such as 2024-03-01")
+            raise _not_a_time(line, text)
+        if seconds and zoned != bool(moment.tzinfo):
+            kinds = "a time with no zone", "a time with a zone"
+            raise _mixed(line, text, kinds[not zoned], texts[0], kinds[zoned])
+        zoned = bool(moment.tzinfo)
+        seconds.append(to_seconds(moment))
+    return seconds, f"dates {f'are {order} and ' if order else ''}have {'time zones' if zoned else 'no time zone'}"
+
+
+def _date_order(texts: Sequence[str], lines: Sequence[int], reading: Reading) -> str | None:
+    """None if every date has its year first, or its month in letters."""
+    doubt, order = None, None
+    for text, line in zip(texts, lines, strict=True):
+        if match := YEAR_LAST.match(text):
+            first, second = int(match[1]), int(match[3])
+            if reading.date_order:
+                return reading.date_order
+            if max(first, second) > 12:
+                return "day-first" if first > 12 else "month-first"
+            order = "day-first"
+            if first != second and match[2] != "." and not doubt:  # nobody writes the month first with dots
+                fix = "give --date-order day-first or --date-order month-first"
+                doubt = Unreadable(line, f"{quoted(text)} could have its day or its month first; {fix}")
+    if doubt:
+        raise doubt
+    return order
+
+
+def _mixed(line: int, text: str, kind: str, first: str, first_kind: str) -> Unreadable:
+    cause = f"{quoted(text)} is {kind}, but the first time, {quoted(first)}, is {first_kind}"
+    return Unreadable(line, f"{cause}; write them all one way")
+
+
+def _not_a_time(line: int, text: str) -> Unreadable:
+    cause = f"{quoted(text)} is not a time" if text else "the time is missing"
+    return Unreadable(line, f"{cause}; write seconds, a duration such as 5m, or a date such as 2024-03-01T12:00:00Z")

@@ -14,7 +14,7 @@ from elastic_fsm.sim.trace import Trace, TraceError
 
 __all__ = ["Reading", "read_trace"]
 
-_JSON = re.compile(r"(?:\s|(?:#|//).*)*+[\[{]")
+_JSON = re.compile(r"(?:\s|(?:#|//|```).*)*+[\[{]")
 
 
 def read_trace(path: Path, reading: Reading) -> Trace:

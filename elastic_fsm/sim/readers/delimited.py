@@ -8,9 +8,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from elastic_fsm.sim.readers.reading import MAX_LINE, MAX_ROWS, Reading, Unreadable, check_size, counted
-from elastic_fsm.sim.readers.table import CHUNK, Table, find_roles, new_table, resemblance, unrecognised
+from elastic_fsm.sim.readers.table import CHUNK, Table, find_roles, new_table, plain, resemblance, unrecognised
 
 _SYNTAXES = {",": "CSV", ";": "CSV with semicolons", "\t": "CSV with tabs", "|": "CSV with bars"}
+_SACCTMGR = ("Cluster", "NodeName", "TimeStart", "TimeEnd", "State", "Reason", "User")
 _MAX_TITLE = 100  # lines above the header
 _MAX_COLUMNS = 1000
 _LINE = re.compile(r".*\n|.+")
@@ -22,9 +23,7 @@ _HEADERLESS = {
     r"[^|]*\d[^|]*\|\d+:\d\d[^|]*\|[\d.,]+": ("date", "time", "count"),
     r"\d[^|]*\|[\d.,]+": ("time", "count"),
     r"\d[^|]*\|[^|]*\|(down|up|notice|hang|error)(\|.*)?": ("time", "node", "event", "message"),
-    r"[^|]*\|[^|]*\|[\d-]+T[\d:]+\|([\d-]+T[\d:]+|unknown)\|.*": (
-        *("Cluster", "NodeName", "TimeStart", "TimeEnd", "State", "Reason", "User"),
-    ),
+    r"[^|]*\|[^|]*\|[\d-]+T[\d:]+\|([\d-]+T[\d:]+|unknown)\|.*": _SACCTMGR,
 }
 
 
@@ -46,7 +45,17 @@ def parse_delimited(text: str, reading: Reading) -> Table:
         table.notes.append(f"skipped {counted(title, 'line')} above the table")
     for lines, rows in _chunks(text, header, roles):
         table.extend(lines, {role: map(itemgetter(index), rows) for role, index in roles.items()})
+    _drop_total(table)
     return table
+
+
+def _drop_total(table: Table) -> None:
+    """In a table of outages, a spreadsheet's sum would pass for an outage of a node called Total."""
+    last = [column[-1] for role, column in table.columns.items() if column and role != "message"]
+    if any(plain(cell) in ("total", "totals", "grandtotal", "sum") for cell in last):
+        table.notes.append(f"skipped the total on line {table.lines.pop()}")
+        for column in table.columns.values():
+            column.pop()
 
 
 def _lines(text: str) -> Iterator[str]:
@@ -83,13 +92,12 @@ def _find_header(lines: Sequence[str], reading: Reading) -> _Header:
 
 
 def _implied_names(row: _Header, above: Sequence[_Header]) -> Sequence[str]:
-    """None under a line as full as this one: that is a header in words we do not know, or a bad row."""
-    filled = sum(map(bool, row.names))
+    """None under a line of the same shape: that is a header in words we do not know, or a bad row."""
     for other in above:
-        is_comment = other.names[0].startswith("#")
-        if other.delimiter == row.delimiter and not is_comment and sum(map(bool, other.names)) >= filled:
+        is_title = _is_comment(other.names) or (other.names[0][:1].isalpha() and not any(other.names[1:]))
+        if other.delimiter == row.delimiter and len(other.names) >= len(row.names) and not is_title:
             return ()
-    joined = "|".join(row.names).rstrip("|")[:500]
+    joined = "|".join(cell.replace("|", " ") for cell in row.names).rstrip("|")[:500]
     return next((names for shape, names in _HEADERLESS.items() if re.fullmatch(shape, joined, re.IGNORECASE)), ())
 
 
@@ -127,7 +135,12 @@ def _chunks(text: str, header: _Header, roles: dict[str, int]) -> Iterator[tuple
 
 def _is_data(row: list[str], names: list[str]) -> bool:
     cells = [cell.strip() for cell in row]
-    return any(cells) and not cells[0].startswith("#") and cells != names
+    return any(cells) and not _is_comment(cells) and cells != names
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    """Or the fence around a pasted table. A row that begins with `#DIV/0!` or ticket `#12` is neither."""
+    return cells[0].startswith(("# ", "##", "```")) or (cells[0].startswith("#") and len(cells) == 1)
 
 
 def _fitted(row: list[str], line: int, header: _Header, roles: dict[str, int]) -> list[str]:

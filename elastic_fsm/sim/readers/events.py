@@ -27,9 +27,10 @@ def read_events(table: Table, reading: Reading) -> Trace:
     kinds = read_kinds(table, _INFINITEHBD if is_infinitehbd else _OURS)
     times, clock = read_times(table.take_times(), lines, table, reading)
     names = _names(table)
-    for line, name, kind in zip(lines, names, kinds, strict=True) if "" in names else ():
-        if not name and kind not in (Kind.HANG, Kind.ERROR):
-            raise Unreadable(line, f"this `{kind}` names no slice or node; only `hang` and `error` may leave it out")
+    for row, name in enumerate(names):
+        if not name and kinds[row] not in (Kind.HANG, Kind.ERROR):
+            cause = f"this `{kinds[row]}` names no slice or node"
+            raise Unreadable(lines[row], f"{cause}; name one, as only `hang` and `error` may leave it out")
     notes = [table.summary("InfiniteHBD faults" if is_infinitehbd else "events"), clock, *disorder(times)]
     log = Log(lines, times, names, kinds, table.columns.pop("message", blank)).in_order()
     del times, names, kinds, blank  # where the log is a sorted copy, these would double it
@@ -38,7 +39,7 @@ def read_events(table: Table, reading: Reading) -> Trace:
 
 def read_outages(table: Table, reading: Reading) -> Trace:
     is_slurm = (table.named("start"), table.named("node")) == ("timestart", "nodename")
-    names, starts, ends = _names(table), table.columns.pop("start"), table.columns.pop("end")
+    names, starts, ends = _names(table), _dated(table, "start"), _dated(table, "end")
     if "" in names and not is_slurm:
         raise Unreadable(table.lines[names.index("")], "this outage names no slice or node; name one, or drop the row")
     begun = [row for row, name in enumerate(names) if name]
@@ -81,6 +82,14 @@ def read_kinds(table: Table, known: dict[str, Kind]) -> list[Kind]:
             raise Unreadable(table.lines[events.index(event)], f"{cause}; write one of {choices}")
         kinds[event] = known[plain(event)]
     return list(map(kinds.__getitem__, events))
+
+
+def _dated(table: Table, role: str) -> list[str]:
+    """A time of day belongs to its row's date, where that has a column of its own."""
+    times = table.columns.pop(role)
+    if dates := table.columns.get("date"):
+        return [f"{date} {time}" if ":" in time[:3] else time for date, time in zip(dates, times, strict=True)]
+    return times
 
 
 def _first_event(table: Table) -> str:

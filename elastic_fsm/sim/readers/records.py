@@ -11,7 +11,7 @@ from elastic_fsm.sim.readers.reading import Reading, Unreadable, quoted
 from elastic_fsm.sim.readers.table import CHUNK, Table, find_roles, new_table, plain, unrecognised
 from elastic_fsm.sim.trace import MAX_DURATION
 
-_BETWEEN = re.compile(r"[\s,]*+(?:(?:#|//).*+[\s,]*+)*+")
+_BETWEEN = re.compile(r"[\s,]*+(?:(?:#|//|```).*+[\s,]*+)*+")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)  # every cell is text, as in a CSV
 _MAX_KEYS = 1000
 

@@ -1,6 +1,7 @@
 """Any file as columns of text, each known by its role whatever the header calls it."""
 
 import re
+import sys
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from elastic_fsm.sim.readers.reading import Reading, Unreadable, check_size, cou
 
 CHUNK = 2000  # rows turned into columns at a time
 
+_TIMES = ("time", "start", "end")
 _NAMES = {
     "time": "time timestamp datetime eventtime ts t when elapsed",
     "date": "date",
@@ -44,10 +46,9 @@ class Table:
     def extend(self, lines: Sequence[int], cells: Mapping[str, Iterable[str]]) -> None:
         self.lines.extend(lines)
         check_size(len(self.lines), lines[-1])
-        shared: dict[str, str] = {}  # equal cells become one object, which halves the memory
         for role, column in self.columns.items():
-            texts = list(map(str.strip, cells[role]))
-            column.extend(map(shared.setdefault, texts, texts))
+            texts = map(str.strip, cells[role])
+            column.extend(texts if role in _TIMES else map(sys.intern, texts))  # names and events repeat
 
     def take_times(self) -> list[str]:
         """Hands the column over, so that it is freed once it has been parsed."""
@@ -80,7 +81,7 @@ def find_roles(names: Sequence[str], reading: Reading) -> dict[str, int]:
     place = "slice" if "slice" in found and not reading.node_column else "node"
     timed = "time" in found or "date" in found
     if {"start", "end", place} <= found.keys():
-        roles = ["start", "end", place, "message"]
+        roles = ["date", "start", "end", place, "message"]
     elif reading.start_column or reading.end_column or not timed:
         roles = []
     elif "event" in found and (place in found or "count" not in found):
@@ -92,7 +93,7 @@ def find_roles(names: Sequence[str], reading: Reading) -> dict[str, int]:
 
 def new_table(syntax: str, line: int, names: Sequence[str], roles: Mapping[str, int]) -> Table:
     chosen = {role: names[index] for role, index in roles.items()}
-    units = {_split_unit(chosen[role])[1] for role in ("time", "start", "end") if role in chosen} - {None}
+    units = {_split_unit(chosen[role])[1] for role in _TIMES if role in chosen} - {None}
     if len(units) > 1:
         raise Unreadable(line, "the start and the end are in different units; write both in one")
     return Table(syntax, {role: [] for role in roles}, chosen, units.pop() if units else None)

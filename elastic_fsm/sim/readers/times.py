@@ -18,7 +18,8 @@ from elastic_fsm.sim.trace import MAX_DURATION
 
 _UNIT_NAMES = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _STOPWATCH = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
-_UNIX_TIMES = 9e8, 4.2e9  # the years 1998 to 2103, and too late to be a time within a trace
+_CALENDAR_TIMES = 9e8, 5.2e9  # seconds since 1970, or a spreadsheet's since 1900: too late to be times in a trace
+_SPREADSHEET_DAYS = 40_000, 60_000  # the years 2009 to 2064
 
 
 class Times(NamedTuple):
@@ -33,7 +34,9 @@ def read_times(texts: Sequence[str], lines: Sequence[int], table: Table, reading
     else:
         unit = reading.time_unit or table.unit or "s"
         seconds, how = _numbers(texts, lines, UNITS[unit], table, reading), f"plain numbers are {_UNIT_NAMES[unit]}"
-        from_earliest = _UNIX_TIMES[0] < min(seconds, default=0.0) < _UNIX_TIMES[1]
+        if not (reading.time_unit or table.unit):
+            _refuse_spreadsheet_days(seconds, texts, lines)
+        from_earliest = _CALENDAR_TIMES[0] < min(seconds, default=0.0) < _CALENDAR_TIMES[1]
         fix = f"correct it, or give --time-unit if these are not {_UNIT_NAMES[unit]}"
     if from_earliest:
         zero = min(seconds)
@@ -83,6 +86,15 @@ def _numbers(texts: Sequence[str], lines: Sequence[int], unit: float, table: Tab
             raise Unreadable(line, f"the time {quoted(text)} is negative; count from 0, or write dates")
         seconds.append(time)
     return seconds
+
+
+def _refuse_spreadsheet_days(seconds: Sequence[float], texts: Sequence[str], lines: Sequence[int]) -> None:
+    """A date that has lost its format is a number such as 45352.416667."""
+    if all(_SPREADSHEET_DAYS[0] < time < _SPREADSHEET_DAYS[1] for time in seconds):
+        for text, line in zip(texts, lines, strict=True):
+            if re.search(r"[.,]\d{4}", text):
+                cause = f"{quoted(text)} could be seconds, or a spreadsheet's date in days"
+                raise Unreadable(line, f"{cause}; give --time-unit s or --time-unit d")
 
 
 def _decimal_mark(texts: Sequence[str], lines: Sequence[int]) -> str:

@@ -32,10 +32,11 @@ def run_with_policy(
     shardings: Callable[[Mesh, Any], Any] | None = None,
     on_attempt: Callable[[Context], object] | None = None,
     listeners: Iterable[Listener] = (),
+    metrics: int | str | None = None,
 ) -> Result:
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
-    Under `elastic-fsm run`, the supervisor's policy, run folder and slices take the place of these.
+    Under `elastic-fsm run`, the supervisor's policy, run folder, slices and metrics take the place of these.
 
     Args:
         step_fn: One step. It may donate `state`.
@@ -50,6 +51,7 @@ def run_with_policy(
         shardings: Given a mesh and the state's shapes, says where restored leaves go.
         on_attempt: Runs before each attempt's first step; rebuild here whatever holds devices.
         listeners: Are told of logged values, commits, rollbacks and transitions.
+        metrics: Serves Prometheus metrics on this port of loopback, or on "HOST:PORT". Needs `run_dir`.
 
     Raises:
         PolicyError: The policy cannot be used. No step has run.
@@ -65,11 +67,13 @@ def run_with_policy(
     loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
     import jax
 
+    from elastic_fsm.report.metrics import serve_metrics
     from elastic_fsm.training.launched import LaunchedRun
     from elastic_fsm.training.run import Run
 
     kind = Run if jax.process_count() == 1 else LaunchedRun
-    return kind(job, loaded, slices, Audience(listeners)).see_through(folder)
+    with serve_metrics(folder, metrics if jax.process_index() == 0 else None):
+        return kind(job, loaded, slices, Audience(listeners)).see_through(folder)
 
 
 def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:

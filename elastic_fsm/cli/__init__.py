@@ -6,14 +6,20 @@ import click
 
 from elastic_fsm.cli.classify import classify
 from elastic_fsm.cli.demo import demo
+from elastic_fsm.cli.generate import generate
 from elastic_fsm.cli.graph import graph
 from elastic_fsm.cli.lint import lint, replay
+from elastic_fsm.cli.report import report
 from elastic_fsm.cli.run import run
 from elastic_fsm.cli.show import policies, show
+from elastic_fsm.cli.simulate import simulate
+from elastic_fsm.cli.tune import tune
 from elastic_fsm.launch.incident import WorkerError
+from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.runtime.endings import exit_code
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.sim.trace import TraceError
 
 
 class _Commands(click.Group):
@@ -23,6 +29,8 @@ class _Commands(click.Group):
         except PolicyError as error:
             click.echo(str(error), err=True)
             ctx.exit(1)
+        except TraceError as error:
+            raise click.ClickException(printable(str(error))) from error
         except KeyboardInterrupt as error:
             ctx.exit(exit_code(error))
         except (ElasticRuntimeError, WorkerError) as error:
@@ -35,7 +43,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[classify, demo, graph, lint, policies, replay, run, show],
+    commands=[classify, demo, generate, graph, lint, policies, replay, report, run, show, simulate, tune],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="elastic-fsm")

@@ -6,6 +6,7 @@ import click
 
 from elastic_fsm.api import local_folder
 from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.report.metrics import serve_metrics
 
 MAX_WORKERS = 1024
 
@@ -28,6 +29,7 @@ class _Stderr(logging.Handler):
 @click.option("--run-dir", required=True, help="For the journal, checkpoints and logs. Overrides the script's.")
 @click.option("--devices-per-slice", type=_COUNT, help="By default, a share of the GPUs, or the script's CPU devices.")
 @click.option("--workers-per-slice", type=_COUNT, default=1, show_default=True, help="Processes in each slice.")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is named.")
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -36,6 +38,7 @@ def run(
     run_dir: str,
     devices_per_slice: int | None,
     workers_per_slice: int,
+    metrics: str | None,
     script: str,
     args: tuple[str, ...],
 ) -> None:
@@ -51,7 +54,8 @@ def run(
     loaded, logger = load_policy(policy), logging.getLogger("elastic_fsm")
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)
-    supervise(plan, loaded)
+    with serve_metrics(plan.run_dir, metrics):
+        supervise(plan, loaded)
 
 
 def _folder(run_dir: str) -> Path:

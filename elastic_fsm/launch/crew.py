@@ -30,8 +30,7 @@ class Command(Protocol):
     """Whom a crew reports to."""
 
     def on_event(self, event: events.Event) -> None: ...
-    def on_started(self) -> None: ...
-    def on_snapshot(self, generation: Generation) -> None: ...
+    def on_snapshot(self, generation: Generation, seconds: float) -> None: ...
     def on_request(self, message: Message) -> None: ...
     def on_watch(self, watch: Watch | None) -> None: ...
     def on_breakdown(self, cause: Evidence, lost: set[int]) -> None: ...
@@ -60,7 +59,6 @@ class Crew:
         self.started = False  # every worker has finished a step
         self.reporting = True
         self._command = command
-        self._first_step: int | None = None
         self._reports: dict[str, dict[int, Any]] = collections.defaultdict(dict)
         self._errors: dict[Member, Evidence] = {}
         self._trouble: list[tuple[Member, bool]] = []  # in the order of arrival, and whether it is a death
@@ -131,7 +129,8 @@ class Crew:
         elif kind in ("wish", "bound"):
             self.chair.hear(message)
         elif kind == "watch":
-            self._hear_watch(member, message["watch"] and Watch(**message["watch"]))
+            member.watch = message["watch"] and Watch(**message["watch"])
+            self._renew_watch()
         elif kind == "share":
             if shares := self._collect(kind, member, message):
                 self._assemble(shares)
@@ -155,11 +154,10 @@ class Crew:
                 self._command.on_event(event)
             case events.Measured() if member.rank == 0:
                 self._command.on_event(event)
-            case events.Resumed() | events.Finished() | events.Drained() if self._collect(
-                type(event).__name__, member, event
-            ):
-                self._first_step = event.step if isinstance(event, events.Resumed) else self._first_step
-                self._command.on_event(event)
+            case events.Resumed() | events.Stepped() | events.Finished() | events.Drained():
+                if reports := self._collect(type(event).__name__, member, event):
+                    self.started |= isinstance(event, events.Stepped)
+                    self._command.on_event(reports[0])
 
     def _collect(self, kind: str, member: Member, report: Any) -> list[Any] | None:
         """Every rank's report, once this is the last."""
@@ -167,13 +165,6 @@ class Crew:
         if len(self._reports[kind]) < len(self.members):
             return None
         return [report for _, report in sorted(self._reports.pop(kind).items())]
-
-    def _hear_watch(self, member: Member, watch: Watch | None) -> None:
-        member.watch = watch
-        self._renew_watch()
-        if not self.started and self._first_step is not None and self.progress[:1] > (self._first_step,):
-            self.started = True
-            self._command.on_started()
 
     def _renew_watch(self) -> None:
         """All wait for the one that was allowed longest, such as the only rank that evaluates."""
@@ -193,7 +184,9 @@ class Crew:
                 share["files"], share["contents"], (member.slice, next_slice(member.slice, self.slices)), strict=False
             )
         ]
-        self._command.on_snapshot(Generation(steps[0], [share["digest"] for share in shares], parts))
+        self._command.on_snapshot(
+            Generation(steps[0], [share["digest"] for share in shares], parts), shares[0]["seconds"]
+        )
 
     def _investigate(self, member: Member, died: bool) -> None:
         self._trouble.append((member, died))

@@ -100,6 +100,11 @@ class Shift:
             case events.Resumed():
                 base.step = event.step
                 self._restoring = base.spawn(self._check_and_resume(event))
+            case events.Stepped():
+                base.inbox.post(event)
+                base.healer.report_progress(self.crew.slices, committed=False)
+                if not base.is_warm:
+                    self.crew.members[0].process.link.send("name_imports")
             case events.Drained():
                 base.saved_at = self.crew.progress[0]
                 self.stopped.set()
@@ -113,21 +118,14 @@ class Shift:
                 self._noticed |= event.slices
                 base.inbox.post(event)
             case events.Finished():
-                self.finished = self._to_disk = (
-                    True  # the machine's order for this may come after the workers have stopped
-                )
+                self.finished = self._to_disk = True  # the order for this may come after the workers have stopped
                 base.inbox.post(event)
 
-    def on_started(self) -> None:
-        self._base.healer.report_progress(self.crew.slices, committed=False)
-        if not self._base.is_warm:
-            self.crew.members[0].process.link.send("name_imports")
-
-    def on_snapshot(self, generation: Generation) -> None:
+    def on_snapshot(self, generation: Generation, seconds: float) -> None:
         base = self._base
         older, base.vault.newest = base.vault.newest, generation
         base.healer.report_progress(self.crew.slices, committed=True)
-        base.inbox.post(events.Committed(self.crew.attempt, generation.step))
+        base.inbox.post(events.Committed(self.crew.attempt, generation.step, seconds))
         self.crew.tell("committed", may_reuse=not base.archive.is_reading(older))
 
     def on_request(self, message: Message) -> None:

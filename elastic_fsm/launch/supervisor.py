@@ -49,7 +49,9 @@ async def _supervise(
         fleet = Fleet(policy, pool, inbox, history, plan.run_dir, plan.slices)
         driver = Driver(policy, inbox, _Relay(fleet.from_any_thread(fleet.relay)), book)
         work_left = history.outcome is not Outcome.COMPLETED
-        started = events.Started(plan.slices, history.budget, history.outcome, history.mid_attempt, work_left)
+        started = events.Started(
+            plan.slices, history.budget, history.outcome, history.mid_attempt, work_left, supervised=True
+        )
         bar = progress_bar(lambda: (fleet.step, fleet.base.num_steps, driver.state))
         with fleet.base.healer, fleet.base.watchdog, bar:
             await asyncio.to_thread(driver.run, fleet, started)

@@ -1,12 +1,11 @@
 """What the machine asks of whoever drives it."""
 
-from dataclasses import dataclass
-
 from elastic_fsm.machine.state import Decision
+from elastic_fsm.machine.values import value
 from elastic_fsm.policy.vocabulary import State
 
 
-@dataclass(frozen=True)
+@value
 class Resume:
     """Build a mesh on these slices and restore. Answer `Measured`, then `Resumed`."""
 
@@ -14,14 +13,14 @@ class Resume:
     slices: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@value
 class Run:
     """Step until the next action. Answer `Finished` after the last step."""
 
     attempt: int
 
 
-@dataclass(frozen=True)
+@value
 class Save:
     """Finish the step, then save. Answer `Drained`."""
 
@@ -29,14 +28,14 @@ class Save:
     to_disk: bool
 
 
-@dataclass(frozen=True)
+@value
 class Abort:
     """Stop the attempt without saving, and clean up. Answer `Drained`."""
 
     attempt: int
 
 
-@dataclass(frozen=True)
+@value
 class Poll:
     """Ask which slices are healthy. Answer `Polled`. These come from the schedule, not from a step."""
 
@@ -45,7 +44,7 @@ class Poll:
     busy: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@value
 class Close:
     """Write the newest snapshot to disk, and give the attempt `patience` seconds to stop. Answer `Closed`.
 

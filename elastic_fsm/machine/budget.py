@@ -21,8 +21,8 @@ def charge(budget: Budget, unexplained: bool) -> Budget:
     )
 
 
-def refill(budget: Budget) -> Budget:
-    return replace(budget, retries=0, unexplained_retries=0)
+def refill(budget: Budget, best_step: int) -> Budget:
+    return Budget(budget.first_start, budget.attempt, 0, 0, budget.total_retries, best_step, budget.stored_step)
 
 
 def used_up(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:

@@ -15,11 +15,19 @@ Step = tuple[MachineState, tuple[Action, ...]]
 OPTIONAL_TRIGGERS = frozenset({Trigger.POLLED, Trigger.NOTICE})
 """The run can go on without a row for these. After any other it would stand still, so it fails instead."""
 
+_NO_DEADLINE = Deadline()
+
 
 class Machine:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._table = Table(policy.transitions)
+        self._enter = {
+            State.WAITING_FOR_SLICES: self._wait,
+            State.RESUMING: self._resume,
+            State.RUNNING: self._run,
+            State.DRAINING: self._drain,
+        }
 
     def step(self, state: MachineState, event: Event) -> Step:
         """Start from `MachineState()` with a `Started` event. A `Decision` leads any other actions."""
@@ -32,78 +40,102 @@ class Machine:
         row, to = self._table.lookup(state.phase, trigger, known)
         if row is None and trigger in OPTIONAL_TRIGGERS:
             return state, ()
-        limits = _limits(state, trigger) + (used_up(known, row.guard.variables) if row and row.guard else ())
-        decision = Decision(trigger, state.phase, to, row, row.outcome if row else None, limits)
-        if row is None or (row.to is State.RESUMING and not known.usable_slices):
-            decision = replace(decision, to=State.FAILED, outcome=Outcome.FAILED)
-        state, actions = self._carry_out(state, decision, known, event.time)
-        return state, (decision, *actions)
+        outcome = row.outcome if row else None
+        limits: tuple[str, ...] = ()
+        if row is None or (not known.usable_slices and row.to is State.RESUMING):
+            to, outcome = State.FAILED, Outcome.FAILED
+        if outcome:
+            limits = _limits(state, trigger) + (used_up(known, row.guard.variables) if row and row.guard else ())
+        decision = Decision(trigger, state.phase, to, row, outcome, limits)
+        effects, now = row.effects if row else frozenset(), event.time
+        if effects and Effect.CHARGE in effects:
+            state = self._charge(state, not state.lost and trigger is Trigger.UNKNOWN, now)
+        if row and row.to is None:
+            return state, (decision,)
+        if outcome:
+            return self._end(state, decision, Effect.SNAPSHOT in effects, now)
+        return self._enter[to](state, decision, known, now)
 
-    def _carry_out(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
-        effects = decision.row.effects if decision.row else frozenset()
-        if Effect.CHARGE in effects:
-            state = self._charge(state, decision.trigger is Trigger.UNKNOWN and not state.lost, now)
-        if decision.row and decision.row.to is None:
-            return state, ()
-        draining_by = state.timeout if state.phase is State.DRAINING else Deadline()
-        state = replace(state, phase=decision.to, since=now, job_end_seen=False, timeout=Deadline())
-        if decision.outcome:
-            return self._end(state, decision, Effect.SNAPSHOT in effects)
-        if decision.to is State.RUNNING:
-            return state, (Run(state.budget.attempt),)
-        if decision.to is State.DRAINING:
-            return self._drain(state, effects, draining_by)
-        # A table may go straight from a live attempt to the next; the old one must still stop.
-        saved = decision.trigger is Trigger.DRAINED
-        stop = (Abort(state.budget.attempt),) if state.live and not saved else ()
-        state = replace(state, live=False, finished=False)
-        if decision.to is State.WAITING_FOR_SLICES:
-            return self._wait(state, now), stop
-        state = self._begin_attempt(state, known.usable_slices)
-        return state, (*stop, Resume(state.budget.attempt, state.active))
+    def is_content(self, state: MachineState, answering: frozenset[int], now: float) -> bool:
+        """Whether a poll with this answer would tell the machine nothing, and match no row."""
+        roster = state.roster
+        if roster.notices or not roster.polled or roster.settling or roster.healthy != answering:
+            return False
+        if state.live and (state.lost or not answering.issuperset(state.active)):
+            return False
+        return self._table.lookup(state.phase, Trigger.POLLED, facts(self.policy, state, now))[0] is None
 
     def _charge(self, state: MachineState, unexplained: bool, now: float) -> MachineState:
         budget = charge(state.budget, unexplained)
-        state = replace(state, budget=budget, backoff_until=now + backoff_delay(self.policy.retries.backoff, budget))
-        return self._wait(state, now) if state.phase is State.WAITING_FOR_SLICES else state
+        backoff_until = now + backoff_delay(self.policy.retries.backoff, budget)
+        timeout = self._wait_limit(backoff_until, now) if state.phase is State.WAITING_FOR_SLICES else state.timeout
+        return replace(state, budget=budget, backoff_until=backoff_until, timeout=timeout)
 
-    def _wait(self, state: MachineState, now: float) -> MachineState:
-        return replace(state, timeout=self._deadline(max(now, state.backoff_until), "wait"))
+    def _run(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
+        state = replace(state, phase=decision.to, since=now, job_end_seen=False, timeout=_NO_DEADLINE)
+        return state, (decision, Run(state.budget.attempt))
 
-    def _begin_attempt(self, state: MachineState, size: int) -> MachineState:
-        return replace(
+    def _wait(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
+        timeout = self._wait_limit(state.backoff_until, now)
+        waiting = replace(
+            state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, live=False, finished=False
+        )
+        return waiting, _with_stop(state, decision)
+
+    def _resume(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
+        attempt, active = state.budget.attempt + 1, state.roster.choose(known.usable_slices, state.active)
+        resuming = replace(
             state,
-            budget=replace(state.budget, attempt=state.budget.attempt + 1),
+            phase=decision.to,
+            since=now,
+            job_end_seen=False,
+            timeout=Deadline(now + self.policy.timeouts.resume, "timeouts.resume"),
+            budget=replace(state.budget, attempt=attempt),
             live=True,
-            active=state.roster.choose(size, preferred=state.active),
+            active=active,
             lost=frozenset(),
             progressed=False,
-            timeout=self._deadline(state.since, "resume"),
+            finished=False,
         )
+        return resuming, (*_with_stop(state, decision), Resume(attempt, active))
 
-    def _drain(self, state: MachineState, effects: frozenset[Effect], draining_by: Deadline) -> Step:
-        attempt = state.budget.attempt
-        if Effect.ABORT in effects or not state.live:
-            state = replace(state, live=False, finished=False)
-            return self._limited(state, "drain"), (Abort(attempt),)
-        save = Save(attempt, to_disk=Effect.CHECKPOINT in effects)
-        if not state.noticed:
-            return self._limited(state, "save"), (save,)
-        # The notice's time keeps running, even if a second save follows the first.
-        return replace(state, timeout=min(self._limited(state, "drain").timeout, draining_by)), (save,)
+    def _drain(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
+        assert decision.row
+        attempt, effects = state.budget.attempt, decision.row.effects
+        saving = state.live and Effect.ABORT not in effects
+        timeout = self._limit(state, "save" if saving and not known.noticed else "drain", now)
+        if saving and known.noticed and state.phase is State.DRAINING:
+            timeout = min(timeout, state.timeout)  # the notice's time keeps running through a second save
+        finished = state.finished and saving
+        state = replace(
+            state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, live=saving, finished=finished
+        )
+        return state, (decision, Save(attempt, Effect.CHECKPOINT in effects) if saving else Abort(attempt))
 
-    def _end(self, state: MachineState, decision: Decision, salvage: bool) -> Step:
+    def _end(self, state: MachineState, decision: Decision, salvage: bool, now: float) -> Step:
         # A run that asks for a new process has given up on this one's step already.
         patience = 0.0 if decision.outcome is Outcome.RESTART else self.policy.timeouts.drain
-        close = Close(state.budget.attempt, salvage and state.live, patience)
-        return self._limited(replace(state, ending=decision, live=False), "save"), (close,)
+        close, timeout = Close(state.budget.attempt, salvage and state.live, patience), self._limit(state, "save", now)
+        state = replace(
+            state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, ending=decision, live=False
+        )
+        return state, (decision, close)
 
-    def _limited(self, state: MachineState, limit: str) -> MachineState:
-        told_to_leave = Deadline(state.leave_by, "timeouts.drain")
-        return replace(state, timeout=min(self._deadline(state.since, limit), told_to_leave))
+    def _limit(self, state: MachineState, name: str, now: float) -> Deadline:
+        time = now + getattr(self.policy.timeouts, name)
+        return (
+            Deadline(state.leave_by, "timeouts.drain") if state.leave_by < time else Deadline(time, f"timeouts.{name}")
+        )
 
-    def _deadline(self, start: float, limit: str) -> Deadline:
-        return Deadline(start + getattr(self.policy.timeouts, limit), f"timeouts.{limit}")
+    def _wait_limit(self, backoff_until: float, now: float) -> Deadline:
+        return Deadline(max(now, backoff_until) + self.policy.timeouts.wait, "timeouts.wait")
+
+
+def _with_stop(state: MachineState, decision: Decision) -> tuple[Action, ...]:
+    """A table may go straight from a live attempt to the next; the old one must still stop."""
+    if state.live and decision.trigger is not Trigger.DRAINED:
+        return decision, Abort(state.budget.attempt)
+    return (decision,)
 
 
 def _limits(state: MachineState, trigger: Trigger) -> tuple[str, ...]:

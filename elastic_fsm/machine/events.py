@@ -1,33 +1,35 @@
 """What the world tells the machine. An event that names an attempt is dropped once that attempt is over."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from elastic_fsm.machine.state import Budget
+from elastic_fsm.machine.values import value
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 
 
-@dataclass(frozen=True)
+@value
 class Event:
     time: float = field(default=0.0, kw_only=True)
 
 
-@dataclass(frozen=True)
+@value
 class Started(Event):
-    """A call begins. All but `total_slices` tell what earlier calls left in the run folder."""
+    """A call begins. `budget` to `work_left` tell what earlier calls left in the run folder."""
 
     total_slices: int
     budget: Budget | None = None
     outcome: Outcome | None = None
     mid_attempt: bool = False
     work_left: bool = True
+    supervised: bool = False  # only for the record
 
 
-@dataclass(frozen=True)
+@value
 class Tick(Event):
     """The state's next deadline has come."""
 
 
-@dataclass(frozen=True)
+@value
 class Polled(Event):
     """The answer to a `Poll`. `healthy` is None if the probe gave none."""
 
@@ -36,7 +38,7 @@ class Polled(Event):
     healthy: frozenset[int] | None
 
 
-@dataclass(frozen=True)
+@value
 class Measured(Event):
     """The numbers of slices over which the state cannot be divided."""
 
@@ -44,34 +46,44 @@ class Measured(Event):
     ruled_out: frozenset[int]
 
 
-@dataclass(frozen=True)
+@value
 class Resumed(Event):
     attempt: int
     step: int
     work_left: bool = True
 
 
-@dataclass(frozen=True)
+@value
+class Stepped(Event):
+    """An attempt's first step is done. Only for the record, as is `seconds`: the stepping time of all kept steps."""
+
+    attempt: int
+    step: int
+    seconds: float
+
+
+@value
 class Committed(Event):
     """A whole snapshot is in host memory."""
 
     attempt: int
     step: int
+    seconds: float | None = None
 
 
-@dataclass(frozen=True)
+@value
 class Stored(Event):
     """A whole checkpoint is on disk. Never late: it is there, whichever attempt began it."""
 
     step: int
 
 
-@dataclass(frozen=True)
+@value
 class Finished(Event):
     attempt: int
 
 
-@dataclass(frozen=True)
+@value
 class Drained(Event):
     """The answer to a `Save` (`saved`) or to an `Abort`."""
 
@@ -79,14 +91,14 @@ class Drained(Event):
     saved: bool
 
 
-@dataclass(frozen=True)
+@value
 class Stranded(Event):
     """The answer to an `Abort` from a process that cannot rejoin its peers."""
 
     attempt: int
 
 
-@dataclass(frozen=True)
+@value
 class Faulted(Event):
     """A classified error, or a hang. `healthy` is what a probe said just after, if one was asked."""
 
@@ -97,25 +109,25 @@ class Faulted(Event):
     healthy: frozenset[int] | None = None
 
 
-@dataclass(frozen=True)
+@value
 class Noticed(Event):
     """These slices will soon be taken away."""
 
     slices: frozenset[int]
 
 
-@dataclass(frozen=True)
+@value
 class Replaced(Event):
     """These slices have been healed, which ends any notice on them."""
 
     slices: frozenset[int]
 
 
-@dataclass(frozen=True)
+@value
 class Signalled(Event):
     name: str
 
 
-@dataclass(frozen=True)
+@value
 class Closed(Event):
     """The answer to a `Close`."""

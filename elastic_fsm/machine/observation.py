@@ -12,63 +12,57 @@ Observation = tuple[MachineState, Trigger | None]
 
 CTRL_C = "SIGINT"
 
+_HEARD_TO_THE_END = (events.Tick, events.Closed, events.Committed, events.Stored, events.Signalled)
+
 
 def is_late(state: MachineState, event: events.Event) -> bool:
     """Whether the event answers something that the machine no longer asks."""
     if state.closed:
         return True
-    if isinstance(event, events.Stored | events.Signalled):
-        return False
     attempt = getattr(event, "attempt", None)
-    if attempt not in (None, state.budget.attempt):
+    if attempt is not None and attempt != state.budget.attempt:
         return True
-    if state.ending:
-        # The ending may still be waiting for a last snapshot.
-        return not isinstance(event, events.Tick | events.Closed | events.Committed)
-    match event:
-        case events.Polled():
-            return event.phase is not state.phase
-        case events.Drained():
-            return state.phase is not State.DRAINING or event.saved != state.live
-        case events.Stranded():
-            return state.phase is not State.DRAINING or state.live
-        case events.Measured() | events.Resumed():
-            return state.phase is not State.RESUMING
-        case events.Closed():
-            return True
-    return attempt is not None and not state.live
+    if state.ending:  # it may still be waiting for a last snapshot
+        return not isinstance(event, _HEARD_TO_THE_END)
+    if type(event) is events.Polled:
+        return event.phase is not state.phase
+    if type(event) is events.Drained:
+        return state.phase is not State.DRAINING or event.saved != state.live
+    if type(event) is events.Resumed or type(event) is events.Measured:
+        return state.phase is not State.RESUMING
+    if type(event) is events.Stranded:
+        return state.phase is not State.DRAINING or state.live
+    return type(event) is events.Closed or (attempt is not None and not state.live)
 
 
 def observe(policy: Policy, state: MachineState, event: events.Event) -> Observation:
+    # The commonest come first, and by exact type: a `match` on classes took a fifth of a replay.
+    if type(event) is events.Polled and event.healthy is not None:
+        state = _probe(policy, state, event.healthy, event.time)
+        return state, Trigger.SLICE_DOWN if state.live and state.lost else Trigger.POLLED
+    if type(event) is events.Committed:
+        return _commit(state, event.step), None
+    if type(event) is events.Drained:
+        return state, Trigger.DRAINED
+    if type(event) is events.Resumed:
+        return _resume(policy, state, event), Trigger.RESUMED
+    if type(event) is events.Faulted:
+        return state if event.healthy is None else _probe(policy, state, event.healthy, event.time), event.kind
     match event:
         case events.Started():
             return _start(policy, event)
         case events.Tick():
             return _tick(state, event.time)
-        case events.Polled(healthy=frozenset() as answering):
-            state = _probe(policy, state, answering, event.time)
-            return state, Trigger.SLICE_DOWN if state.live and state.lost else Trigger.POLLED
         case events.Measured(ruled_out=ruled_out):
             return replace(state, ruled_out=ruled_out), Trigger.MISFIT if len(state.active) in ruled_out else None
-        case events.Resumed(step=step):
-            budget = replace(state.budget, best_step=max(step, state.budget.best_step))
-            # A supervisor learns only now whether a completed folder has been given more steps.
-            job_end = budget.first_start + policy.timeouts.job if event.work_left else state.job_end
-            return replace(state, budget=budget, job_end=job_end), Trigger.RESUMED
-        case events.Committed(step=step):
-            return _commit(state, step), None
         case events.Stored(step=step):
             return _commit(replace(state, budget=replace(state.budget, stored_step=step)), step), None
         case events.Finished():
             return replace(state, finished=True), Trigger.FINISHED
-        case events.Drained():
-            return state, Trigger.DRAINED
         case events.Stranded():
             return state, Trigger.STRANDED
         case events.Replaced(slices=slices):
             return replace(state, roster=state.roster.after_replacement(slices)), None
-        case events.Faulted(healthy=answering):
-            return state if answering is None else _probe(policy, state, answering, event.time), event.kind
         case events.Noticed():
             return _notice(policy, state, event)
         case events.Signalled():
@@ -78,10 +72,18 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
     return state, None
 
 
+def _resume(policy: Policy, state: MachineState, event: events.Resumed) -> MachineState:
+    if event.step > state.budget.best_step:
+        state = replace(state, budget=replace(state.budget, best_step=event.step))
+    # A supervisor learns only now whether a completed folder has been given more steps.
+    job_end = state.budget.first_start + policy.timeouts.job if event.work_left else state.job_end
+    return state if job_end == state.job_end else replace(state, job_end=job_end)
+
+
 def _start(policy: Policy, event: events.Started) -> Observation:
     budget = event.budget or Budget(first_start=event.time)
     if event.outcome is Outcome.FAILED:
-        budget = replace(refill(budget), total_retries=0)
+        budget = replace(refill(budget, budget.best_step), total_retries=0)
     state = MachineState(
         since=event.time,
         budget=budget,
@@ -113,7 +115,7 @@ def _probe(policy: Policy, state: MachineState, answering: frozenset[int], now: 
 def _commit(state: MachineState, step: int) -> MachineState:
     if step <= state.budget.best_step:
         return state
-    return replace(state, budget=replace(refill(state.budget), best_step=step), progressed=True)
+    return replace(state, budget=refill(state.budget, step), progressed=True)
 
 
 def _notice(policy: Policy, state: MachineState, event: events.Noticed) -> Observation:

@@ -1,13 +1,11 @@
 """Which slices may be used, going by polls and notices."""
 
-from dataclasses import dataclass
-
-from elastic_fsm.machine.values import replace
+from elastic_fsm.machine.values import replace, value
 
 _Times = tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True)
+@value
 class Roster:
     healthy: frozenset[int] = frozenset()
     settling: _Times = ()  # slices that came back, and when each will have been stable for long enough
@@ -15,6 +13,8 @@ class Roster:
     polled: bool = False
 
     def after_poll(self, answering: frozenset[int], now: float, stable_for: float) -> "Roster":
+        if not (stable_for or self.notices):
+            return Roster(answering, (), (), True)
         # A slice that is seen down has gone, so whatever answers under its id later is its replacement.
         notices = tuple((index, end) for index, end in self.notices if index in answering and now < end)
         candidates = answering.difference(index for index, _ in notices)
@@ -39,5 +39,7 @@ class Roster:
 
     def choose(self, count: int, preferred: tuple[int, ...]) -> tuple[int, ...]:
         """`count` healthy slices, keeping as many of `preferred` as it can."""
+        if count == len(self.healthy):
+            return tuple(sorted(self.healthy))
         kept = self.healthy.intersection(preferred)
         return tuple(sorted([*sorted(kept), *sorted(self.healthy - kept)][:count]))

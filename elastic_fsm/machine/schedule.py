@@ -18,10 +18,19 @@ def next_poll(policy: Policy, state: MachineState, last_poll: float | None) -> f
         return state.since
     after = state.since if last_poll is None else last_poll
     interval = policy.slices.poll_interval
-    regular = state.since + interval * (math.floor((after - state.since) / interval) + 1)
-    # A wait ends when it is over, not at the next regular poll. The last entry covers for rounding.
-    changes = [time for _, time in (*state.roster.settling, *state.roster.notices)]
-    return min(time for time in (regular, state.backoff_until, *changes, regular + interval) if time > after)
+    count = math.floor((after - state.since) / interval)
+    while (regular := state.since + interval * count) <= after:  # more than once only by rounding
+        count += 1
+    return min(regular, next_change(state, after))  # a wait ends when it is over, not at the next regular poll
+
+
+def next_change(state: MachineState, after: float) -> float:
+    """When time alone could next change what a poll leads to."""
+    soonest = state.backoff_until if state.backoff_until > after else NEVER
+    for _, time in state.roster.settling + state.roster.notices:
+        if after < time < soonest:
+            soonest = time
+    return soonest
 
 
 def poll(state: MachineState) -> Poll:

@@ -1,15 +1,16 @@
 """All that the machine knows, as immutable values."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from elastic_fsm.machine.roster import Roster
+from elastic_fsm.machine.values import value
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.table import Row
 from elastic_fsm.policy.vocabulary import Facts, Outcome, State, Trigger
 
 
-@dataclass(frozen=True)
+@value
 class Budget:
     """The part of the state that outlives a process."""
 
@@ -22,7 +23,7 @@ class Budget:
     stored_step: int = 0
 
 
-@dataclass(frozen=True)
+@value
 class Deadline:
     time: float = NEVER
     setting: str = ""
@@ -31,7 +32,7 @@ class Deadline:
         return self.time < other.time
 
 
-@dataclass(frozen=True)
+@value
 class Decision:
     """A row that was taken. `row` is None where the table had no answer, which fails the run."""
 
@@ -40,10 +41,10 @@ class Decision:
     to: State
     row: Row | None
     outcome: Outcome | None
-    limits: tuple[str, ...]  # the settings that had run out
+    limits: tuple[str, ...]  # of an ending: the settings that had run out
 
 
-@dataclass(frozen=True)
+@value
 class MachineState:
     phase: State = State.WAITING_FOR_SLICES
     since: float = 0.0
@@ -76,36 +77,43 @@ class MachineState:
     @property
     def next_deadline(self) -> float:
         """When the machine wants a `Tick`."""
-        return NEVER if self.closed else min(self.timeout.time, self.job_deadline)
+        if self.closed:
+            return NEVER
+        return self.timeout.time if self.job_end == NEVER else min(self.timeout.time, self.job_deadline)
 
     @property
     def noticed(self) -> bool:
-        return self.live and any(index in self.active for index, _ in self.roster.notices)
+        notices = self.roster.notices
+        return bool(notices) and self.live and any(index in self.active for index, _ in notices)
 
 
 def facts(policy: Policy, state: MachineState, now: float) -> Facts:
     """What the guards see."""
-    fewest, most = policy.bounds(state.total_slices)
-    ceiling = min(most, len(state.roster.healthy))
-    sizes = range(ceiling, 0, -1) if policy.slices.sizes is None else reversed(policy.slices.sizes)
+    budget, retries, live, total = state.budget, policy.retries, state.live, state.total_slices
+    fewest, most = policy.bounds(total)
+    healthy = len(state.roster.healthy)
+    usable = healthy if healthy < most else most
+    if state.ruled_out or policy.slices.sizes:
+        sizes = reversed(policy.slices.sizes or range(usable + 1))
+        usable = next((size for size in sizes if size <= usable and size not in state.ruled_out), 0)
     return Facts(
-        retries=state.budget.retries,
-        max_retries=policy.retries.max,
-        total_retries=state.budget.total_retries,
-        max_total_retries=policy.retries.total,
-        unexplained_retries=state.budget.unexplained_retries,
-        max_unexplained_retries=policy.retries.unexplained,
-        healthy_slices=len(state.roster.healthy),
-        usable_slices=next((size for size in sizes if size <= ceiling and size not in state.ruled_out), 0),
-        active_slices=len(state.active) if state.live else 0,
-        lost_slices=len(state.lost),
-        min_slices=fewest,
-        max_slices=most,
-        total_slices=state.total_slices,
-        backing_off=now < state.backoff_until,
-        progressed=state.progressed,
-        noticed=state.noticed,
-        saving=state.live and state.phase is State.DRAINING,
-        finished=state.finished,
-        leaving=state.signal is not None,
+        budget.retries,
+        retries.max,
+        budget.total_retries,
+        retries.total,
+        budget.unexplained_retries,
+        retries.unexplained,
+        healthy,
+        usable,
+        len(state.active) if live else 0,
+        len(state.lost),
+        fewest,
+        most,
+        total,
+        now < state.backoff_until,
+        state.progressed,
+        state.noticed,
+        live and state.phase is State.DRAINING,
+        state.finished,
+        state.signal is not None,
     )

@@ -1,7 +1,8 @@
 """Finds the row of a policy's table that answers a trigger."""
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -39,8 +40,12 @@ class Table:
             auto_transitions=False,
             send_event=True,
         )
+        self._guards: dict[tuple[State, Trigger], list[Callable[[Facts], bool]]] = collections.defaultdict(list)
+        self._answers: dict[tuple[object, ...], tuple[Row | None, State]] = {}
         for row in rows:
             for trigger in row.triggers:
+                for source in row.sources:
+                    self._guards[source, trigger] += [row.guard.holds] if row.guard else []
                 self._machine.add_transition(
                     trigger.value,
                     source=[source.value for source in row.sources],
@@ -50,6 +55,13 @@ class Table:
 
     def lookup(self, state: State, trigger: Trigger, facts: Facts) -> tuple[Row | None, State]:
         """The first row that matches, if any, and the state that it leads to."""
+        # The answer depends on nothing but the guards' verdicts, so `transitions` is asked once for each.
+        key: tuple[object, ...] = (state, trigger)
+        for holds in self._guards[state, trigger]:
+            key += (holds(facts),)
+        return self._answers.get(key) or self._answers.setdefault(key, self._ask(state, trigger, facts))
+
+    def _ask(self, state: State, trigger: Trigger, facts: Facts) -> tuple[Row | None, State]:
         lookup = _Lookup(state.value, facts)
         event = self._machine.events.get(trigger.value)
         if event and state.value in event.transitions:

@@ -74,8 +74,7 @@ class _Compiler:
                 return lambda facts: False
             case ast.BoolOp(op=op, values=values):
                 terms = [self.condition(value, depth + 1) for value in values]
-                join = all if isinstance(op, ast.And) else any
-                return lambda facts: join(term(facts) for term in terms)
+                return _join(_both if isinstance(op, ast.And) else _either, terms)
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 negated = self.condition(operand, depth + 1)
                 return lambda facts: not negated(facts)
@@ -94,8 +93,7 @@ class _Compiler:
         ordered = any(not isinstance(op, ast.Eq | ast.NotEq) for op in node.ops)
         if bool in kinds and (int in kinds or ordered):
             self._complain(node, "treats a flag as a number; write the flag alone, or after `not`")
-        links = [(_COMPARISONS[type(op)], terms[i], terms[i + 1]) for i, op in enumerate(node.ops)]
-        return lambda facts: all(compare(left(facts), right(facts)) for compare, left, right in links)
+        return _join(_both, [_link(_COMPARISONS[type(op)], terms[i], terms[i + 1]) for i, op in enumerate(node.ops)])
 
     def _operand(self, node: ast.expr) -> tuple[_Term, type | None]:
         match node:
@@ -119,3 +117,21 @@ class _Compiler:
 
     def _complain(self, node: ast.expr, problem: str) -> None:
         self.problems.append(f"{quote(self._text(node))} {problem}")
+
+
+def _join(pair: Callable[[_Term, _Term], _Term], terms: list[_Term]) -> _Term:
+    """By halves, so that a long guard does not nest deeply."""
+    half = len(terms) // 2
+    return pair(_join(pair, terms[:half]), _join(pair, terms[half:])) if half else terms[0]
+
+
+def _both(left: _Term, right: _Term) -> _Term:
+    return lambda facts: left(facts) and right(facts)
+
+
+def _either(left: _Term, right: _Term) -> _Term:
+    return lambda facts: left(facts) or right(facts)
+
+
+def _link(compare: Callable[[Any, Any], bool], left: _Term, right: _Term) -> _Term:
+    return lambda facts: compare(left(facts), right(facts))

@@ -121,6 +121,7 @@ class Policy:
     transitions: tuple[Row, ...] = field(repr=False)
     position: Position = field(compare=False, repr=False)  # of its own file's table, else of that file
     settings: Mapping[str, Setting] = field(compare=False, repr=False)
+    _bounds: dict[int, tuple[int, int]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def file(self) -> str:
@@ -133,9 +134,11 @@ class Policy:
 
     def bounds(self, total: int) -> tuple[int, int]:
         """The fewest and the most slices that may step, in a job that has `total`."""
-        most = min(total, max(1, self.slices.max.of(total, round_up=False)))
-        # "all" and "75%" stand for whatever the job has, so they give way to a maximum; a count does not.
-        return self.slices.min.count or min(most, self.slices.min.of(total, round_up=True)), most
+        if total not in self._bounds:
+            most = min(total, max(1, self.slices.max.of(total, round_up=False)))
+            # "all" and "75%" stand for whatever the job has, so they give way to a maximum; a count does not.
+            self._bounds[total] = self.slices.min.count or min(most, self.slices.min.of(total, round_up=True)), most
+        return self._bounds[total]
 
     def sizes(self, total: int) -> list[int]:
         """The numbers of slices that may step. Raises `PolicyError` if there are none."""

@@ -10,6 +10,7 @@ from typing import Protocol
 from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Action, Poll
 from elastic_fsm.machine.engine import Machine
+from elastic_fsm.machine.narration import narrate
 from elastic_fsm.machine.observation import is_late
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.policy.loader import policy_to_data
@@ -18,7 +19,6 @@ from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.listeners import Audience, Transition
-from elastic_fsm.runtime.narration import narrate
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -134,7 +134,7 @@ class Driver:
             self._last_poll = self._polling = None
         elif isinstance(event, events.Polled):
             self._polling = None
-        if actions or self.state != before:
+        if actions or self.state != before or isinstance(event, events.Stepped | events.Committed):
             decision = next((action for action in actions if isinstance(action, Decision)), None)
             self._record(event, decision, executor.step)
         for action in actions:
@@ -146,7 +146,7 @@ class Driver:
             line["message"] = narrate(self._policy, decision, event, self.state)
             self._announce(decision, line)
         if isinstance(event, events.Started):
-            line["policy"] = policy_to_data(self._policy)
+            line |= {"policy_file": self._policy.file, "policy": policy_to_data(self._policy)}
         if self._journal:
             self._journal.append(line)
 

@@ -1,4 +1,4 @@
-"""`journal.jsonl`: every event that changed the machine, and what was decided."""
+"""`journal.jsonl`: every event that changed the machine or timed the work, and what was decided."""
 
 import contextlib
 import dataclasses
@@ -90,40 +90,77 @@ def open_folder(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
 
 def read_history(path: Path) -> History:
     history = History()
-    for number, line in read_lines(path):
-        try:
-            budget = Budget(**line["budget"])
-            first_start, *counts = vars(budget).values()
-            if type(first_start) not in (int, float) or any(
-                type(count) is not int for count in (*counts, line["step"])
-            ):
-                raise TypeError("a count is not a whole number")
-            outcome = Outcome(line["outcome"]) if "outcome" in line else None
-            saved_at = None if line["state"] == State.RUNNING else history.saved_at
-            saved_at = line["step"] if line["input"].get("saved") else saved_at
-            history = History(budget, outcome, bool(line["slices"]), line["step"], saved_at)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            logger.warning("%s:%d: skipped a damaged line (%r)", path, number, error)
+    for entry in Reader(path):
+        saved_at = None if entry.state is State.RUNNING else history.saved_at
+        saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
+        history = History(entry.budget, entry.outcome, bool(entry.slices), entry.step, saved_at)
     return history
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, Line]]:
-    """The journal's lines, with their numbers. Skips a torn last line, and warns of other damage."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=1):
-            line = _parse(raw)
-            if line is None:
-                if raw.strip() and raw.endswith(b"\n"):
-                    logger.warning("%s:%d: skipped a damaged line", path, number)
-            elif line["version"] != VERSION:
-                raise ElasticRuntimeError(
-                    f"{path}:{number}: this journal has format version {line['version']!r}, "
-                    f"and this release reads version {VERSION}; upgrade elastic-fsm"
-                )
-            else:
-                yield number, line
+@dataclass(frozen=True)
+class Entry:
+    """A line, as far as it is the same in every journal."""
+
+    number: int
+    input: events.Event
+    step: int
+    state: State
+    slices: tuple[int, ...]
+    budget: Budget
+    outcome: Outcome | None
+    line: Line
+
+    @classmethod
+    def of(cls, number: int, line: Line) -> "Entry":
+        event, budget, slices = recorded_event(line), Budget(**line["budget"]), tuple(line["slices"])
+        first_start, *counts = vars(budget).values()
+        counts += [line["step"], *slices, *(vars(event).get(name, 0) for name in ("step", "total_slices"))]
+        counts += [index for name in ("healthy", "slices") for index in vars(event).get(name) or ()]
+        if not all(type(count) is int and 0 <= count < 2**63 for count in counts):
+            raise TypeError("a count is not a whole number")
+        seconds = vars(event).get("seconds")
+        if not all(0 <= time < 1e11 for time in (first_start, event.time, 0 if seconds is None else seconds)):
+            raise ValueError("a time is out of range")
+        outcome = Outcome(line["outcome"]) if "outcome" in line else None
+        return cls(number, event, line["step"], State(line["state"]), slices, budget, outcome, line)
+
+
+class Reader:
+    """Each pass goes on where the last one ended. Skips a torn last line, and warns of other damage."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = self._number = 0
+
+    def __iter__(self) -> Iterator[Entry]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            for raw in iter(lambda: file.readline(MAX_LINE_BYTES), b""):
+                line, whole = _parse(raw), raw.endswith(b"\n")
+                if line is None and not whole and len(raw) < MAX_LINE_BYTES:
+                    return
+                entry = self._read(line) if raw.strip() and (line or whole) else None
+                self._offset, self._number = self._offset + len(raw), self._number + whole
+                if entry:
+                    yield entry
+
+    def _read(self, line: Line | None) -> Entry | None:
+        place = f"{self.path}:{self._number + 1}"
+        if line is None:
+            logger.warning("%s: skipped a damaged line", place)
+        elif line["version"] != VERSION:
+            raise ElasticRuntimeError(
+                f"{place}: this journal has format version {line['version']!r}, "
+                f"and this release reads version {VERSION}; upgrade elastic-fsm"
+            )
+        else:
+            try:
+                return Entry.of(self._number + 1, line)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                logger.warning("%s: skipped a damaged line (%r)", place, error)
+        return None
 
 
 def _parse(raw: bytes) -> Line | None:

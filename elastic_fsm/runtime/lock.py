@@ -47,6 +47,20 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
 
 
+def is_locked(folder: Path) -> bool:
+    """Whether a run holds the folder now."""
+    path = folder.resolve() / "lock"
+    with _held_guard:
+        if path in _held:  # closing the file here would let go of the lock
+            return True
+        try:
+            with path.open("rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.filename is None and isinstance(error, BlockingIOError | PermissionError)
+    return False
+
+
 def _in_use(folder: Path, holder: str) -> ElasticRuntimeError:
     return ElasticRuntimeError(
         f"{folder} is locked: it is in use by another run ({holder}); stop that run, or choose another run_dir"

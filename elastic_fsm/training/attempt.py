@@ -67,7 +67,7 @@ class Attempt:
     def run(self) -> None:
         """Steps until the work is done or there is another order."""
         shop, ctx, orders, team = self._shop, self.ctx, self._shop.orders, self._shop.team
-        last = NEVER if shop.job.num_steps is None else shop.job.num_steps
+        start, last = ctx.step, NEVER if shop.job.num_steps is None else shop.job.num_steps
         self._watch("first_step")
         self._plan_saves()
         with jax.set_mesh(ctx.mesh):
@@ -86,6 +86,8 @@ class Attempt:
                 )
                 self._keep_pace(ctx.step - first)
                 self._seconds += time.monotonic() - started
+                if first == start:
+                    shop.inbox.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
         shop.inbox.deliver(events.Finished(ctx.attempt))
 
     def save(self, to_disk: bool) -> None:
@@ -149,12 +151,14 @@ class Attempt:
 
     def _commit(self, to_disk: bool) -> None:
         shop, ctx = self._shop, self.ctx
+        started = time.monotonic()
         self._settle()
+        self._seconds += time.monotonic() - started
         self._watch("save")
         if not shop.saves.holds(ctx.step):
             self._take_snapshot()
             shop.audience.tell("on_commit", ctx.step)
-            shop.inbox.deliver(events.Committed(ctx.attempt, ctx.step))
+            shop.inbox.deliver(events.Committed(ctx.attempt, ctx.step, self._seconds))
         if to_disk:
             shop.saves.wait()
             shop.saves.begin_write()

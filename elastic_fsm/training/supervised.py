@@ -172,7 +172,9 @@ class _SharedSaves:
             buffer.write(share)
         self._audience.catch_up(LISTENER_SECONDS)
         contents, files = [share.contents() for share in shares], [buffer.file for buffer in buffers]
-        self._uplink.send("share", files, step=surveyed.step, digest=shares[0].digest, contents=contents)
+        self._uplink.send(
+            "share", files, **vars(surveyed.bookmark.progress), digest=shares[0].digest, contents=contents
+        )
         may_reuse = self._verdicts.get()["may_reuse"]
         self._spare, self._held = self._newest if may_reuse else [], surveyed.bookmark.progress
         self._newest = [] if self._uplink.policy.snapshot.every.never else buffers

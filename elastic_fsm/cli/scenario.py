@@ -1,0 +1,115 @@
+"""The trace and the costs, as `simulate` and `tune` both take them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from elastic_fsm.cli.common import DURATION, Decorator
+from elastic_fsm.cli.trace_options import reading_options
+from elastic_fsm.report import text
+from elastic_fsm.report.run import RecordedRun, is_journal
+from elastic_fsm.sim.costs import Costs, Returns, Survival
+from elastic_fsm.sim.readers import Reading, read_trace
+from elastic_fsm.sim.trace import MAX_SLICES, Trace, TraceError
+
+_SHORTEST = 1e-6
+_COSTS = {
+    "step": ("--step-time", "One step."),
+    "snapshot": ("--snapshot-cost", "How long a snapshot holds the loop."),
+    "save": ("--save-cost", "How long a checkpoint holds the loop."),
+    "write": ("--write-cost", "What a checkpoint then needs in the background; a drain waits for it."),
+    "restore": ("--restore-cost", "Putting the state in place, in each attempt but the first."),
+    "restart": ("--restart-cost", "Starting an attempt."),
+    "compile": ("--compile-cost", "What an attempt's first step takes beyond a step."),
+    "cold_start": ("--cold-start-cost", "What the first attempt takes beyond a restart."),
+    "detect": ("--detect-time", "From a loss until the job finds out."),
+    "notice": ("--notice-time", "The warning before each `down` that has no notice in the trace."),
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    trace: Trace
+    costs: Costs
+    facts: list[str]  # what was read and assumed
+
+
+def scenario_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets a `Scenario` in their place."""
+
+    @functools.wraps(command)
+    def with_scenario(
+        trace: Path, slices: int | None, duration: float | None, costs_from: Path | None, **rest: Any
+    ) -> None:
+        given = {field.name: rest.pop(field.name) for field in dataclasses.fields(Costs)}
+        how = {field.name: rest.pop(field.name) for field in dataclasses.fields(Reading) if field.name != "slices"}
+        history = _lasting(_read(trace, slices, how), duration, trace)
+        costs, doubts = _costs(costs_from, {name: amount for name, amount in given.items() if amount is not None})
+        command(scenario=Scenario(history, costs, [*text.describe_trace(str(trace), history), *doubts]), **rest)
+
+    path = click.Path(exists=True, path_type=Path)
+    options = [
+        click.option("--trace", required=True, type=path, help="A failure trace, or a run's folder or journal."),
+        click.option("--slices", type=click.IntRange(1, MAX_SLICES), help="How many the job has. A journal knows."),
+        click.option("--duration", type=DURATION, help="How long to simulate.  [default: until the last event]"),
+        reading_options,
+        click.option("--costs-from", type=path, metavar="RUN_DIR", help="Measure from a run the costs not given."),
+        *(
+            click.option(flag, name, type=DURATION, help=f"{meaning}  [default: {getattr(Costs, name):g}s]")
+            for name, (flag, meaning) in _COSTS.items()
+        ),
+        _choice("--snapshot-survives", Survival, "Whether it outlives a lost slice; peers: if any slice is left."),
+        _choice("--returns", Returns, "Whether a slice's return waits for a poll, or is known at once."),
+    ]
+    decorated: Callable[..., None] = with_scenario
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated
+
+
+def _choice(flag: str, kind: type[Survival | Returns], meaning: str) -> Decorator:
+    words = [member.value for member in kind]
+    return click.option(
+        flag,
+        type=click.Choice(words, case_sensitive=False),
+        callback=lambda context, option, word: word and kind(word),
+        help=f"{meaning}  [default: {words[0]}]",
+    )
+
+
+def _read(path: Path, slices: int | None, how: dict[str, Any]) -> Trace:
+    if not is_journal(path):
+        if slices is None:
+            raise click.UsageError("give --slices: a trace does not show the slices that never failed")
+        return read_trace(path, Reading(slices=slices, **how))
+    run = RecordedRun(path)
+    trace = run.outages.trace(run.catch_up().duration)
+    if slices and slices < trace.slices:
+        raise TraceError(f"{run.path}: this run had {trace.slices} slices; give --slices {trace.slices} or more")
+    return dataclasses.replace(trace, slices=slices or trace.slices)
+
+
+def _lasting(trace: Trace, duration: float | None, path: Path) -> Trace:
+    if (length := trace.duration if duration is None else duration) < _SHORTEST:
+        raise TraceError(f"{path}: there is no time to simulate; give a --duration above 0, such as 7d")
+    quiet = ["--duration goes past the trace's end; nothing more happens there"] * (length > trace.duration > 0)
+    return dataclasses.replace(trace, duration=length, notes=[*trace.notes, *quiet])
+
+
+def _costs(run_dir: Path | None, given: dict[str, Any]) -> tuple[Costs, list[str]]:
+    base, source, doubts = Costs(), "defaults where not given", list[str]()
+    if run_dir:
+        run = RecordedRun(run_dir)
+        run.catch_up()
+        if not (measured := run.account.timings.costs()):
+            raise TraceError(f"{run.path}: no save in it follows two timed steps; measure a longer run")
+        base, source, doubts = measured, f"measured from {run_dir} where not given", run.account.timings.doubts()
+    costs = dataclasses.replace(base, **given)
+    if "step" in given and costs.step < _SHORTEST:
+        raise click.BadParameter("a step takes at least 0.001ms", param_hint="--step-time")
+    return costs, [f"costs ({source}): {costs}", *(f"  {doubt}" for doubt in doubts)]

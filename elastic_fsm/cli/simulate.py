@@ -1,0 +1,69 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import click
+
+from elastic_fsm.cli.common import OUTPUT, echo_lines, write_page
+from elastic_fsm.cli.scenario import Scenario, scenario_options
+from elastic_fsm.lint.linter import require_sound
+from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.report import charts, page, text
+from elastic_fsm.sim import replay
+
+
+def _share(context: click.Context, option: click.Parameter, word: str | None) -> float | None:
+    if word is None:
+        return None
+    try:
+        share = float(word.removesuffix("%")) / (100 if word.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise click.BadParameter("write a share such as 0.85, or 85%")
+    return share
+
+
+@click.command()
+@click.argument("policies", nargs=-1, required=True)
+@scenario_options
+@click.option("--min-goodput", callback=_share, metavar="SHARE", help="Exit 1 if any policy gets less, as 0.85 or 85%.")
+@click.option("--json", "as_json", is_flag=True, help="Print a list, with an object for each policy.")
+@click.option("--html", type=OUTPUT, help="Write an offline page with the timeline and the breakdown.")
+@click.option("--svg", type=OUTPUT, help="Write the same as a picture.")
+def simulate(
+    policies: tuple[str, ...],
+    scenario: Scenario,
+    min_goodput: float | None,
+    as_json: bool,
+    html: Path | None,
+    svg: Path | None,
+) -> None:
+    """Replay a failure trace under each policy, and show where the time goes."""
+    trace, costs, best = scenario.trace, scenario.costs, scenario.trace.availability()
+    loaded = [(name, _load(name)) for name in policies]
+    echo_lines(scenario.facts, err=as_json)
+    results = [replay.simulate(name, policy, trace, costs, timeline=bool(html or svg)) for name, policy in loaded]
+    if as_json:
+        common = {"upper_bound": best, "costs": dataclasses.asdict(costs)}
+        click.echo(json.dumps([text.as_data(result) | common for result in results], indent=2))
+    else:
+        echo_lines(["", *text.breakdown(results), "", f"No policy can pass {best:.2%}: the slices were up no more."])
+    if html:
+        write_page(html, page.render_page("Simulated goodput", scenario.facts, results, [*trace.healthy()], (), best))
+    if svg:
+        write_page(svg, charts.picture(results, [*trace.healthy()], best))
+    if short := [result for result in results if result.goodput < (min_goodput or 0)]:
+        figures = ", ".join(f"{result.policy} has {result.goodput:.4%}" for result in short)
+        raise click.ClickException(f"goodput is under {min_goodput:.4%}: {figures}")
+
+
+def _load(name: str) -> Policy:
+    policy = load_policy(name)
+    try:
+        require_sound(policy)
+    except PolicyError as error:  # seeing what it would do is a fair use of a simulator
+        echo_lines([*str(error).split("\n"), f"A real run would refuse {name}."], err=True)
+    return policy

@@ -1,0 +1,42 @@
+"""What took a real run out of its attempts, and how long each recovery took."""
+
+from dataclasses import replace
+
+from elastic_fsm.machine import events
+from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.runtime.journal import Entry
+from elastic_fsm.sim.results import Incident
+
+_ROUTINE = (Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED)
+
+
+class Incidents:
+    def __init__(self, origin: float) -> None:
+        self.all: list[Incident] = []
+        self._origin = origin
+        self._open = 0  # the first that no step has followed
+        self._resumed = 0, 0.0  # how many came before the newest resume, and its time
+        self._live, self._retries = False, 0
+
+    def add(self, entry: Entry) -> None:
+        event, line, now = entry.input, entry.line, entry.input.time - self._origin
+        spent = max(0, entry.budget.total_retries - self._retries)
+        if "message" in line and line.get("event") not in _ROUTINE and (self._live or spent or entry.outcome):
+            cause = str(line["message"]).rpartition("; ")[0]
+            name = line.get("row", "polled") if line.get("event") == Trigger.POLLED else line.get("event")
+            self.all.append(Incident(now, entry.step, str(name), cause, None, 0, spent))
+        elif isinstance(event, events.Resumed) and self._resumed[0] < len(self.all):
+            first = self.all[self._resumed[0]]
+            self.all[self._resumed[0]] = replace(first, lost_steps=max(0, first.step - event.step))
+        if isinstance(event, events.Resumed):
+            self._resumed = len(self.all), now
+        elif isinstance(event, events.Stepped):
+            self._recover(now)
+        elif isinstance(event, events.Committed):  # a journal that does not time first steps has only the resume
+            self._recover(self._resumed[1])
+        self._live, self._retries = bool(entry.slices), entry.budget.total_retries
+
+    def _recover(self, time: float) -> None:
+        for index in range(self._open, self._resumed[0]):
+            self.all[index] = replace(self.all[index], recovery=time - self.all[index].time)
+        self._open = self._resumed[0]

@@ -1,0 +1,69 @@
+"""Results for a terminal, and for JSON."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from elastic_fsm.policy.quantities import format_duration
+from elastic_fsm.sim.results import Incident, Part, Result
+from elastic_fsm.sim.trace import Trace
+
+MAX_INCIDENTS = 50
+
+
+def describe_trace(name: str, trace: Trace) -> list[str]:
+    kinds = collections.Counter(change.kind for change in trace.changes if change.time <= trace.duration)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no events"
+    fewest = min(count for _, count in trace.healthy())
+    return [
+        f"{name}: {trace.slices} slices over {format_duration(trace.duration)}; {counts}; at worst {fewest} up",
+        *(f"  {note}" for note in trace.notes),
+    ]
+
+
+def breakdown(results: Sequence[Result]) -> Iterator[str]:
+    """A row for each part and a column for each policy, then why any of them stopped."""
+    rows = [
+        ["", *(result.policy for result in results)],
+        ["outcome", *(result.outcome for result in results)],
+        *([part.replace("_", " "), *(f"{result.shares[part]:.2%}" for result in results)] for part in Part),
+        ["attempts", *(f"{result.attempts:,}" for result in results)],
+        ["retries", *(f"{result.retries:,}" for result in results)],
+    ]
+    yield from _aligned(rows, "<" + ">" * len(results))
+    if stopped := [result for result in results if result.ended_at is not None]:
+        yield ""
+    for result in stopped:
+        yield f"{result.policy}: {result.outcome} after {format_duration(result.ended_at or 0)}: {result.reason}"
+
+
+def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
+    if len(incidents) > MAX_INCIDENTS:
+        yield f"The last {MAX_INCIDENTS} of {len(incidents):,} incidents; --json has them all."
+    rows = [["after", "step", "event", "recovery", "steps lost", "retries", "cause"]]
+    for item in incidents[-MAX_INCIDENTS:]:
+        recovery = "none" if item.recovery is None else format_duration(item.recovery)
+        counts = str(item.lost_steps), str(item.retries)
+        rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, item.cause[:200]])
+    yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
+
+
+def as_data(result: Result) -> dict[str, Any]:
+    return {
+        "policy": result.policy,
+        "outcome": result.outcome,
+        "goodput": result.goodput,
+        "breakdown": dict(result.shares),
+        "slices": result.slices,
+        "duration": result.duration,
+        "attempts": result.attempts,
+        "retries": result.retries,
+        "ended_at": result.ended_at,
+        "reason": result.reason or None,
+    }
+
+
+def _aligned(rows: list[list[str]], sides: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()

@@ -1,0 +1,84 @@
+"""Measures the simulator's costs from a real run's journal."""
+
+from statistics import fmean
+
+from elastic_fsm.machine import events
+from elastic_fsm.policy.vocabulary import State
+from elastic_fsm.runtime.journal import Entry
+from elastic_fsm.sim.costs import Costs, Returns, Survival
+
+
+class Timings:
+    """Each cost is a mean, because goodput is a sum."""
+
+    def __init__(self) -> None:
+        self._steps, self._stepping = 0, 0.0
+        self._holds: list[float] = []
+        self._writes: list[float] = []
+        self._clean_ups: list[float] = []
+        self._starts: list[tuple[float, float]] = []  # each attempt's time to resume, and for its first step
+        self._since = self._resuming = 0.0
+        self._committed: dict[int, float] = {}
+        self._supervised = self._lost_a_snapshot = self._went_on_alone = False
+        self._newest = 0
+        self._active: tuple[int, ...] = ()
+
+    @property
+    def step(self) -> float | None:
+        return self._stepping / self._steps if self._steps else None
+
+    def add_stretch(self, steps: int, stepping: float, held: float) -> None:
+        """Some steps, and the save after them."""
+        self._steps, self._stepping = self._steps + max(0, steps), self._stepping + stepping
+        self._holds.append(held)
+
+    def add(self, entry: Entry) -> None:
+        event, length = entry.input, max(0.0, entry.input.time - self._since)
+        match event:
+            case events.Started():
+                self._supervised, self._newest, self._went_on_alone = bool(event.supervised), 0, False
+            case events.Resumed():
+                self._lost_a_snapshot |= self._went_on_alone and event.step < self._newest
+                self._resuming, self._newest, self._went_on_alone = length, event.step, False
+            case events.Stepped():
+                self._starts.append((self._resuming, length))
+            case events.Committed():
+                self._committed[event.step], self._newest = event.time, event.step
+            case events.Stored() if event.step in self._committed:
+                self._writes.append(max(0.0, event.time - self._committed[event.step]))
+            case events.Drained(saved=False):
+                self._clean_ups.append(length)
+            case events.Faulted(healthy=frozenset() as healthy) | events.Polled(healthy=frozenset() as healthy):
+                if self._active and not healthy.issuperset(self._active):
+                    self._went_on_alone = not healthy.isdisjoint(self._active)
+        if "to" in entry.line and not (entry.state is State.DRAINING and entry.slices):
+            self._since, self._active = event.time, entry.slices or self._active
+
+    def costs(self) -> Costs | None:
+        """None until a save has followed an attempt's second step."""
+        if not (step := self.step) or not self._starts:
+            return None
+        first, *later = [(resume, max(0.0, first_step - step)) for resume, first_step in self._starts]
+        restore, compile_ = (fmean(times) for times in zip(*later or [first], strict=True))
+        restart, hold = fmean(self._clean_ups or [0.0]), fmean(self._holds)
+        survives = Survival.PEERS if self._supervised else Survival.ALWAYS
+        return Costs(
+            step=step,
+            snapshot=hold,
+            save=hold,
+            write=fmean(self._writes or [0.0]),
+            restore=restore,
+            restart=restart,
+            compile=compile_,
+            cold_start=max(0.0, sum(first) - compile_ - restart),
+            snapshot_survives=Survival.NEVER if self._lost_a_snapshot else survives,
+            returns=Returns.ANNOUNCED if self._supervised else Returns.POLLED,
+        )
+
+    def doubts(self) -> list[str]:
+        """What the run gave no chance to measure."""
+        unseen = {
+            "it never recovered, so a recovery is taken to cost what its start did": len(self._starts) < 2,
+            "it wrote no checkpoint, so writing one is taken to be free": not self._writes,
+        }
+        return [doubt for doubt, holds in unseen.items() if holds]

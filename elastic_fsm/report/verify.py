@@ -1,0 +1,39 @@
+"""Feeds a journal to the machine again, and compares every answer with the recorded one."""
+
+import json
+from pathlib import Path
+
+from elastic_fsm.machine import events
+from elastic_fsm.machine.engine import Machine
+from elastic_fsm.machine.state import Decision, MachineState
+from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.policy.loader import policy_from_data
+from elastic_fsm.runtime import journal
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+
+_COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget")
+
+
+def verify(path: Path) -> int:
+    """The number of decisions. Raises `ElasticRuntimeError` at the first line that the machine does not repeat."""
+    machine, state, decisions = None, MachineState(), 0
+    for entry in journal.Reader(path):
+        place = f"{path}:{entry.number}"
+        try:
+            if isinstance(entry.input, events.Started):
+                machine, state = Machine(policy_from_data(entry.line["policy"], place)), MachineState()
+            if machine is None:
+                raise ElasticRuntimeError(f"{place}: the line that starts this call, and holds its policy, is missing")
+            state, actions = machine.step(state, entry.input)
+        except (AttributeError, KeyError, TypeError, ValueError, PolicyError) as error:
+            raise ElasticRuntimeError(f"{place}: this line cannot be fed to the machine ({error!r})") from None
+        decision = next((action for action in actions if isinstance(action, Decision)), None)
+        again = json.loads(json.dumps(journal.describe(entry.input, state, decision, entry.step), default=sorted))
+        for key in _COMPARED:
+            if (recorded := entry.line.get(key)) != again.get(key):
+                raise ElasticRuntimeError(
+                    f"{place}: the journal has {key} {recorded!r}, and the machine gives {again.get(key)!r}; "
+                    "a line has been edited or lost"
+                )
+        decisions += decision is not None
+    return decisions

@@ -1,0 +1,202 @@
+"""Feeds the machine what a trace and a simulated job give rise to, and crosses each quiet stretch in one jump."""
+
+import functools
+import math
+
+from elastic_fsm.machine import events, schedule
+from elastic_fsm.machine.actions import Resume
+from elastic_fsm.machine.classification import classify_text
+from elastic_fsm.machine.engine import Machine
+from elastic_fsm.machine.narration import narrate
+from elastic_fsm.machine.state import Decision, MachineState
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.policy.table import Row
+from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
+from elastic_fsm.sim.costs import Costs, Returns
+from elastic_fsm.sim.job import Job
+from elastic_fsm.sim.results import Result, Span
+from elastic_fsm.sim.trace import Change, Kind, Trace, TraceError
+
+MAX_DECISIONS = 100_000
+MAX_DECISIONS_PER_CHANGE = 20
+"""A replay may take the first, and the second for each change so far. A policy that needs more is spinning."""
+
+_MOVED_BY_COMMITS = frozenset({"progressed", "retries", "unexplained_retries"})
+_NO_MORE = Change(NEVER, None, Kind.UP)
+_POLLING = (State.WAITING_FOR_SLICES, State.RUNNING)
+
+
+def simulate(name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool = False) -> Result:
+    policy.sizes(trace.slices)  # refuses a policy that this job can never satisfy
+    return Replay(name, policy, trace.with_notice(costs.notice), costs, timeline).run()
+
+
+class Replay:
+    def __init__(self, name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool) -> None:
+        self._name, self._policy, self._trace, self._costs = name, policy, trace, costs
+        self._machine, self._state = Machine(policy), MachineState()
+        self._job = Job(policy, costs, trace.slices)
+        self._up = frozenset(range(trace.slices))
+        self._now, self._allowance, self._changes = 0.0, MAX_DECISIONS, iter(trace.changes)
+        self._next_change = next(self._changes, _NO_MORE)
+        self._last_poll: float | None = None
+        self._quiet_until: float | None = None  # no poll before this could change anything
+        self._reason = ""
+        self._timeline = [Span(0.0, State.WAITING_FOR_SLICES, 0)] if timeline else []
+        self._classify = functools.cache(functools.partial(classify_text, rules=policy.errors))
+        self._polls_need_commits = any(map(_needs_commits, policy.transitions))
+
+    def run(self) -> Result:
+        job, end = self._job, self._trace.duration
+        self._feed(events.Started(self._trace.slices))
+        while not self._state.ending:
+            if job.due <= self._now:
+                if event := job.go_on(self._now):
+                    self._feed(event)
+                continue
+            change, deadline = self._next_change.time, self._state.next_deadline
+            poll = self._next_poll() if self._state.phase in _POLLING else NEVER
+            if (now := min(job.due, change, deadline, poll)) >= end:
+                break
+            self._now = now = max(now, self._now)
+            if job.due <= now:  # first, so that a save which ends as its slice goes is whole
+                continue
+            if change <= now:
+                self._apply_changes()
+            elif deadline <= now:
+                self._catch_up()
+                self._feed(events.Tick(time=now))
+            else:
+                self._last_poll = now
+                self._poll()
+        return self._result()
+
+    def _next_poll(self) -> float:
+        state, after = self._state, self._last_poll
+        if self._quiet_until is None:
+            content = (
+                state.live and not self._polls_need_commits and self._machine.is_content(state, self._up, self._now)
+            )
+            self._quiet_until = schedule.next_change(state, self._now) if content else self._now
+        if self._quiet_until == NEVER:
+            return NEVER
+        if self._quiet_until > (state.since if after is None else after):
+            after = math.nextafter(self._quiet_until, -NEVER)
+        return schedule.next_poll(self._policy, state, after)
+
+    def _poll(self) -> None:
+        if self._polls_need_commits:
+            self._catch_up()
+        if not self._feed(events.Polled(self._state.budget.attempt, self._state.phase, self._up, time=self._now)):
+            state = self._state
+            self._quiet_until = schedule.next_change(state, self._now)
+            if self._polls_need_commits and (state.budget.retries or not state.progressed):
+                self._quiet_until = min(self._quiet_until, self._job.first_commit_beyond(state.budget.best_step))
+
+    def _apply_changes(self) -> None:
+        """All that happen at this time, so that one outage of many slices is one incident."""
+        returned = False
+        while (change := self._next_change).time <= self._now:
+            self._next_change, self._allowance = (
+                next(self._changes, _NO_MORE),
+                self._allowance + MAX_DECISIONS_PER_CHANGE,
+            )
+            self._apply(change)
+            returned |= change.kind is Kind.UP
+        self._quiet_until = self._now
+        if returned and self._costs.returns is Returns.ANNOUNCED and self._state.phase in _POLLING:
+            self._poll()
+
+    def _apply(self, change: Change) -> None:
+        state, index, kind = self._state, change.slice, change.kind
+        if kind is Kind.UP and index is not None:
+            self._up |= {index}
+            if state.roster.notices:
+                self._feed(events.Replaced(frozenset({index}), time=self._now))
+        elif kind is Kind.NOTICE and index is not None:
+            self._catch_up()
+            self._feed(events.Noticed(frozenset({index}), time=self._now))
+        else:
+            if state.live and (index is None or index in state.active):
+                self._catch_up()
+                self._strike(change)
+            if kind is Kind.DOWN and index is not None and not state.ending:
+                self._up -= {index}
+                self._job.lose(index)
+
+    def _strike(self, change: Change) -> None:
+        if change.kind is Kind.HANG:
+            self._job.hang(self._now)
+            return
+        attempt, message = self._state.budget.attempt, change.message
+        if change.kind is Kind.DOWN:
+            kind, lost = Trigger.SLICE_DOWN, {change.slice}
+        else:
+            kind, lost = change.fault or Trigger(self._classify(message).kind), set()
+
+        def fault(time: float) -> events.Faulted:
+            healthy = self._up - lost if lost or kind is Trigger.UNKNOWN else None
+            return events.Faulted(attempt, kind, message or "from the trace", "", healthy, time=time)
+
+        self._job.stall(self._now, self._costs.detect, fault)
+
+    def _catch_up(self) -> None:
+        if commit := self._job.newest_commit(self._now):
+            self._feed(commit)
+
+    def _feed(self, event: events.Event) -> bool:
+        """Whether the machine did anything about it."""
+        self._state, actions = self._machine.step(self._state, event)
+        self._quiet_until = None
+        acted = False
+        for action in actions:
+            if type(action) is Decision:
+                acted = self._note(action, event)
+                continue
+            self._job.carry_out(action, self._now)
+            if type(action) is Resume and not self._up.issuperset(action.slices):  # a table may act on old news
+                self._strike(Change(self._now, min(set(action.slices) - self._up), Kind.DOWN))
+        return acted
+
+    def _note(self, decision: Decision, event: events.Event) -> bool:
+        state, row = self._state, decision.row
+        if decision.outcome:
+            self._reason = narrate(self._policy, decision, event, state)
+        elif row and row.to:
+            self._last_poll = None
+        elif row and not row.effects:
+            return False
+        if self._timeline:
+            shown = None if state.ending and state.phase is not State.FAILED else state.phase
+            self._timeline.append(Span(self._now, shown, len(state.active) if state.live else 0))
+        self._allowance -= 1
+        if self._allowance < 0:
+            raise TraceError(
+                f"{self._name} spins: by {format_duration(self._now)} it has taken {MAX_DECISIONS:,} decisions that no "
+                f"event called for, the last by {row}; lint it, and compare the costs with its timeouts"
+            )
+        return True
+
+    def _result(self) -> Result:
+        trace, state = self._trace, self._state
+        return Result(
+            policy=self._name,
+            outcome=(state.ending and state.ending.outcome) or Outcome.COMPLETED,
+            slices=trace.slices,
+            duration=trace.duration,
+            shares=self._job.shares(trace.duration),
+            attempts=state.budget.attempt,
+            retries=state.budget.total_retries,
+            ended_at=self._now if state.ending else None,
+            reason=self._reason,
+            timeline=self._timeline,
+        )
+
+
+def _needs_commits(row: Row) -> bool:
+    """Whether the machine must know of the loop's newest save before a poll. A row that only saves can wait."""
+    if Trigger.POLLED not in row.triggers or State.RUNNING not in row.sources:
+        return False
+    only_saves = row.effects in ({Effect.SNAPSHOT}, {Effect.CHECKPOINT}) and not row.outcome
+    return not only_saves or bool(row.guard and row.guard.variables & _MOVED_BY_COMMITS)

@@ -1,0 +1,200 @@
+"""Searches a policy's settings, one at a time, for the most goodput on a trace."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, linear_regression
+from typing import Any
+
+from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.policy.loader import override
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
+from elastic_fsm.sim.costs import Costs
+from elastic_fsm.sim.replay import simulate
+from elastic_fsm.sim.trace import Trace, TraceError
+
+ROUNDS = 3
+LEAST_GAIN = 1e-4
+"""A setting that gains less stays as the user wrote it."""
+
+_NO_FIT = "no policy within these bounds fits the job and passes the linter; widen them"
+_SIZES = ("slices.min", "slices.max")
+_DAY = 86400.0
+_NEVER_LONGER = 30 * _DAY  # where a grid ends, if its range does not
+
+Range = tuple[float, float]
+Settings = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What the user allows. Left out, a range keeps to what the policy itself would put up with."""
+
+    wait: Range | None = None
+    min_slices: Range | None = None
+    spares: Range | None = None
+    snapshot_every: Range | None = None
+    checkpoint_every: Range | None = None
+    stable_for: Range | None = None
+
+
+def spell(name: str, amount: float) -> int | str:
+    return int(amount) if name in _SIZES else format_duration(amount)
+
+
+def as_changes(settings: Settings) -> dict[str, dict[str, Any]]:
+    """As a policy file holds them."""
+    changes: dict[str, dict[str, Any]] = {}
+    for name, amount in sorted(settings.items()):
+        section, key = name.split(".")
+        changes.setdefault(section, {})[key] = spell(name, amount)
+    return changes
+
+
+class Tuner:
+    def __init__(
+        self, policy: Policy, trace: Trace, costs: Costs, bounds: Bounds, accepts: Callable[[Policy], bool]
+    ) -> None:
+        self._policy, self._trace, self._costs, self._accepts = policy, trace, costs, accepts
+        fewest, most = policy.bounds(trace.slices)
+        self._own = {
+            "timeouts.wait": policy.timeouts.wait,
+            "slices.min": fewest,
+            "slices.max": most,
+            "snapshot.every": _seconds(policy.snapshot.every, costs),
+            "checkpoint.every": _seconds(policy.checkpoint.every, costs),
+            "slices.stable_for": policy.slices.stable_for,
+        }
+        self.ranges = _ranges(self._own, bounds, trace.slices)
+        if any(low > high for low, high in self.ranges.values()):
+            raise TraceError(_NO_FIT)
+        self._scores: dict[frozenset[tuple[str, float]], float] = {}
+
+    def policy(self, settings: Settings) -> Policy:
+        return override(self._policy, as_changes(settings), self._policy.file)
+
+    def search(self, progress: Callable[[float], object]) -> Settings:
+        """The settings that differ from the policy's own. `progress` hears the share of the work that is done."""
+        best: Settings = {}
+        for name, (low, high) in self.ranges.items():
+            best = self._with(best, name, min(high, max(low, self._own[name])))
+        for turn in range(ROUNDS):
+            before = best
+            for index, name in enumerate(self.ranges):
+                best = self._with(best, name, self._best_value(best, name))
+                progress((turn + (index + 1) / len(self.ranges)) / ROUNDS)
+            if best == before:
+                break
+        if self._score(best) < 0:
+            raise TraceError(_NO_FIT)
+        return best
+
+    def _best_value(self, settings: Settings, name: str) -> float:
+        (low, high), current = self.ranges[name], settings.get(name, self._own[name])
+
+        def score(amount: float) -> float:
+            return self._score(self._with(settings, name, amount))
+
+        if name == "timeouts.wait":  # a longer one never costs goodput, and the next outage may be the longest yet
+            return _best_of([high], current, score)
+        if name in _SIZES:
+            stride = max(1, round(math.sqrt(high - low) / 2), int(high - low) // 16)
+            near = _best_of([*range(int(high), int(low), -stride), low], current, score)
+            sizes = range(int(min(high, near + stride)), int(max(low, near - stride)) - 1, -1 - stride // 16)
+            return _best_of(sizes, near, score)
+        near = _best_of([low, *_grid(low, high, 1), high], current, score)
+        if name == "slices.stable_for" or near == NEVER:
+            return near
+        around = _grid(max(low, near / 3), min(high, near * 3), 4)
+        smooth = _peak({amount: score(amount) for amount in around}, score)
+        if smooth is None:
+            return _best_of(around, near, score)
+        return current if abs(smooth / current - 1) < 0.04 else smooth
+
+    def _with(self, settings: Settings, name: str, amount: float) -> Settings:
+        others = {key: value for key, value in settings.items() if key != name}
+        return others if amount == self._own[name] else others | {name: amount}
+
+    def _score(self, settings: Settings) -> float:
+        key = frozenset(settings.items())
+        if key not in self._scores:
+            try:
+                policy = self.policy(settings)
+                allowed = self._accepts(policy)
+                self._scores[key] = simulate("", policy, self._trace, self._costs).goodput if allowed else -1
+            except (PolicyError, TraceError):
+                self._scores[key] = -1
+        return self._scores[key]
+
+
+def _seconds(every: Interval, costs: Costs) -> float:
+    return min(every.seconds, every.steps * costs.step)
+
+
+def _ranges(own: Settings, bounds: Bounds, slices: int) -> dict[str, Range]:
+    wait, fewest = own["timeouts.wait"], own["slices.min"]
+    snapshot, checkpoint = own["snapshot.every"], own["checkpoint.every"]
+    smallest = bounds.min_slices[0] if bounds.min_slices else fewest
+    spares = bounds.spares or (slices - own["slices.max"], max(0, slices - smallest))
+    # With snapshots, a checkpoint guards against the loss of the whole job, which a trace of slices does not show.
+    longest = max(_DAY, checkpoint) if snapshot == NEVER else checkpoint
+    snapshots = (NEVER, NEVER) if snapshot == NEVER else (min(1.0, snapshot), max(snapshot, min(_DAY, checkpoint / 2)))
+    ranges = {
+        "timeouts.wait": bounds.wait or (wait, max(wait, 7 * _DAY)),
+        "slices.min": bounds.min_slices or (fewest, fewest),
+        "slices.max": (max(1, slices - spares[1]), slices - spares[0]),
+        "snapshot.every": bounds.snapshot_every or snapshots,
+        "checkpoint.every": bounds.checkpoint_every or (min(1.0, checkpoint), longest),
+        "slices.stable_for": bounds.stable_for or (0.0, max(_DAY / 4, own["slices.stable_for"])),
+    }
+    return {name: (low, high) for name, (low, high) in ranges.items() if (low, high) != (own[name], own[name])}
+
+
+def _best_of(candidates: Iterable[float], current: float, score: Callable[[float], float]) -> float:
+    best = current
+    for candidate in candidates:
+        if score(candidate) > score(best) + LEAST_GAIN:
+            best = candidate
+    return best
+
+
+def _grid(low: float, high: float, per_doubling: int) -> list[float]:
+    """Round numbers, from one lattice, so that later rounds meet the same ones."""
+    if low == NEVER or high <= 0:
+        return []
+    first, last = (math.log2(end) * per_doubling for end in (low or 8.0, min(high, _NEVER_LONGER)))
+    points = (_rounded(2 ** (power / per_doubling)) for power in range(math.ceil(first), math.floor(last) + 1))
+    return [point for point in points if low <= point <= high]
+
+
+def _rounded(seconds: float) -> float:
+    unit = 3600 if seconds >= 36000 else 60 if seconds >= 3600 else 1
+    return float(f"{seconds / unit:.2g}") * unit
+
+
+def _peak(scores: Mapping[float, float], score: Callable[[float], float]) -> float | None:
+    """The best interval, with the luck of where each failure fell smoothed away. None if the curve does not fit.
+
+    Saving costs in proportion to 1 / interval, and lost work in proportion to the interval.
+    """
+    points = {amount: goodput for amount, goodput in scores.items() if goodput > 0.5 * max(scores.values()) > 0}
+    if len(points) < 6:
+        return None
+    lengths, rates, wastes = list(points), [1 / amount for amount in points], [1 / g for g in points.values()]
+    saving, misfits = _slope(_residuals(lengths, rates), _residuals(lengths, wastes))
+    losing, _ = _slope(lengths, [waste - saving * rate for waste, rate in zip(wastes, rates, strict=True)])
+    if saving <= 0 or losing <= 0 or not min(lengths) <= (peak := _rounded(math.sqrt(saving / losing))) <= max(lengths):
+        return None
+    luck = math.sqrt(fmean(misfit**2 for misfit in misfits))
+    return peak if score(peak) > 0 and 1 / score(peak) <= min(wastes) + 5 * luck else None
+
+
+def _slope(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, list[float]]:
+    """Of the line that fits best, and what it leaves unexplained."""
+    slope, intercept = linear_regression(xs, ys)
+    return slope, [y - intercept - slope * x for x, y in zip(xs, ys, strict=True)]
+
+
+def _residuals(xs: Sequence[float], ys: Sequence[float]) -> list[float]:
+    return _slope(xs, ys)[1]

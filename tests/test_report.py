@@ -1,0 +1,221 @@
+import json
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from commands import command, command_json
+from prometheus_client.parser import text_string_to_metric_families
+from support import init_fn, lost_slice, quick, step_fn
+
+from elastic_fsm import ElasticRuntimeError, load_policy, run_with_policy
+from elastic_fsm.machine import events
+from elastic_fsm.machine.state import MachineState
+from elastic_fsm.policy.vocabulary import State, Trigger
+from elastic_fsm.report.run import RecordedRun
+from elastic_fsm.runtime import journal
+from elastic_fsm.runtime.driver import Driver, Inbox
+from elastic_fsm.runtime.listeners import Audience
+
+BOTH, FIRST, EPOCH = frozenset({0, 1}), frozenset({0}), 1_800_000_000
+WAITING = State.WAITING_FOR_SLICES
+# Each is a time, the steps completed, and an event. A step takes 1 s, and a save 2 s.
+TO_THE_LOSS = [
+    (0, 0, events.Started(2, supervised=True)),
+    (1, 0, events.Polled(0, WAITING, BOTH)),
+    (11, 0, events.Resumed(1, 0)),
+    (20, 1, events.Stepped(1, 1, 9)),
+    (51, 30, events.Committed(1, 30, 38)),
+    (56, 35, events.Stored(30)),
+    (83, 60, events.Committed(1, 60, 68)),
+    (93, 70, events.Faulted(1, Trigger.SLICE_DOWN, "rank 1 <died>", "", FIRST)),
+    (94, 70, events.Drained(1, saved=False)),
+    (94, 70, events.Polled(1, WAITING, FIRST)),
+]
+TO_THE_END = [
+    (114, 70, events.Polled(1, WAITING, BOTH)),
+    (118, 60, events.Resumed(2, 60)),
+    (122, 61, events.Stepped(2, 61, 72)),
+    (161, 100, events.Finished(2)),
+    (163, 100, events.Committed(2, 100, 111)),
+    (168, 100, events.Stored(100)),
+    (168, 100, events.Drained(2, saved=True)),
+    (168, 100, events.Closed()),
+]
+
+
+class Scripted(Driver):
+    """The real driver and journal, on a clock that is set by hand. It is its own executor."""
+
+    def __init__(self, folder, script, policy="pause_resume"):
+        with journal.open_folder(folder) as (history, book):
+            super().__init__(load_policy(policy), Inbox(), Audience(()), book)
+            for self.time, self.step, event in script:
+                if isinstance(event, events.Started) and history.budget:
+                    event = events.Started(2, history.budget, history.outcome, history.mid_attempt)
+                    self.state = MachineState()
+                self._handle(self, event)
+
+    def now(self):
+        return EPOCH + self.time
+
+    def carry_out(self, action, time_left):
+        pass
+
+
+def seconds(report):
+    return {part: round(share * report["duration"], 3) for part, share in report["breakdown"].items() if share}
+
+
+@pytest.fixture
+def recovered(tmp_path):
+    Scripted(tmp_path, TO_THE_LOSS + TO_THE_END)
+    return tmp_path
+
+
+def test_the_breakdown_of_a_run(recovered):
+    report = command_json("report", recovered, "--verify")
+    parts = {"goodput": 100, "waiting": 21, "restarting": 10 + 8 + 1 + 3, "restoring": 4, "saving": 11, "lost_work": 10}
+    assert (seconds(report), report["outcome"], report["verified"]) == (parts, "completed", 8)
+    (incident,) = report["incidents"]
+    assert "rank 1 <died>" in incident.pop("cause")
+    assert incident == {"time": 93, "step": 70, "event": "slice_down", "recovery": 29, "lost_steps": 10, "retries": 1}
+    shown = command("report", recovered, "--html", recovered / "page.html").stdout
+    assert "59.52%" in shown and "29s" in shown and "rank 1 &lt;died&gt;" in (recovered / "page.html").read_text()
+
+
+def test_its_costs_and_its_outages_give_its_goodput_again(recovered):
+    (result,) = command_json("simulate", "pause_resume", "--trace", recovered, "--costs-from", recovered)
+    times = {
+        "step": 1,
+        "snapshot": 2,
+        "save": 2,
+        "write": 5,
+        "restore": 4,
+        "restart": 1,
+        "compile": 3,
+        "cold_start": 14,
+    }
+    assert result["costs"] == times | {"detect": 0, "notice": 0, "snapshot_survives": "peers", "returns": "announced"}
+    assert (result["upper_bound"], result["retries"]) == (pytest.approx(1 - 21 / 2 / 168), 1)
+    assert seconds(result)["goodput"] == 60 + 44  # it has no last checkpoint to wait for
+    other = command_json(
+        "simulate", "replica_resize", "--trace", recovered / "journal.jsonl", "--costs-from", recovered
+    )
+    assert other[0]["attempts"] == 3
+
+
+def test_a_snapshot_that_was_lost_is_measured_as_lost(tmp_path):
+    Scripted(tmp_path, [*TO_THE_LOSS, TO_THE_END[0], (118, 30, events.Resumed(2, 30))])
+    assert command_json("report", tmp_path)["costs"]["snapshot_survives"] == "never"
+
+
+def test_a_crash_keeps_only_what_is_on_disk_and_the_gap_is_an_outage(tmp_path):
+    Scripted(tmp_path, TO_THE_LOSS[:7])
+    report = command_json("report", tmp_path)
+    assert (report["outcome"], seconds(report)["goodput"], seconds(report)["lost_work"]) == ("crashed", 30, 30)
+    again = [(200, 60, events.Started(2)), (200, 60, events.Polled(1, WAITING, BOTH)), (205, 30, events.Resumed(2, 30))]
+    Scripted(tmp_path, [*again, (206, 31, events.Stepped(2, 31, 39))])
+    report = command_json("report", tmp_path, "--verify")
+    assert (seconds(report)["stopped"], seconds(report)["lost_work"]) == (117, 30)
+    assert [(item["event"], item["lost_steps"], item["retries"]) for item in report["incidents"]] == [
+        ("crashed", 30, 1)
+    ]
+    assert command_json("simulate", "spot", "--trace", tmp_path)[0]["upper_bound"] == pytest.approx(89 / 206)
+
+
+def test_a_failed_run_names_the_line(tmp_path):
+    Scripted(tmp_path, [*TO_THE_LOSS[:8], (95, 70, events.Stored(60)), (95, 70, events.Closed())], "fail_fast")
+    report = command_json("report", tmp_path)
+    assert (report["outcome"], report["ended_at"], seconds(report)["goodput"]) == ("failed", 93, 60)
+    assert "retries.max is 0 at" in report["reason"] and report["incidents"][0]["recovery"] is None
+
+
+def test_an_error_and_the_poll_that_explains_it_are_one_outage(tmp_path):
+    script = [*TO_THE_LOSS[:7], (93, 70, events.Faulted(1, Trigger.UNKNOWN, "?")), *TO_THE_LOSS[8:], *TO_THE_END]
+    Scripted(tmp_path, script)
+    (run := RecordedRun(tmp_path)).catch_up()
+    assert [change[:3] for change in run.outages.trace(168).changes] == [(93, 1, "down"), (114, 1, "up")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"row": "retry"', '"row": "bug"', ":8: the journal has row 'bug', and the machine gives 'retry'"),
+        ('"max": 10,', '"max": 0,', ":8: the journal has row 'retry', and the machine gives 'out-of-retries'"),
+        ('"policy":', '"gone":', ":1: this line cannot be fed"),
+    ],
+)
+def test_verifying_finds_an_edit(recovered, old, new, message):
+    file = recovered / "journal.jsonl"
+    file.write_text(file.read_text().replace(old, new))
+    assert message in command("report", recovered, "--verify", code=1).output
+
+
+@pytest.mark.parametrize("junk", [None, "x", -1, 1e300, [[]], {}])
+def test_no_damaged_value_gives_a_traceback(recovered, junk):
+    file = recovered / "journal.jsonl"
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    for line in lines[:13]:
+        for holder, key in [(part, key) for part in (line, line["input"]) for key in part if key != "version"]:
+            kept, holder[key] = holder[key], junk
+            file.write_text("".join(json.dumps(each) + "\n" for each in lines))
+            result = (run := RecordedRun(recovered)).catch_up()
+            assert sum(result.shares.values()) == pytest.approx(1) and min(result.shares.values()) >= 0
+            assert 0 <= run.outages.trace(result.duration).availability() <= 1
+            holder[key] = kept
+
+
+def test_the_first_released_journal_is_reported():
+    report = command_json("report", Path(__file__).parent / "data/run_v1", "--verify")
+    assert (report["outcome"], report["verified"], report["costs"]) == ("completed", 4, None)
+    assert report["goodput"] * report["duration"] == pytest.approx(0.074, abs=0.001)
+
+
+def test_a_folder_without_a_journal_gets_a_message(tmp_path):
+    assert "journal.jsonl does not exist" in command("report", tmp_path, code=1).output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_a_live_run_is_reported_and_serves_metrics(tmp_path):
+    port, seen = free_port(), {}
+
+    def step(state, ctx):
+        if (ctx.attempt, ctx.step) == (1, 7):
+            raise lost_slice()
+        if ctx.step == 12:
+            page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics")
+            for family in text_string_to_metric_families(page.read().decode()):
+                seen.update({(sample.name, *sample.labels.values()): sample.value for sample in family.samples})
+            listening = [link.laddr for link in psutil.Process().net_connections() if link.status == "LISTEN"]
+            assert ("127.0.0.1", port) in listening
+            words = [sys.executable, "-m", "elastic_fsm", "report", tmp_path, "--json", "--verify"]
+            seen["report"] = json.loads(subprocess.check_output(words))
+        return step_fn(state, ctx)
+
+    policy = quick(snapshot={"every": "5 steps"})
+    run_with_policy(step, policy, init_fn=init_fn, num_steps=15, run_dir=tmp_path, slices=2, metrics=port)
+    assert seen["elastic_fsm_state", "RUNNING"] == seen["elastic_fsm_retries_total",] == 1
+    assert seen["elastic_fsm_committed_step",] == 10 and 0 < seen["elastic_fsm_goodput_ratio",] < 1
+    assert (seen["report"]["outcome"], seen["report"]["incidents"][0]["lost_steps"]) == ("running", 2)
+    report = command_json("report", tmp_path, "--verify")
+    assert report["outcome"] == "completed" and report["costs"]["step"] > 0 and report["incidents"][0]["recovery"] > 0
+    socket.create_server(("127.0.0.1", port)).close()  # it has been let go
+
+
+def test_metrics_need_a_free_port_and_a_folder(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for folder, port, message in (
+            (tmp_path, taken.getsockname()[1], "in use"),
+            (None, 9, "run_dir"),
+            (tmp_path, "x", "HOST"),
+        ):
+            with pytest.raises(ElasticRuntimeError, match=message):
+                run_with_policy(step_fn, "fail_fast", run_dir=folder, metrics=port)

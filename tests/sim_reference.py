@@ -26,7 +26,7 @@ class WalkedLoop:
             (time, saved, stored), done = self._rows[-1], self.start + len(self._rows)
             time += self.pace.step
             if self.is_due(self.policy.checkpoint.every, stored or self._last_checkpoint, done):
-                time, saved, stored = time + self.pace.checkpoint_hold, done, done
+                time, saved, stored = time + self.pace.checkpoint_hold + bool(stored) * self.pace.write_wait, done, done
             elif self.is_due(self.policy.snapshot.every, saved, done):
                 time, saved = time + self.pace.snapshot_hold, done
             self._rows.append((time, saved, stored))

@@ -113,7 +113,7 @@ def test_a_snapshot_that_was_lost_is_measured_as_lost(tmp_path):
     assert command_json("report", tmp_path)["costs"]["snapshot_survives"] == "never"
 
 
-def test_a_crash_keeps_only_what_is_on_disk_and_the_gap_is_an_outage(tmp_path):
+def test_a_crash_keeps_only_what_is_on_disk(tmp_path):
     Scripted(tmp_path, TO_THE_LOSS[:7])
     report = command_json("report", tmp_path)
     assert (report["outcome"], seconds(report)["goodput"], seconds(report)["lost_work"]) == ("crashed", 30, 30)
@@ -124,7 +124,25 @@ def test_a_crash_keeps_only_what_is_on_disk_and_the_gap_is_an_outage(tmp_path):
     assert [(item["event"], item["lost_steps"], item["retries"]) for item in report["incidents"]] == [
         ("crashed", 30, 1)
     ]
-    assert command_json("simulate", "spot", "--trace", tmp_path)[0]["upper_bound"] == pytest.approx(89 / 206)
+    assert report["incidents"][0]["recovery"] == 206 - 83 and report["costs"]["restore"] == 10
+    (result,) = command_json("simulate", "pause_resume", "--trace", tmp_path, "--costs-from", tmp_path)
+    assert (result["duration"], result["retries"]) == (89, 1)
+
+
+def test_a_run_that_was_requeued_overnight_replays_without_the_night(tmp_path):
+    saved = [(88, 65, events.Signalled("SIGTERM")), (90, 65, events.Committed(1, 65, 73)), (91, 65, events.Stored(65))]
+    Scripted(tmp_path, [*TO_THE_LOSS[:7], *saved, (91, 65, events.Drained(1, True)), (91, 65, events.Closed())])
+    again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (30, events.Resumed(2, 65))]
+    Scripted(tmp_path, [(40000 + time, 65, event) for time, event in again])
+    (result,) = command_json("simulate", "fail_fast", "--trace", tmp_path, "--costs-from", tmp_path)
+    assert (result["outcome"], result["duration"], result["attempts"]) == ("completed", 121, 2)
+    assert "lost_work" not in seconds(result)
+
+
+def test_a_slice_that_was_healed_before_the_next_poll_shrinks_no_replay(tmp_path):
+    healed = [(93.5, 70, events.Replaced(frozenset({1}))), TO_THE_LOSS[8], (94, 70, events.Polled(1, WAITING, BOTH))]
+    Scripted(tmp_path, [*TO_THE_LOSS[:8], *healed, *TO_THE_END[1:]])
+    assert command_json("simulate", "replica_resize", "--trace", tmp_path, "--costs-from", tmp_path)[0]["attempts"] == 2
 
 
 def test_a_failed_run_names_the_line(tmp_path):
@@ -177,6 +195,7 @@ def test_the_first_released_journal_is_reported():
 
 def test_a_folder_without_a_journal_gets_a_message(tmp_path):
     assert "journal.jsonl does not exist" in command("report", tmp_path, code=1).output
+    assert command("report", __file__, code=1).output.count("\n") == 1
 
 
 def free_port():

@@ -105,6 +105,15 @@ def test_the_policy_classifies_an_error():
     assert replayed(changes, errors=[{"name": "o", "contains": "8 bytes", "kind": "transient"}]).retries == 1
 
 
+def test_an_error_may_name_its_class():
+    assert replayed([(100, 0, "error", "RuntimeError: loss is NaN")]).outcome == "failed"
+
+
+def test_a_checkpoint_waits_only_for_the_write_of_the_one_before():
+    costs = replace(NOTHING, save=10, write=150)
+    assert seconds(replayed([], costs=costs, duration=300, **DISK_ONLY)) == {"goodput": 230, "saving": 10 + 60}
+
+
 def test_a_failure_says_when_and_by_which_line():
     result = replayed([(100, 0, "down")], timeouts={"wait": "5m"})
     assert result.ended_at == 400

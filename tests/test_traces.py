@@ -96,6 +96,7 @@ def test_dates_count_from_the_earliest_row(read, first, second):
         ("0", "1,234", {"decimal_mark": "point"}, 1234),
         ("0", "1,234", {"decimal_mark": "comma"}, 1.234),
         ("45352.03125", "45352.5", {"time_unit": "d"}, 40500),
+        ("20240301", "20240302", {"time_unit": "s"}, 20240302),
     ],
 )
 def test_an_option_settles_what_is_ambiguous(read, first, second, options, duration):

@@ -83,3 +83,8 @@ def test_bad_input_gets_a_message_and_nothing_is_lost(words, code, message):
     assert {file.name: file.read_text() for file in Path().iterdir()} == dict.fromkeys(
         ["p.yaml", "other.yaml"], "version: 1"
     )
+
+
+def test_snapshots_that_never_survive_are_turned_off():
+    found = command_json("tune", "replica_resize", *EXAMPLE, "--snapshot-survives", "never", "--snapshot-cost", "10s")
+    assert found["changes"]["snapshot"] == {"every": "never"}

@@ -1,19 +1,14 @@
-import re
 import sys
 
 import click
 
 from elastic_fsm.lint.forecast import forecast
 from elastic_fsm.lint.formats import printable
-from elastic_fsm.machine.classification import classify_text
+from elastic_fsm.machine.classification import classify_pasted
 from elastic_fsm.policy.bundled import DEFAULT_POLICY
 from elastic_fsm.policy.loader import load_policy
 
 MAX_BYTES = 1_000_000
-
-_RAISED = re.compile(
-    r"^(?:\[rank \d+\] )?([A-Za-z_][\w.]{0,200}(?:Error|Exception|Interrupt|Exit))(?:: |$)", re.MULTILINE
-)
 
 
 @click.command()
@@ -27,8 +22,6 @@ def classify(policy: str, message: tuple[str, ...]) -> None:
         text = sys.stdin.buffer.read(MAX_BYTES).decode(errors="replace")
     if not text.strip():
         raise click.UsageError("give an error message, as an argument or on standard input")
-    *_, raised = None, *_RAISED.finditer(text)
-    name = raised[1].replace("XlaRuntimeError", "JaxRuntimeError") if raised else "JaxRuntimeError"
-    verdict = classify_text(text[raised.end() :] if raised else text, name, loaded.errors)
+    verdict = classify_pasted(text, loaded.errors)
     for line in [f"{verdict.kind}, by the rule {verdict.rule}", *forecast(loaded, verdict.kind)]:
         click.echo(printable(line))

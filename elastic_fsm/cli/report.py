@@ -6,6 +6,7 @@ import click
 from elastic_fsm.cli.common import OUTPUT, echo_lines, write_page
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import page, text
+from elastic_fsm.report.account import RUNNING
 from elastic_fsm.report.run import RecordedRun
 from elastic_fsm.report.verify import verify
 
@@ -20,8 +21,9 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
     run = RecordedRun(run_dir)
     result, incidents, last = run.catch_up(), run.incidents.all, run.account.last
     costs, length = run.account.timings.costs(), format_duration(result.duration)
+    where = last.state if result.outcome == RUNNING else result.outcome
     facts = [
-        f"{run.path}: {result.slices} slices over {length}; {last.state} at step {last.step}, "
+        f"{run.path}: {text.count_slices(result.slices)} over {length}; {where} at step {last.step}, "
         f"with step {last.budget.stored_step} on disk",
         f"costs (measured): {costs}" if costs else "no costs yet: no save in this journal follows two timed steps",
     ]

@@ -88,7 +88,7 @@ def _read(path: Path, slices: int | None, how: dict[str, Any]) -> Trace:
             raise click.UsageError("give --slices: a trace does not show the slices that never failed")
         return read_trace(path, Reading(slices=slices, **how))
     run = RecordedRun(path)
-    trace = run.outages.trace(run.catch_up().duration)
+    trace = run.outages.without_gaps(run.catch_up().duration)
     if slices and slices < trace.slices:
         raise TraceError(f"{run.path}: this run had {trace.slices} slices; give --slices {trace.slices} or more")
     return dataclasses.replace(trace, slices=slices or trace.slices)

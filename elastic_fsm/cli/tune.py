@@ -15,7 +15,7 @@ from elastic_fsm.lint import linter, settings
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.quantities import format_duration, parse_duration
+from elastic_fsm.policy.quantities import NEVER, format_duration, parse_duration
 from elastic_fsm.report import text
 from elastic_fsm.sim.replay import simulate
 from elastic_fsm.sim.tuning import Bounds, Range, Tuner, as_changes, spell
@@ -43,7 +43,7 @@ def _range(flag: str, parse: Callable[[str], float], example: str, meaning: str,
     "--snapshot-every",
     parse_duration,
     "5s..10m",
-    "[default: from 1s to half the checkpoint interval, if it has any]",
+    "[default: from 1s to half the longest checkpoint interval, if it has any]",
     1e-3,
 )
 @_range("--checkpoint-every", parse_duration, "1m..2h", "[default: from 1s; with snapshots, up to its own]", 1e-3)
@@ -85,6 +85,10 @@ def tune(policy: str, scenario: Scenario, holdout: float, output: Path, as_json:
         echo_lines(["", *body.splitlines(), "", f"On the first {format_duration(split)}, {before} became {after}."])
         echo_lines([f"On the last {format_duration(unseen.duration)}, which it did not see:", ""])
         echo_lines([*text.breakdown(pairs["held_out"]), "", _verdict(gain, bool(found))])
+        if edges := [
+            name for name in found if name.endswith("every") and found[name] == tuner.ranges[name][1] != NEVER
+        ]:
+            click.echo(f"At the top of its range, so a wider one may gain more: {', '.join(edges)}.")
         if "slices.max" not in tuner.ranges and trace.slices > 1:
             click.echo("The job's size was left alone. To search it too, give --min-slices or --spares.")
     if findings := linter.lint(output):

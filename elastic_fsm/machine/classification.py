@@ -42,6 +42,9 @@ _OLD_CODE = "|".join(code.replace("_", " ").capitalize() for code in families.ST
 _ANY_STATUS = re.compile(rf"\b(?:{_CODE})\b|\b(?:{_OLD_CODE})(?=:)")
 _QUOTED_STATUS = re.compile(rf"\b(?:{_CODE}):|(?:^|: )(?:{_OLD_CODE}):")
 _LEADING_STATUS = re.compile(rf"(?:^|: )(?:{_CODE}):")
+_RAISED = re.compile(
+    r"^(?:\[rank \d+\] )?([A-Za-z_][\w.]{0,200}(?:Error|Exception|Interrupt|Exit))(?:: |$)", re.MULTILINE
+)
 _EXCEPTION_LINE = re.compile(r"^([\w.]+)(?:: |$)", re.MULTILINE)
 
 
@@ -80,6 +83,13 @@ def classify(error: BaseException, rules: Sequence[ErrorRule] = ()) -> Classific
 def classify_text(message: str, type_name: str = "JaxRuntimeError", rules: Sequence[ErrorRule] = ()) -> Classification:
     """Classifies a message as if an exception of the named class had carried it."""
     return _decide(_read(_implied_types(type_name), message), rules)
+
+
+def classify_pasted(text: str, rules: Sequence[ErrorRule] = ()) -> Classification:
+    """Classifies a message or a traceback from a log, which may name the exception's class."""
+    *_, raised = None, *_RAISED.finditer(text)
+    name = raised[1].replace("XlaRuntimeError", "JaxRuntimeError") if raised else "JaxRuntimeError"
+    return classify_text(text[raised.end() :] if raised else text, name, rules)
 
 
 def _decide(report: _Report, rules: Sequence[ErrorRule]) -> Classification:

@@ -16,7 +16,7 @@ class Incidents:
         self._origin = origin
         self._open = 0  # the first that no step has followed
         self._resumed = 0, 0.0  # how many came before the newest resume, and its time
-        self._live, self._retries = False, 0
+        self._live, self._retries, self._heard = False, 0, 0.0
 
     def add(self, entry: Entry) -> None:
         event, line, now = entry.input, entry.line, entry.input.time - self._origin
@@ -24,7 +24,8 @@ class Incidents:
         if "message" in line and line.get("event") not in _ROUTINE and (self._live or spent or entry.outcome):
             cause = str(line["message"]).rpartition("; ")[0]
             name = line.get("row", "polled") if line.get("event") == Trigger.POLLED else line.get("event")
-            self.all.append(Incident(now, entry.step, str(name), cause, None, 0, spent))
+            began = self._heard if isinstance(event, events.Started) else now  # a crash leaves no line of its own
+            self.all.append(Incident(began, entry.step, str(name), cause, None, 0, spent))
         elif isinstance(event, events.Resumed) and self._resumed[0] < len(self.all):
             first = self.all[self._resumed[0]]
             self.all[self._resumed[0]] = replace(first, lost_steps=max(0, first.step - event.step))
@@ -34,7 +35,7 @@ class Incidents:
             self._recover(now)
         elif isinstance(event, events.Committed):  # a journal that does not time first steps has only the resume
             self._recover(self._resumed[1])
-        self._live, self._retries = bool(entry.slices), entry.budget.total_retries
+        self._live, self._retries, self._heard = bool(entry.slices), entry.budget.total_retries, now
 
     def _recover(self, time: float) -> None:
         for index in range(self._open, self._resumed[0]):

@@ -31,7 +31,8 @@ class RecordedRun:
     def __init__(self, path: Path) -> None:
         self.path = journal_at(path)
         self._reader = journal.Reader(self.path)
-        first = next(iter(journal.Reader(self.path)), None) if self.path.is_file() else None
+        likely = self.path.is_file() and (self.path.name == journal.FILE_NAME or is_journal(self.path))
+        first = next(iter(journal.Reader(self.path)), None) if likely else None
         if first is None:
             fault = "holds no line of a journal" if self.path.exists() else "does not exist"
             raise ElasticRuntimeError(f"{self.path} {fault}; name the run_dir of a run that has started")

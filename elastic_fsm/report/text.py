@@ -11,12 +11,16 @@ from elastic_fsm.sim.trace import Trace
 MAX_INCIDENTS = 50
 
 
+def count_slices(count: int) -> str:
+    return f"{count} slice{'s' * (count != 1)}"
+
+
 def describe_trace(name: str, trace: Trace) -> list[str]:
     kinds = collections.Counter(change.kind for change in trace.changes if change.time <= trace.duration)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no events"
     fewest = min(count for _, count in trace.healthy())
     return [
-        f"{name}: {trace.slices} slices over {format_duration(trace.duration)}; {counts}; at worst {fewest} up",
+        f"{name}: {count_slices(trace.slices)} over {format_duration(trace.duration)}; {counts}; at worst {fewest} up",
         *(f"  {note}" for note in trace.notes),
     ]
 

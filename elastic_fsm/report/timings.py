@@ -16,7 +16,9 @@ class Timings:
         self._holds: list[float] = []
         self._writes: list[float] = []
         self._clean_ups: list[float] = []
-        self._starts: list[tuple[float, float]] = []  # each attempt's time to resume, and for its first step
+        self._starts: list[tuple[float, float]] = []  # each call's time to resume, and for its first step
+        self._recoveries: list[tuple[float, float]] = []  # the same for its later attempts
+        self._cold = True
         self._since = self._resuming = 0.0
         self._committed: dict[int, float] = {}
         self._supervised = self._lost_a_snapshot = self._went_on_alone = False
@@ -37,11 +39,13 @@ class Timings:
         match event:
             case events.Started():
                 self._supervised, self._newest, self._went_on_alone = bool(event.supervised), 0, False
+                self._cold = True
             case events.Resumed():
                 self._lost_a_snapshot |= self._went_on_alone and event.step < self._newest
                 self._resuming, self._newest, self._went_on_alone = length, event.step, False
             case events.Stepped():
-                self._starts.append((self._resuming, length))
+                (self._starts if self._cold else self._recoveries).append((self._resuming, length))
+                self._cold = False
             case events.Committed():
                 self._committed[event.step], self._newest = event.time, event.step
             case events.Stored() if event.step in self._committed:
@@ -58,8 +62,9 @@ class Timings:
         """None until a save has followed an attempt's second step."""
         if not (step := self.step) or not self._starts:
             return None
-        first, *later = [(resume, max(0.0, first_step - step)) for resume, first_step in self._starts]
-        restore, compile_ = (fmean(times) for times in zip(*later or [first], strict=True))
+        first = self._starts[0]
+        restore, first_step = (fmean(times) for times in zip(*self._recoveries or [first], strict=True))
+        compile_ = max(0.0, first_step - step)
         restart, hold = fmean(self._clean_ups or [0.0]), fmean(self._holds)
         survives = Survival.PEERS if self._supervised else Survival.ALWAYS
         return Costs(
@@ -70,7 +75,7 @@ class Timings:
             restore=restore,
             restart=restart,
             compile=compile_,
-            cold_start=max(0.0, sum(first) - compile_ - restart),
+            cold_start=max(0.0, sum(first) - step - compile_ - restart),
             snapshot_survives=Survival.NEVER if self._lost_a_snapshot else survives,
             returns=Returns.ANNOUNCED if self._supervised else Returns.POLLED,
         )
@@ -78,7 +83,7 @@ class Timings:
     def doubts(self) -> list[str]:
         """What the run gave no chance to measure."""
         unseen = {
-            "it never recovered, so a recovery is taken to cost what its start did": len(self._starts) < 2,
+            "it never recovered, so a recovery is taken to cost what its start did": not self._recoveries,
             "it wrote no checkpoint, so writing one is taken to be free": not self._writes,
         }
         return [doubt for doubt, holds in unseen.items() if holds]

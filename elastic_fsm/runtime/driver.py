@@ -22,6 +22,7 @@ from elastic_fsm.runtime.listeners import Audience, Transition
 
 logger = logging.getLogger("elastic_fsm")
 
+_FOR_THE_RECORD = (events.Stepped, events.Committed, events.Replaced)
 _ROUTINE = frozenset({Trigger.POLLED, Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED})
 
 
@@ -134,7 +135,7 @@ class Driver:
             self._last_poll = self._polling = None
         elif isinstance(event, events.Polled):
             self._polling = None
-        if actions or self.state != before or isinstance(event, events.Stepped | events.Committed):
+        if actions or self.state != before or isinstance(event, _FOR_THE_RECORD):
             decision = next((action for action in actions if isinstance(action, Decision)), None)
             self._record(event, decision, executor.step)
         for action in actions:

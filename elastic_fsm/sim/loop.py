@@ -34,9 +34,10 @@ class Pace:
         self.snapshots = Cadence(policy.snapshot.every, self.step)
         self.checkpoints = Cadence(policy.checkpoint.every, self.step)
         self.snapshot_hold = ticks(costs.snapshot)
-        # A checkpoint waits for the write of the one before.
-        self.checkpoint_hold = ticks(costs.save) + max(0, ticks(costs.write) - self.checkpoints.period * self.step)
-        holds = self.snapshot_hold / self.snapshots.period + self.checkpoint_hold / self.checkpoints.period
+        self.checkpoint_hold = ticks(costs.save)
+        self.write_wait = max(0, ticks(costs.write) - self.checkpoints.period * self.step)  # for the one before
+        holds = self.snapshot_hold / self.snapshots.period
+        holds += (self.checkpoint_hold + self.write_wait) / self.checkpoints.period
         self.mean_step = self.step + holds
 
 
@@ -90,6 +91,7 @@ class Loop:
                 snapshots += (first - start - 1) // every + (checkpoints > 1) * ((second - first - 1) // every)
                 snapshots += max(0, checkpoints - 2) * ((cycle - 1) // every)
         held = snapshots * pace.snapshot_hold + checkpoints * pace.checkpoint_hold
+        held += (checkpoints - 1) * pace.write_wait if checkpoints else 0
         return (step - start) * pace.step + held, saved, stored
 
     def next_save(self, step: int) -> int:

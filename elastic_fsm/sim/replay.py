@@ -5,7 +5,7 @@ import math
 
 from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Resume
-from elastic_fsm.machine.classification import classify_text
+from elastic_fsm.machine.classification import classify_pasted
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.narration import narrate
 from elastic_fsm.machine.state import Decision, MachineState
@@ -44,7 +44,7 @@ class Replay:
         self._quiet_until: float | None = None  # no poll before this could change anything
         self._reason = ""
         self._timeline = [Span(0.0, State.WAITING_FOR_SLICES, 0)] if timeline else []
-        self._classify = functools.cache(functools.partial(classify_text, rules=policy.errors))
+        self._classify = functools.cache(functools.partial(classify_pasted, rules=policy.errors))
         self._polls_need_commits = any(map(_needs_commits, policy.transitions))
 
     def run(self) -> Result:

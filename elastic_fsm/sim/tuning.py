@@ -10,7 +10,7 @@ from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
-from elastic_fsm.sim.costs import Costs
+from elastic_fsm.sim.costs import Costs, Survival
 from elastic_fsm.sim.replay import simulate
 from elastic_fsm.sim.trace import Trace, TraceError
 
@@ -66,7 +66,7 @@ class Tuner:
             "checkpoint.every": _seconds(policy.checkpoint.every, costs),
             "slices.stable_for": policy.slices.stable_for,
         }
-        self.ranges = _ranges(self._own, bounds, trace.slices)
+        self.ranges = _ranges(self._own, bounds, costs, trace.slices)
         if any(low > high for low, high in self.ranges.values()):
             raise TraceError(_NO_FIT)
         self._scores: dict[frozenset[tuple[str, float]], float] = {}
@@ -103,8 +103,10 @@ class Tuner:
             near = _best_of([*range(int(high), int(low), -stride), low], current, score)
             sizes = range(int(min(high, near + stride)), int(max(low, near - stride)) - 1, -1 - stride // 16)
             return _best_of(sizes, near, score)
-        near = _best_of([low, *_grid(low, high, 1), high], current, score)
-        if name == "slices.stable_for" or near == NEVER:
+        if name == "slices.stable_for":
+            return _best_of([low, *_grid(low, high, 1), high], current, score)
+        near = _best_of([high, *reversed(_grid(low, high, 1)), low], current, score)
+        if near == NEVER:
             return near
         around = _grid(max(low, near / 3), min(high, near * 3), 4)
         smooth = _peak({amount: score(amount) for amount in around}, score)
@@ -132,20 +134,22 @@ def _seconds(every: Interval, costs: Costs) -> float:
     return min(every.seconds, every.steps * costs.step)
 
 
-def _ranges(own: Settings, bounds: Bounds, slices: int) -> dict[str, Range]:
+def _ranges(own: Settings, bounds: Bounds, costs: Costs, slices: int) -> dict[str, Range]:
     wait, fewest = own["timeouts.wait"], own["slices.min"]
     snapshot, checkpoint = own["snapshot.every"], own["checkpoint.every"]
     smallest = bounds.min_slices[0] if bounds.min_slices else fewest
     spares = bounds.spares or (slices - own["slices.max"], max(0, slices - smallest))
     # With snapshots, a checkpoint guards against the loss of the whole job, which a trace of slices does not show.
     longest = max(_DAY, checkpoint) if snapshot == NEVER else checkpoint
-    snapshots = (NEVER, NEVER) if snapshot == NEVER else (min(1.0, snapshot), max(snapshot, min(_DAY, checkpoint / 2)))
+    checkpoints = bounds.checkpoint_every or (min(1.0, checkpoint), longest)
+    rarest = NEVER if costs.snapshot_survives is Survival.NEVER else max(snapshot, min(_DAY, checkpoints[1] / 2))
+    snapshots = (NEVER, NEVER) if snapshot == NEVER else (min(1.0, snapshot), rarest)
     ranges = {
         "timeouts.wait": bounds.wait or (wait, max(wait, 7 * _DAY)),
         "slices.min": bounds.min_slices or (fewest, fewest),
         "slices.max": (max(1, slices - spares[1]), slices - spares[0]),
         "snapshot.every": bounds.snapshot_every or snapshots,
-        "checkpoint.every": bounds.checkpoint_every or (min(1.0, checkpoint), longest),
+        "checkpoint.every": checkpoints,
         "slices.stable_for": bounds.stable_for or (0.0, max(_DAY / 4, own["slices.stable_for"])),
     }
     return {name: (low, high) for name, (low, high) in ranges.items() if (low, high) != (own[name], own[name])}

@@ -17,6 +17,7 @@ from elastic_fsm.sim.readers.table import Table
 from elastic_fsm.sim.trace import MAX_DURATION
 
 _UNIT_NAMES = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_PACKED_DATE = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 _STOPWATCH = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _CALENDAR_TIMES = 9e8, 5.2e9  # seconds since 1970, or a spreadsheet's since 1900: too late to be times in a trace
 _SPREADSHEET_DAYS = 40_000, 60_000  # the years 2009 to 2064
@@ -36,6 +37,9 @@ def read_times(texts: Sequence[str], lines: Sequence[int], table: Table, reading
         seconds, how = _numbers(texts, lines, UNITS[unit], table, reading), f"plain numbers are {_UNIT_NAMES[unit]}"
         if not (reading.time_unit or table.unit):
             _refuse_spreadsheet_days(seconds, texts, lines)
+            if texts and all(_PACKED_DATE.fullmatch(text.strip()) for text in texts):
+                advice = "write dates as 2024-03-01, or give --time-unit s"
+                raise Unreadable(lines[0], f"{quoted(texts[0])} could be seconds, or a date; {advice}")
         from_earliest = _CALENDAR_TIMES[0] < min(seconds, default=0.0) < _CALENDAR_TIMES[1]
         fix = f"correct it, or give --time-unit if these are not {_UNIT_NAMES[unit]}"
     if from_earliest:

@@ -25,7 +25,7 @@ chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos.py $(FAULTS) $(SEED)
 
 benchmarks: $(VENV)/.installed-dev
-	for name in steps snapshots leaks lint simulate prediction recovery; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in steps snapshots leaks lint simulate prediction healer recovery; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,9 @@
 """Keeps JAX training alive when slices fail, hang or are preempted, as a YAML policy says."""
 
+from typing import TYPE_CHECKING, Any
+
 from elastic_fsm.api import classify, run_with_policy
+from elastic_fsm.cells.service import start_healer
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
@@ -9,11 +12,15 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
 from elastic_fsm.runtime.listeners import Listener, Transition
 from elastic_fsm.training.job import Context, Result
 
+if TYPE_CHECKING:
+    from elastic_fsm.compat.manager import Manager
+
 __all__ = [
     "Context",
     "ElasticRuntimeError",
     "ErrorKind",
     "Listener",
+    "Manager",
     "Policy",
     "PolicyError",
     "Preempted",
@@ -22,4 +29,13 @@ __all__ = [
     "classify",
     "load_policy",
     "run_with_policy",
+    "start_healer",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Manager":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from elastic_fsm.compat.manager import Manager  # it imports JAX
+
+    return Manager

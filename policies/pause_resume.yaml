@@ -32,6 +32,8 @@ healing:                # under a supervisor: suspend a sick slice, wait, resume
   relapse_window: 1m    # sick again this soon after a heal, with no commit between: back off
   backoff: {initial: 2s, factor: 2, max: 5m}   # above retries.backoff, so that a job may shrink meanwhile
   quarantine: {after: 3, duration: 10m}   # failed heals or starts in a row
+  parallel: all         # heals at one time
+  hold: {above: 100%, duration: 5m}       # with more than this share sick, wait, then heal one at a time
 
 # The first row whose state, event and guard match is taken.
 transitions:

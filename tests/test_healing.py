@@ -13,10 +13,10 @@ from elastic_fsm.runtime.healer import Healer
 class Ward:
     """The pure healer, with a clock."""
 
-    def __init__(self, **settings):
+    def __init__(self, listed=False, **settings):
         self.policy, self.ward, self.now, self.orders = (
             quick(healing={"backoff": {"initial": "1s"}} | settings).healing,
-            {},
+            healing.Ward(listed=listed),
             1000.0,
             [],
         )
@@ -28,12 +28,19 @@ class Ward:
     def see(self, well, name=0, at_start=False):
         self.send(Examined({name: well}, self.now, at_start))
 
+    def list(self, marks):
+        """A mark for each slice: + is well, - is sick, and ? is unknown or suspended."""
+        self.send(
+            Examined({n: {"+": True, "-": False}.get(mark) for n, mark in enumerate(marks)}, self.now, whole=True)
+        )
+        return [order.slice for order in self.orders]
+
     def answer(self, worked=True):
         self.send(Treated(self.orders.pop(0), worked))
 
     def wait(self):
         """Jumps to the next deadline, and gives the time that took."""
-        before, self.now = self.now, healing.next_deadline(self.ward)
+        before, self.now = self.now, self.ward.next_deadline
         self.send(healing.Event())
         return self.now - before
 
@@ -47,7 +54,7 @@ class Ward:
 
     @property
     def stage(self):
-        return self.ward[0].stage
+        return self.ward.cases[0].stage
 
 
 def test_a_heal_suspends_waits_resumes_and_cools_down():
@@ -66,7 +73,7 @@ def test_a_heal_suspends_waits_resumes_and_cools_down():
 def test_healthy_and_unknown_slices_are_left_alone():
     ward = Ward()
     ward.send(Examined({1: True}, ward.now))
-    assert (ward.ward, ward.orders) == ({}, [])
+    assert (ward.ward.cases, ward.orders) == ({}, [])
 
 
 def test_each_slice_backs_off_by_itself_when_it_fails_again_soon_and_is_never_quarantined_for_that():
@@ -133,20 +140,83 @@ def test_whatever_has_happened_every_slice_is_healed_once_heals_work(history):
     def move_on(worked):
         if ward.orders:
             ward.answer(worked)
-        elif healing.next_deadline(ward.ward) < float("inf"):
+        elif ward.ward.next_deadline < float("inf"):
             ward.wait()
 
     for what, name in history:
         if what in ("sick", "well", "start"):
             ward.see(what == "well", name, at_start=what == "start")
-        elif what == "wait" and healing.next_deadline(ward.ward) < float("inf"):
+        elif what == "wait" and ward.ward.next_deadline < float("inf"):
             ward.wait()
         else:
             move_on(what == "works")
     for _ in range(len(ward.orders) + 20):
         move_on(True)
         ward.send(Examined(dict.fromkeys(range(3), True), ward.now))
-    assert all(case.stage is Stage.WELL for case in ward.ward.values())
+    assert all(case.stage is Stage.WELL for case in ward.ward.cases.values())
+
+
+def test_heals_take_turns_beyond_the_limit_and_only_while_they_are_still_called_for():
+    ward = Ward(listed=True, parallel=2, cooldown="5s")
+    assert ward.list("-----+") == [0, 1]
+    for _ in range(4):
+        ward.answer()
+    assert ward.list("??---+") == []  # they are cooling down
+    ward.wait()
+    assert ward.orders == []  # not on old news
+    assert ward.list("+++?-+") == [4]  # 2 has got better, and an operator has suspended 3
+
+
+def test_with_most_sick_it_holds_back_and_then_heals_one_at_a_time():
+    ward = Ward(listed=True, hold={"above": "50%", "duration": "1m"})
+    assert ward.list("----++") == []
+    ward.now += 59
+    assert ward.list("----++") == []
+    ward.now += 1
+    assert ward.list("----++") == [0]
+    assert ward.list("?--+++") == [0, 1, 2]
+    assert Ward(listed=True, hold={"above": "50%"}).list("--") == [0, 1]
+
+
+def test_a_slice_whose_resume_failed_is_still_ours_and_one_whose_suspend_failed_is_not():
+    for suspend_works, healed_again in (True, [0]), (False, []):
+        ward = Ward(listed=True)
+        ward.list("-")
+        ward.answer(suspend_works)
+        if suspend_works:
+            ward.answer(worked=False)
+        ward.list("-")
+        ward.wait()
+        assert ward.list("?") == healed_again
+
+
+@given(
+    st.lists(st.one_of(st.text("+-?", min_size=4, max_size=4), st.sampled_from([True, False, None]))), st.integers(0, 4)
+)
+def test_the_limit_holds_and_closing_resumes_all_that_may_be_suspended(history, failures):
+    ward, suspended = Ward(listed=True, parallel=2, resume_delay="9s", cooldown="1s", timeout="never"), set()
+
+    def answer(worked):
+        if (order := ward.orders[0]).stage is Stage.SUSPENDING:
+            suspended.add(order.slice)  # even if the reply says that it failed
+        elif worked:
+            suspended.discard(order.slice)
+        ward.answer(worked)
+
+    for move in history:
+        if isinstance(move, str):
+            ward.list(["?" if name in suspended else mark for name, mark in enumerate(move)])
+        elif move is None and ward.ward.next_deadline < float("inf"):
+            ward.wait()
+        elif ward.orders:
+            answer(move)
+        assert len(ward.orders) <= 2 and suspended <= ward.ward.owed
+    ward.send(healing.Closing())
+    began = ward.now
+    while ward.ward.owed:
+        failures -= 1
+        answer(failures < 0) if ward.orders else ward.wait()
+    assert not suspended and not ward.list("----") and ward.now - began <= 2
 
 
 def test_heals_run_side_by_side_and_neither_they_nor_a_failed_poll_stop_the_polling():

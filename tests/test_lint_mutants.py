@@ -8,7 +8,7 @@ from elastic_fsm.lint import counterexample, guards, proofs
 from elastic_fsm.lint.shrink import shrink
 from elastic_fsm.policy.bundled import bundled_policies
 
-ALL = set(bundled_policies())
+ALL = set(bundled_policies()) - {"heal_cells"}  # it differs from its parent only in what no table reads
 FIXED_SIZE = {"pause_resume", "batch_job", "fail_fast"}
 NO_JOB_LIMIT = ALL - {"batch_job"}
 NO_RETRIES = {"fail_fast"}

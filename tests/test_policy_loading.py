@@ -18,7 +18,7 @@ from elastic_fsm.policy.loader import MAX_ANCESTORS, override, policy_from_data,
 from elastic_fsm.policy.quantities import Interval
 from elastic_fsm.policy.vocabulary import LOSSES, State
 
-BUNDLED = ["batch_job", "fail_fast", "pause_resume", "replica_resize", "spot"]
+BUNDLED = ["batch_job", "fail_fast", "heal_cells", "pause_resume", "replica_resize", "spot"]
 
 
 def names(policy):
@@ -40,7 +40,7 @@ def test_the_defaults():
 
 def test_each_bundled_policy_is_what_its_name_says():
     assert list(bundled_policies()) == BUNDLED
-    batch_job, fail_fast, _, replica_resize, spot = map(load_policy, BUNDLED)
+    batch_job, fail_fast, _, _, replica_resize, spot = map(load_policy, BUNDLED)
     assert (batch_job.timeouts.job, batch_job.retries.total) == (12 * 3600, 10)
     assert fail_fast.retries.max == 0
     assert (replica_resize.bounds(4), replica_resize.retries.total) == ((1, 4), math.inf)

@@ -1,6 +1,8 @@
 """What several commands take, or do with their output."""
 
 import contextlib
+import logging
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,22 @@ class _Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 DURATION = _Duration()
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, because the progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(f"elastic-fsm: {self.format(record)}\n", end="", file=sys.stderr, flush=True)  # in one write
+        except OSError:  # a closed terminal is no reason to stop training
+            self.handleError(record)
+
+
+def log_to_stderr() -> None:
+    logger = logging.getLogger("elastic_fsm")
+    logger.addHandler(_Stderr())
+    logger.setLevel(logging.INFO)
 
 
 def echo_lines(lines: Iterable[str], err: bool = False) -> None:

@@ -1,26 +1,15 @@
-import logging
-import sys
 from pathlib import Path
 
 import click
 
 from elastic_fsm.api import local_folder
+from elastic_fsm.cli.common import log_to_stderr
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.report.metrics import serve_metrics
 
 MAX_WORKERS = 1024
 
 _COUNT = click.IntRange(1, MAX_WORKERS)
-
-
-class _Stderr(logging.Handler):
-    """Looks the stream up each time, because the progress bar replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(f"elastic-fsm: {self.format(record)}\n", end="", file=sys.stderr, flush=True)  # in one write
-        except OSError:  # a closed terminal is no reason to stop training
-            self.handleError(record)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -51,9 +40,8 @@ def run(
     from elastic_fsm.launch.supervisor import supervise
 
     plan = Plan((script, *args), _folder(run_dir), slices, workers_per_slice, devices_per_slice)
-    loaded, logger = load_policy(policy), logging.getLogger("elastic_fsm")
-    logger.addHandler(_Stderr())
-    logger.setLevel(logging.INFO)
+    loaded = load_policy(policy)
+    log_to_stderr()
     with serve_metrics(plan.run_dir, metrics):
         supervise(plan, loaded)
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import resource
-import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -27,15 +26,13 @@ def supervise(plan: Plan, policy: Policy) -> None:
     _allow_many_files()
     inbox, told_to_leave = Inbox(), []
 
-    hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ("SIGHUP",)  # unless under nohup
-
     def on_signal(name: str) -> None:
         inbox.post(events.Signalled(name))
         told_to_leave.append(name)
 
     with (
         journal.open_folder(plan.run_dir) as (history, book),
-        signals.report_signals((*policy.preemption.signals, CTRL_C, *hang_up), on_signal),
+        signals.report_signals((*policy.preemption.signals, CTRL_C, *signals.hang_up()), on_signal),
     ):
         error = asyncio.run(_supervise(plan, policy, inbox, history, book, told_to_leave))
     if error:

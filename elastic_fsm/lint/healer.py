@@ -1,11 +1,12 @@
 """Explores the production healer for one slice: however heals and starts fail, it is always healed again."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from elastic_fsm.lint.catalog import finding
 from elastic_fsm.machine import healing
 from elastic_fsm.machine.healing import Case, Stage
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.findings import Finding
 from elastic_fsm.policy.model import Healing, Policy
 from elastic_fsm.policy.quantities import NEVER
@@ -18,11 +19,11 @@ Step = Callable[[Healing, healing.Ward, healing.Event], tuple[healing.Ward, obje
 def prove(policy: Policy, step: Step = healing.step) -> Iterator[Finding]:
     quarantine = policy.healing.quarantine
     after = quarantine.after if quarantine.after == NEVER else min(quarantine.after, _SMALL)
-    settings = replace(policy.healing, quarantine=replace(quarantine, after=after))
+    settings = dataclasses.replace(policy.healing, quarantine=dataclasses.replace(quarantine, after=after))
     cases, sources = [Case()], {Case(): set[Case]()}
     for case in cases:
         for before, event in _moves(case):
-            reached = _essence(step(settings, {0: before}, event)[0][0])
+            reached = _essence(step(settings, healing.Ward({0: before}), event)[0].cases[0])
             if reached not in sources:
                 cases.append(reached)
             sources.setdefault(reached, set()).add(case)
@@ -49,5 +50,5 @@ def _moves(case: Case) -> Iterator[tuple[Case, healing.Event]]:
 
 
 def _essence(case: Case) -> Case:
-    counts = (min(_SMALL, count) for count in (case.setbacks, case.failed_heals, case.failed_starts))
-    return Case(case.stage, case.since, NEVER if case.until == NEVER else 1.0, *counts)
+    counts = {name: min(_SMALL, getattr(case, name)) for name in ("setbacks", "failed_heals", "failed_starts")}
+    return replace(case, until=NEVER if case.until == NEVER else 1.0, debt=healing.Debt.NONE, **counts)

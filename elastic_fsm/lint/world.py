@@ -104,6 +104,8 @@ class World:
             yield Move(
                 "the save is done" if state.live else "the clean-up is done", events.Drained(_ATTEMPT, state.live)
             )
+            if not state.live and "retry_refused" in self._read:
+                yield Move("the caller refuses a retry", events.Drained(_ATTEMPT, False, retry_refused=True))
         if state.live:
             yield from self._moves_of_an_attempt(state)
             yield Move("the process dies and is started again", events.Started(total, state.budget, mid_attempt=True))
@@ -165,6 +167,7 @@ class World:
             lost=frozenset(range(len(state.lost) * ("lost_slices" in read))),
             progressed=state.progressed and "progressed" in read,
             finished=state.finished,
+            retry_refused=state.retry_refused,
             backoff_until=_AHEAD * backs_off,
             timeout=Deadline(_ahead(state.timeout.time), state.timeout.setting),
             job_end=_ahead(state.job_end),

@@ -89,6 +89,7 @@ class Drained(Event):
 
     attempt: int
     saved: bool
+    retry_refused: bool = False
 
 
 @value

@@ -43,7 +43,8 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
     if type(event) is events.Committed:
         return _commit(state, event.step), None
     if type(event) is events.Drained:
-        return state, Trigger.DRAINED
+        refused = event.retry_refused
+        return state if refused == state.retry_refused else replace(state, retry_refused=refused), Trigger.DRAINED
     if type(event) is events.Resumed:
         return _resume(policy, state, event), Trigger.RESUMED
     if type(event) is events.Faulted:

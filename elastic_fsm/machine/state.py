@@ -59,6 +59,7 @@ class MachineState:
     lost: frozenset[int] = frozenset()
     progressed: bool = False
     finished: bool = False
+    retry_refused: bool = False  # by the caller, in the newest clean-up
 
     backoff_until: float = 0.0
     timeout: Deadline = field(default_factory=Deadline)
@@ -116,4 +117,5 @@ def facts(policy: Policy, state: MachineState, now: float) -> Facts:
         live and state.phase is State.DRAINING,
         state.finished,
         state.signal is not None,
+        state.retry_refused,
     )

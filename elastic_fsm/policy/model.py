@@ -81,6 +81,12 @@ class Quarantine:
 
 
 @dataclass(frozen=True)
+class Hold:
+    above: float  # a share of all slices
+    duration: float
+
+
+@dataclass(frozen=True)
 class Healing:
     resume_delay: float
     cooldown: float
@@ -88,6 +94,8 @@ class Healing:
     relapse_window: float
     backoff: Growth
     quarantine: Quarantine
+    parallel: float
+    hold: Hold
 
 
 @dataclass(frozen=True)

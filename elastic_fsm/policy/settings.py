@@ -54,6 +54,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "healing.backoff.max": _positive_duration,
     "healing.quarantine.after": _limit,
     "healing.quarantine.duration": _positive_duration,
+    "healing.parallel": _limit,
+    "healing.hold.above": lambda value: float(SliceCount.parse(value).share),
+    "healing.hold.duration": parse_duration,
     "exit_codes.preempted": int,
     "exit_codes.restart": int,
 }

@@ -87,3 +87,4 @@ class Facts(NamedTuple):
     saving: bool
     finished: bool
     leaving: bool
+    retry_refused: bool

@@ -3,15 +3,17 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 from elastic_fsm.machine import healing
-from elastic_fsm.machine.healing import Case, Stage
+from elastic_fsm.machine.healing import Case, Stage, Ward
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.quantities import format_duration
+from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.runtime.faults import summarize
+
+MAX_STUCK_POLLS = 64
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -21,40 +23,64 @@ _BUSY = (Stage.SUSPENDING, Stage.RESUMING, Stage.AWAITING_VERDICT)
 class Patients(Protocol):
     """Each method may block or raise."""
 
-    def health(self) -> Mapping[Any, bool]:
-        """Leaves out a slice whose health is unknown."""
+    def health(self) -> Mapping[Any, bool | None]:
+        """Of every slice. None if that is unknown, or the slice is suspended."""
 
-    def suspend(self, name: Any) -> None: ...
-    def resume(self, name: Any) -> None: ...
+    def suspend(self, name: Any, /) -> None: ...
+    def resume(self, name: Any, /) -> None: ...
 
 
 class Healer:
-    def __init__(self, policy: Policy, patients: Patients, on_change: Callable[[Any, Stage], None]) -> None:
-        """`on_change` hears of each slice's every new stage, and must not block."""
-        self._policy = policy
-        self._patients = patients
-        self._on_change = on_change
-        self._ward: healing.Ward = {}
+    def __init__(
+        self,
+        policy: Policy,
+        patients: Patients,
+        on_change: Callable[[Any, Stage], None] = lambda name, stage: None,
+        *,
+        cells: bool = False,
+        owed: Collection[Hashable] = (),
+        on_owed: Callable[[Collection[Any]], None] = lambda names: None,
+    ) -> None:
+        """`on_change` hears of each slice's every new stage, and must not block.
+
+        `cells` are managed by others too. `on_owed` hears which may be suspended, before any is.
+        """
+        self._policy, self._patients, self._on_change, self._on_owed = policy, patients, on_change, on_owed
+        self._noun, self._ward, self._inherited = "cell" if cells else "slice", Ward(listed=cells), frozenset(owed)
         self._changed = threading.Condition()
-        self._stopped = self._examining = self._failing = False
-        self._next_exam = 0.0
+        self._stopped = False
+        self._failing: bool | None = None  # None until the first poll has ended
+        self._examining: float | None = None  # when the poll under way began
+        self._next_exam, self._polls_out = 0.0, 0
         self._thread = threading.Thread(target=self._keep_time, name="elastic-fsm healer", daemon=True)
 
     def __enter__(self) -> "Healer":
+        self._step(healing.Inherited(self._inherited))
         self._thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def stop(self) -> frozenset[Any]:
+        """Resumes what it has suspended, for up to `timeouts.drain`, and gives what is left."""
         with self._changed:
+            if not self._stopped:
+                self._step(healing.Closing())
+                patience = min(self._policy.timeouts.drain, threading.TIMEOUT_MAX)
+                self._changed.wait_for(lambda: not self._ward.owed, patience)
+                for name in self._ward.owed:
+                    logger.error("%s %r may still be suspended: it could not be resumed in time", self._noun, name)
             self._stopped = True
             self._changed.notify_all()
         self._thread.join()
+        return self._ward.owed
 
     def unwell(self, patience: float = 0.0) -> frozenset[Any]:
         """The slices that must not be used. Waits up to `patience` for heals that may end at any moment."""
         with self._changed:
-            self._changed.wait_for(lambda: all(case.stage not in _BUSY for case in self._ward.values()), patience)
-            return frozenset(name for name, case in self._ward.items() if case.stage is not Stage.WELL)
+            self._changed.wait_for(lambda: all(case.stage not in _BUSY for case in self._ward.cases.values()), patience)
+            return frozenset(name for name, case in self._ward.cases.items() if case.stage is not Stage.WELL)
 
     def report_sick(self, names: Iterable[Hashable], at_start: bool = False) -> None:
         with self._changed:
@@ -69,9 +95,7 @@ class Healer:
                 return
             before = self._ward
             self._ward, actions = healing.step(self._policy.healing, before, replace(event, time=time.monotonic()))
-            for name, case in self._ward.items():
-                if case.stage is not before.get(name, Case()).stage:
-                    self._announce(name, case)
+            self._announce(before, self._ward)
             for action in actions:
                 if isinstance(action, healing.Treat):
                     _spawn(self._treat, action)
@@ -80,54 +104,98 @@ class Healer:
             self._changed.notify_all()
 
     def _keep_time(self) -> None:
+        slices = self._policy.slices
         with self._changed:
             while not self._stopped:
-                now, due = time.monotonic(), healing.next_deadline(self._ward)
+                now, due = time.monotonic(), self._ward.next_deadline
+                exam = self._next_exam if self._examining is None else self._examining + slices.probe_timeout
                 if due <= now:
                     self._step(healing.Event())
-                elif self._next_exam <= now and not self._examining:
-                    self._examining, self._next_exam = True, now + self._policy.slices.poll_interval
-                    _spawn(self._examine, now)
-                else:
-                    wake = due if self._examining else min(due, self._next_exam)
+                elif now < exam or self._ward.closing:
+                    wake = due if self._ward.closing else min(due, exam)
                     self._changed.wait(min(wake - now, threading.TIMEOUT_MAX))
+                elif self._examining is not None:
+                    self._end_exam(self._examining, f"no answer within {format_duration(slices.probe_timeout)}")
+                else:
+                    self._examining, self._next_exam = now, now + slices.poll_interval
+                    if self._polls_out < MAX_STUCK_POLLS:
+                        self._polls_out += 1
+                        _spawn(self._examine, now)
 
     def _examine(self, as_of: float) -> None:
+        answer: Mapping[Hashable, bool | None] | str
         try:
-            health, self._failing = self._patients.health(), False
+            answer = _checked(self._patients.health())
         except Exception as error:
-            if not self._failing:
-                logger.warning("the health poll failed (%s); health is unknown until it answers", summarize(error))
-            health, self._failing = {}, True
+            answer = summarize(error)
         with self._changed:
-            self._examining = False
-            self._step(healing.Examined(health, as_of))
+            self._polls_out -= 1
+            if self._examining == as_of:  # else it has been given up, and its news is stale
+                self._end_exam(as_of, answer)
+
+    def _end_exam(self, as_of: float, answer: Mapping[Hashable, bool | None] | str) -> None:
+        was_failing, self._failing, self._examining = self._failing, isinstance(answer, str), None
+        if isinstance(answer, str):
+            if not was_failing:
+                logger.warning("the health poll failed (%s); health is unknown until it answers", answer)
+            self._changed.notify_all()
+            return
+        if was_failing or (was_failing is None and self._ward.listed):
+            sick = sum(well is False for well in answer.values())
+            logger.info("watching %d %ss, of which %d are sick", len(answer), self._noun, sick)
+        self._step(healing.Examined(answer, as_of, whole=True))
 
     def _treat(self, treatment: healing.Treat) -> None:
         suspending = treatment.stage is Stage.SUSPENDING
         try:
             (self._patients.suspend if suspending else self._patients.resume)(treatment.slice)
         except Exception as error:
-            logger.warning("%s slice %s failed: %s", treatment.stage, treatment.slice, summarize(error))
+            logger.warning("%s %s %r failed: %s", treatment.stage, self._noun, treatment.slice, summarize(error))
             self._step(healing.Treated(treatment, worked=False))
         else:
             self._step(healing.Treated(treatment, worked=True))
 
-    def _announce(self, name: Hashable, case: Case) -> None:
+    def _announce(self, before: Ward, ward: Ward) -> None:
+        if ward.owed != before.owed:
+            self._on_owed(ward.owed)
+        if before.alarmed_at == NEVER != ward.alarmed_at:
+            pause, limit = format_duration(self._policy.healing.hold.duration), self._policy.cite("healing.hold.above")
+            logger.warning(
+                "many %ss look sick at once (%s); holding back for %s, then healing one at a time",
+                self._noun,
+                limit,
+                pause,
+            )
+        for name, case in ward.cases.items():
+            if case.stage is not (before.cases[name].stage if name in before.cases else Stage.WELL):
+                self._describe(f"{self._noun} {name!r}", case)
+                self._on_change(name, case.stage)
+
+    def _describe(self, patient: str, case: Case) -> None:
         length = format_duration(case.until - case.since)
         match case.stage:
             case Stage.QUARANTINED:
                 failures = f"{case.failed_heals} failed heals and {case.failed_starts} failed starts"
                 limit = self._policy.cite("healing.quarantine.after")
-                logger.warning("slice %s is quarantined after %s (%s); next try: %s", name, failures, limit, length)
+                logger.warning("%s is quarantined after %s (%s); next try: %s", patient, failures, limit, length)
             case Stage.BACKING_OFF:
-                logger.warning("slice %s has failed again; healing it in %s", name, length)
+                logger.warning("%s has failed again; healing it in %s", patient, length)
             case Stage.SUSPENDED:
-                logger.info("slice %s is suspended; resuming it in %s", name, length)
+                logger.info("%s is suspended; resuming it in %s", patient, length)
+            case Stage.COOLING_DOWN if self._ward.listed:
+                logger.info("%s is resumed", patient)
             case Stage.WELL:
-                logger.info("slice %s is healed", name)
-        self._on_change(name, case.stage)
+                logger.info("%s is healed", patient)
+
+
+def _checked(health: Mapping[Any, Any]) -> dict[Hashable, bool | None]:
+    if not isinstance(health, Mapping) or not all(well is None or well in (True, False) for well in health.values()):
+        raise TypeError("the list must map each name to True, False or None")
+    return {name: None if well is None else bool(well) for name, well in health.items()}
 
 
 def _spawn(work: Callable[[Any], None], argument: object) -> None:
-    threading.Thread(target=work, args=(argument,), name="elastic-fsm healing", daemon=True).start()
+    try:
+        threading.Thread(target=work, args=(argument,), name="elastic-fsm healing", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread at exit, where the last resumes are made
+        work(argument)

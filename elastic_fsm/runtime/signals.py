@@ -28,6 +28,11 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def hang_up() -> tuple[str, ...]:
+    """The signal of a closed terminal, unless under nohup."""
+    return () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ("SIGHUP",)
+
+
 @contextlib.contextmanager
 def handlers(new: Mapping[int, Callable[[int, Any], None]]) -> Iterator[None]:
     earlier = {number: signal.signal(number, handler) for number, handler in new.items()}

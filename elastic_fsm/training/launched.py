@@ -25,11 +25,11 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import endings, journal
 from elastic_fsm.runtime.channel import Message
+from elastic_fsm.runtime.executor import COURTESY_SECONDS, InProcess
 from elastic_fsm.runtime.listeners import Audience
 from elastic_fsm.runtime.meetings import Chair, Delegate, Team
 from elastic_fsm.runtime.peers import Links
 from elastic_fsm.training import collective, private
-from elastic_fsm.training.executor import COURTESY_SECONDS, InProcess
 from elastic_fsm.training.job import Context, Job, Result
 from elastic_fsm.training.run import Run
 from elastic_fsm.training.saves import Saves
@@ -154,30 +154,29 @@ class LaunchedRun(Run):
             if self._leads:
                 self._links.broadcast("done")
             self._leader_done.wait()  # the save is over only when process 0 has written it
-            if self._broken.is_set() and self._error is None:
-                self._error = SystemExit(self._policy.exit_codes.restart)
+            if self._broken.is_set() and self._control.error is None:
+                self._control.error = SystemExit(self._policy.exit_codes.restart)
         else:
             self._broken.set()
             self._links.hub.send("lost")
         if self._broken.is_set():
             self._links.outlast_peers(LINGER_SECONDS)
-            if isinstance(self._error, SystemExit):
+            if isinstance(self._control.error, SystemExit):
                 self._audience.dismiss(COURTESY_SECONDS / 10)
-                endings.exit_now(endings.exit_code(self._error))
-            endings.exit_despite(lambda: True, endings.exit_code(self._error))  # JAX would wait for the others
-        super()._wind_down()
+                endings.exit_now(endings.exit_code(self._control.error))
+            endings.exit_despite(lambda: True, endings.exit_code(self._control.error))  # JAX would wait for the others
 
 
 class _Stranding(InProcess):
     def __init__(
         self, shop: Workshop, saves: Saves, worker: Worker, report_loss: Callable[[], None], broken: threading.Event
     ) -> None:
-        super().__init__(shop, saves, worker)
+        super().__init__(worker, shop.orders, shop.inbox, shop.health, saves)
         self._report_loss, self._broken = report_loss, broken
 
     def carry_out(self, action: Action, time_left: float) -> None:
         if isinstance(action, Abort):
-            self._shop.inbox.post(events.Stranded(action.attempt))
+            self._inbox.post(events.Stranded(action.attempt))
         elif isinstance(action, Resume) and self._broken.is_set():
             self._report_loss()  # it came before there was an attempt to lose
         else:

@@ -4,7 +4,8 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -12,13 +13,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from elastic_fsm.training.topology import Topology
-
 MAX_STUCK_PROBES = 4
 
 logger = logging.getLogger("elastic_fsm")
 
 _increment = jax.jit(lambda values: values + 1)
+_unanswered: weakref.WeakValueDictionary[tuple[int, ...], Future[Any]] = weakref.WeakValueDictionary()
 
 
 def in_background(work: Callable[[], Any]) -> Future[Any]:
@@ -38,24 +38,30 @@ def in_background(work: Callable[[], Any]) -> Future[Any]:
 class DeviceProbe:
     """A tiny computation on each slice, all at once."""
 
-    def __init__(self, topology: Topology, timeout: float) -> None:
-        self._topology = topology
+    def __init__(self, slices: Mapping[int, Sequence[Any]], timeout: float) -> None:
+        self._slices = slices
         self._timeout = timeout
-        self._checks: dict[int, Future[Any]] = {}
 
     def __call__(self, busy: Collection[int]) -> frozenset[int]:
         """Busy slices are not asked: a probe would queue behind their step, and the watchdog has them."""
-        idle = [index for index in self._topology.slices if index not in busy]
-        for index in idle:
-            # A slice that never answered its last check is not given another thread to hold.
-            if index not in self._checks or self._checks[index].done():
-                self._checks[index] = in_background(functools.partial(_check, self._topology.slices[index]))
-        checks = {index: self._checks[index] for index in idle}
-        done, _ = wait(checks.values(), self._timeout)
-        for index, check in checks.items():
-            if check not in done or check.exception():
-                logger.debug("slice %d failed its probe: %s", index, check.exception() if check in done else "timeout")
-        return frozenset(busy) | {index for index, check in checks.items() if check in done and not check.exception()}
+        checks = {index: begin_check(devices) for index, devices in self._slices.items() if index not in busy}
+        return frozenset(busy) | passed(checks, self._timeout)
+
+
+def begin_check(devices: Sequence[Any]) -> Future[Any]:
+    """Devices that have not answered their last check are not given another thread to hold."""
+    key = tuple(map(id, devices))
+    if (check := _unanswered.get(key)) is None or check.done():
+        check = _unanswered[key] = in_background(functools.partial(_check, list(devices)))
+    return check
+
+
+def passed(checks: Mapping[int, Future[Any]], timeout: float) -> frozenset[int]:
+    done, _ = wait(checks.values(), timeout)
+    for index, check in checks.items():
+        if check not in done or check.exception():
+            logger.debug("slice %d failed its probe: %s", index, check.exception() if check in done else "timeout")
+    return frozenset(index for index, check in checks.items() if check in done and not check.exception())
 
 
 def _check(devices: list[Any]) -> None:
@@ -86,10 +92,14 @@ class UserProbe:
         return healthy
 
     def _ask(self) -> frozenset[int]:
-        answer = self._probe()
-        if isinstance(answer, Mapping) or not isinstance(answer, Iterable):
-            raise ValueError(f"the probe returned {answer!r}; it must return only the healthy slices' ids, in a list")
-        answer = list(answer)
-        if not self._known.issuperset(answer) or any(isinstance(index, bool | np.bool_) for index in answer):
-            raise ValueError(f"the probe returned {answer}; it must return slice ids from {sorted(self._known)}")
-        return frozenset(map(int, answer))
+        return known_slices(self._probe(), self._known)
+
+
+def known_slices(answer: Any, known: frozenset[int]) -> frozenset[int]:
+    """What the user's probe has answered, checked."""
+    if isinstance(answer, Mapping) or not isinstance(answer, Iterable):
+        raise ValueError(f"the probe returned {answer!r}; it must return only the healthy slices' ids, in a list")
+    answer = list(answer)
+    if not known.issuperset(answer) or any(isinstance(index, bool | np.bool_) for index in answer):
+        raise ValueError(f"the probe returned {answer}; it must return slice ids from {sorted(known)}")
+    return frozenset(map(int, answer))

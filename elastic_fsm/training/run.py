@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -11,20 +10,20 @@ from typing import TYPE_CHECKING
 import jax
 
 from elastic_fsm.machine import events
-from elastic_fsm.machine.actions import Close
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import endings, journal, signals
+from elastic_fsm.runtime.control import Control
 from elastic_fsm.runtime.driver import Driver, Inbox
+from elastic_fsm.runtime.executor import COURTESY_SECONDS, InProcess
+from elastic_fsm.runtime.health import Health
 from elastic_fsm.runtime.listeners import Audience
 from elastic_fsm.runtime.meetings import Solo, Team
 from elastic_fsm.runtime.orders import Orders
 from elastic_fsm.runtime.progress import progress_bar
 from elastic_fsm.runtime.watchdog import Watch, Watchdog, format_stacks
-from elastic_fsm.training.executor import COURTESY_SECONDS, InProcess
 from elastic_fsm.training.fitting import Fitting
-from elastic_fsm.training.health import Health
 from elastic_fsm.training.job import Job, Result
 from elastic_fsm.training.probe import DeviceProbe, UserProbe
 from elastic_fsm.training.saves import Saves
@@ -39,8 +38,6 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Run:
-    """The driver has a thread of its own, so deadlines and signals are met whatever a step is doing."""
-
     def __init__(self, job: Job, policy: Policy, slices: int | None, audience: Audience) -> None:
         self._job = job
         self._policy = policy
@@ -50,7 +47,6 @@ class Run:
         self._inbox, self._orders = Inbox(), Orders()
         self._signals = (*policy.preemption.signals, CTRL_C)
         self._caller = threading.get_ident()
-        self._error: BaseException | None = None
 
     def see_through(self, run_dir: Path | None) -> Result:
         with contextlib.ExitStack() as stack:
@@ -82,8 +78,8 @@ class Run:
             watchdog=self._watchdog,
         )
         self._worker: Worker = Worker(shop, history.step, history.saved_at)
-        self._executor = self._make_executor(shop)
         self._driver = Driver(policy, self._inbox, self._audience, book)
+        self._control = Control(policy, self._driver, self._make_executor(shop), self._worker)
         work_left = not (checkpoints and checkpoints.is_complete(job.num_steps))
         self._started = events.Started(topology.total, history.budget, history.outcome, history.mid_attempt, work_left)
 
@@ -93,7 +89,7 @@ class Run:
         return stack.enter_context(journal.open_folder(run_dir))
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
-        return DeviceProbe(self._topology, self._policy.slices.probe_timeout)
+        return DeviceProbe(self._topology.slices, self._policy.slices.probe_timeout)
 
     def _make_saves(self, checkpoints: "Checkpoints | None") -> Saves:
         return Saves(self._policy, checkpoints, self._inbox)
@@ -102,11 +98,10 @@ class Run:
         return Solo(self._orders)
 
     def _make_executor(self, shop: Workshop) -> InProcess:
-        return InProcess(shop, self._saves, self._worker)
+        return InProcess(self._worker, shop.orders, shop.inbox, shop.health, self._saves)
 
     def _serve(self) -> Result:
-        worker, audience = self._worker, self._audience
-        control = threading.Thread(target=self._control, name="elastic-fsm driver", daemon=True)
+        worker, audience, control = self._worker, self._audience, self._control
         with (
             signals.report_signals(self._signals, self._on_signal),
             worker.interrupter.installed(),
@@ -114,43 +109,23 @@ class Run:
             progress_bar(lambda: (worker.step, self._job.num_steps, self._driver.state)),
         ):
             audience.start()
-            control.start()
+            control.start(self._started, self._wind_down)
             state = worker.serve()
             control.join()
-        if self._error is None and not self._saves.has_disk:
+        if control.error is None and not self._saves.has_disk:
             audience.tell("on_commit", worker.step)
         elif self._saves.has_disk:
             endings.tell_of_unsaved_steps(worker.step, self._saves.stored_step or self._driver.state.budget.stored_step)
         time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
         audience.dismiss(max(COURTESY_SECONDS, time_left))
         if self._saves.is_stuck():
-            endings.exit_despite(self._saves.is_stuck, endings.exit_code(self._error))
-        if self._error is not None:
-            raise self._error
+            endings.exit_despite(self._saves.is_stuck, endings.exit_code(control.error))
+        if control.error is not None:
+            raise control.error
         return Result(state, worker.step)
 
-    def _control(self) -> None:
-        driver = self._driver
-        try:
-            driver.run(self._executor, self._started)
-            self._error = endings.ending_error(self._policy, driver.state, driver.verdict, driver.cause)
-        except BaseException as error:  # a fault of our own must not leave the caller waiting for orders
-            self._error = error
-            self._orders.give(Close(0, salvage=False, patience=0))
-        self._executor.cancel_timer()
-        self._saves.close()
-        self._wind_down()
-
     def _wind_down(self) -> None:
-        worker = self._worker
-        worker.cancelled = self._driver.state.budget.attempt
-        worker.interrupter.interrupt(worker.order)
-        # At a prompt or in a notebook, Ctrl-C must not cost the interpreter.
-        at_a_prompt = isinstance(self._error, KeyboardInterrupt) and hasattr(sys, "ps1")
-        if not worker.stopped.wait(COURTESY_SECONDS) and not at_a_prompt:
-            code = endings.exit_code(self._error)
-            logger.critical("the step cannot be interrupted, so the process exits %d", code)
-            endings.exit_now(code)
+        """Runs on the driver's thread once the run has closed."""
 
     def _on_signal(self, name: str) -> None:
         self._inbox.post(events.Signalled(name))

@@ -13,13 +13,13 @@ from elastic_fsm.policy.vocabulary import Outcome, State
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.channel import Message, SharedFile
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
+from elastic_fsm.runtime.health import Health
 from elastic_fsm.runtime.listeners import Audience, Listener, Transition
 from elastic_fsm.runtime.meetings import Delegate, Need
 from elastic_fsm.runtime.orders import Orders
 from elastic_fsm.runtime.uplink import Uplink
 from elastic_fsm.training import shared
 from elastic_fsm.training.fitting import Fitting
-from elastic_fsm.training.health import Health
 from elastic_fsm.training.job import Job, Result
 from elastic_fsm.training.probe import UserProbe
 from elastic_fsm.training.snapshot import Snapshot

@@ -1,19 +1,17 @@
-"""Carries out orders on the caller's own thread, where the user's code expects to run."""
+"""Carries out the orders of a `run_with_policy` job: restores, steps and saves."""
 
 import contextlib
-import functools
 import logging
-import threading
 from dataclasses import replace
 from typing import Any
 
 import jax
 
 from elastic_fsm.machine import events
-from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
+from elastic_fsm.machine.actions import Abort, Resume, Run, Save
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.interrupter import Interrupted, Interrupter
+from elastic_fsm.runtime.hand import Hand
 from elastic_fsm.runtime.orders import Order
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.cleanup import clean_up
@@ -24,13 +22,10 @@ from elastic_fsm.training.workshop import Workshop
 logger = logging.getLogger("elastic_fsm")
 
 
-class Worker:
+class Worker(Hand):
     def __init__(self, shop: Workshop, step: int, saved_at: int | None) -> None:
         """`saved_at` is the step at which the last attempt stopped and saved, if it did."""
-        self.interrupter = Interrupter()
-        self.order: Order | None = None
-        self.cancelled = 0  # the newest attempt whose remaining orders are void
-        self.stopped = threading.Event()
+        super().__init__(shop.orders)
         self._shop = shop
         self._restorer = Restorer(shop)
         self._attempt: Attempt | None = None
@@ -55,22 +50,15 @@ class Worker:
     def serve(self) -> Any:
         """Returns the state, once the run is closed."""
         try:
-            while not isinstance(order := self._shop.orders.take(), Close):
-                self.order = order
-                if isinstance(order, Abort) or order.attempt > self.cancelled:
-                    self._carry_out(order)
+            self.obey_until_closed()
             return self._attempt and self._attempt.state
         finally:
             self._drop_attempt()
             self.stopped.set()
 
-    def _carry_out(self, order: Resume | Run | Save | Abort) -> None:
-        try:
-            self.interrupter.run(order, functools.partial(self._obey, order))
-        except Interrupted:
-            self._drop_attempt()
-        except BaseException as error:
-            self._report(order, error)
+    def cancel(self, attempt: int) -> None:
+        super().cancel(attempt)
+        self._shop.watchdog.watch(None)
 
     def _obey(self, order: Resume | Run | Save | Abort) -> None:
         shop = self._shop

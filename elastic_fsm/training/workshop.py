@@ -7,12 +7,12 @@ from typing import Protocol
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.driver import Postbox
+from elastic_fsm.runtime.health import Health
 from elastic_fsm.runtime.listeners import Audience
 from elastic_fsm.runtime.meetings import Team
 from elastic_fsm.runtime.orders import Orders
 from elastic_fsm.runtime.watchdog import Watch
 from elastic_fsm.training.fitting import Fitting
-from elastic_fsm.training.health import Health
 from elastic_fsm.training.job import Job
 from elastic_fsm.training.snapshot import Snapshot
 from elastic_fsm.training.structure import Template

@@ -1,0 +1,28 @@
+import threading
+from pathlib import Path
+
+import click
+
+from elastic_fsm.cells.service import start_healer
+from elastic_fsm.cli.common import log_to_stderr
+from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.runtime.signals import hang_up, report_signals
+
+
+@click.command()
+@click.option("--policy", default="heal_cells", show_default=True, help="A policy file, or a bundled name.")
+@click.option("--cells-url", required=True, metavar="URL", help="The cell API's server, such as http://127.0.0.1:8080.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+@click.option("--state-file", type=click.Path(dir_okay=False, path_type=Path), help="Records what is suspended.")
+def heal(policy: str, cells_url: str, dry_run: bool, state_file: Path | None) -> None:
+    """Restart the sick cells of a cell API, until SIGTERM or Ctrl-C. Exits 1 if any is left suspended."""
+    loaded, told_to_stop = load_policy(policy), threading.Event()
+    log_to_stderr()
+    with report_signals(("SIGTERM", "SIGINT", *hang_up()), lambda name: told_to_stop.set()):
+        try:
+            healer = start_healer(loaded, cells_url=cells_url, dry_run=dry_run, state_file=state_file)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        told_to_stop.wait()
+        if healer.stop():
+            raise SystemExit(1)

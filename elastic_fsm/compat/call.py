@@ -1,0 +1,146 @@
+"""One call of a function that keeps its own loop. Each attempt that the machine starts runs it from its top."""
+
+import contextlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import Abort, Resume, Run, Save
+from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.machine.state import MachineState
+from elastic_fsm.machine.values import replace
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.runtime import journal, signals
+from elastic_fsm.runtime.control import Control
+from elastic_fsm.runtime.driver import Driver, Inbox
+from elastic_fsm.runtime.executor import InProcess
+from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.hand import Hand
+from elastic_fsm.runtime.health import Health
+from elastic_fsm.runtime.listeners import Audience
+from elastic_fsm.runtime.orders import Order, Orders
+
+
+class ScaleUpSignalError(Exception):
+    """Raise it from a decorated function to leave the attempt, and start the next on more slices."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The caller's side of an attempt."""
+
+    probe: Callable[[Collection[int]], frozenset[int]]  # given the busy slices, names the healthy ones
+    begin: Callable[[tuple[int, ...]], object]
+    run: Callable[[], Any] = lambda: None
+    after_event: Callable[[int, Any], bool] = lambda attempt, error: True  # says whether a retry is wanted
+    is_bug: Callable[[BaseException], bool] = lambda error: False  # asked of an unknown error on healthy slices
+
+
+class Call(Hand):
+    def __init__(self, policy: Policy, total: int, work: Work) -> None:
+        super().__init__(Orders())
+        self._policy, self._total, self._work, self._inbox = policy, total, work, Inbox()
+        self._health = Health(policy, self._probe, self._inbox)
+        self._attempt = self._step = 0
+        self._active = frozenset[int]()
+        self._listens = self._told_to_stop = False
+        self._result: Any = None
+        self._error: BaseException | None = None
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    @property
+    def step_seconds(self) -> float:
+        return NEVER  # so the function has all the time to save in that the policy allows
+
+    def see_through(self, explain: Callable[[MachineState, BaseException], BaseException]) -> Any:
+        """With no journal, and no signal handler of ours."""
+        driver = Driver(self._policy, self._inbox, Audience(()), None)
+        if error := self._serve(driver, events.Started(self._total)):
+            raise explain(driver.state, error) if driver.state.ending else error
+        return self._result
+
+    def see_through_in(self, run_dir: Path | None) -> Any:
+        with contextlib.ExitStack() as stack:
+            history, book = stack.enter_context(journal.open_folder(run_dir)) if run_dir else (journal.History(), None)
+            self._step, work_left = history.stored_step, history.outcome is not Outcome.COMPLETED
+            stack.enter_context(signals.report_signals((*self._policy.preemption.signals, CTRL_C), self._on_signal))
+            stack.enter_context(self.interrupter.installed())
+            started = events.Started(self._total, history.budget, history.outcome, history.mid_attempt, work_left)
+            if error := self._serve(Driver(self._policy, self._inbox, Audience(()), book), started):
+                raise error
+            return self._result
+
+    def report_progress(self, step: int) -> None:
+        self._step = step
+        self._inbox.post(events.Committed(self._attempt, step))
+        self._inbox.deliver(events.Stored(step))
+
+    def should_stop(self) -> bool:
+        self._listens = True
+        self._told_to_stop |= self._orders.pending
+        return self._told_to_stop
+
+    def _serve(self, driver: Driver, started: events.Started) -> BaseException | None:
+        control = Control(self._policy, driver, InProcess(self, self._orders, self._inbox, self._health), self)
+        control.start(started)
+        try:
+            self.obey_until_closed()
+        except BaseException as error:  # Ctrl-C while waiting, where it is not handled
+            self._inbox.post(replace(describe_fault(self._policy, error, None), kind=Trigger.FATAL), error)
+            raise
+        finally:
+            self.stopped.set()
+            control.join()
+        return control.error
+
+    def _obey(self, order: Resume | Run | Save | Abort) -> None:
+        match order:
+            case Resume():
+                self._attempt, self._active, self._told_to_stop = order.attempt, frozenset(order.slices), False
+                self._error = None
+                self._work.begin(order.slices)
+                self._inbox.post(events.Resumed(order.attempt, self._step))
+            case Run():
+                self._run(order.attempt)
+            case Save() if not self._orders.pending:  # else the machine waits for the answer to a later order
+                self._inbox.post(events.Drained(order.attempt, saved=True))
+            case Abort():
+                wanted = self._work.after_event(order.attempt, self._error)
+                self._inbox.post(events.Drained(order.attempt, saved=False, retry_refused=not wanted))
+
+    def _run(self, attempt: int) -> None:
+        try:
+            self._result = self._work.run()
+        except ScaleUpSignalError:
+            if not self._told_to_stop:
+                raise
+        if not self._told_to_stop:
+            self._inbox.post(events.Committed(attempt, self._step))  # the work since the last report counts too
+            self._inbox.deliver(events.Finished(attempt))
+
+    def _report(self, order: Order, error: BaseException) -> None:
+        self._error, fault = error, describe_fault(self._policy, error, order.attempt)
+        if isinstance(order, Abort) or not isinstance(error, Exception):
+            fault = replace(fault, attempt=None, kind=Trigger.FATAL)
+        elif isinstance(error, ScaleUpSignalError):
+            fault = replace(fault, kind=Trigger.TRANSIENT, rule="scale-up")
+        elif fault.kind is Trigger.UNKNOWN:
+            fault = replace(fault, healthy=self._health.ask())
+            if self._active <= (fault.healthy or frozenset()) and self._work.is_bug(error):
+                fault = replace(fault, kind=Trigger.FATAL)
+        self._inbox.post(fault, error)
+
+    def _probe(self, busy: Collection[int]) -> frozenset[int]:
+        healthy = self._work.probe(busy)
+        # A function that has never asked whether to stop would not stop to grow.
+        return healthy.intersection(busy) if busy and not self._listens else healthy
+
+    def _on_signal(self, name: str) -> None:
+        self._inbox.post(events.Signalled(name))

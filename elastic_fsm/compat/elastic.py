@@ -1,0 +1,98 @@
+"""Stands in for `pathwaysutils.elastic.elastic`."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import jax
+
+from elastic_fsm.compat.call import Call, Work
+from elastic_fsm.compat.tables import as_pathways_error, may_be_a_loss, retry_table
+from elastic_fsm.machine.classification import classify
+from elastic_fsm.policy.vocabulary import ErrorKind
+from elastic_fsm.training import probe
+from elastic_fsm.training.topology import group_devices
+
+__all__ = [
+    "DefaultSliceHealthChecker",
+    "SliceHealthChecker",
+    "get_active_slice_indices",
+    "get_slice_to_devices",
+    "is_error_due_to_slice_down",
+    "wait_for_slices",
+]
+
+_PROBE_SECONDS = 30.0
+
+_logger = logging.getLogger("elastic_fsm")
+
+
+class SliceHealthChecker(ABC):
+    """A check in two halves, so that all slices are checked at once."""
+
+    def __init__(self, slice_to_devices: Mapping[int, Sequence[Any]]):
+        self.slice_to_devices = slice_to_devices
+
+    @abstractmethod
+    def dispatch(self) -> None:
+        """Starts the checks."""
+
+    @abstractmethod
+    def validate(self) -> Set[int]:
+        """Waits for them, and gives the healthy slices."""
+
+
+class DefaultSliceHealthChecker(SliceHealthChecker):
+    """A tiny computation on each slice. One that fails, or takes over 30 s, is not healthy."""
+
+    def dispatch(self) -> None:
+        self.results = {index: probe.begin_check(devices) for index, devices in self.slice_to_devices.items()}
+
+    def validate(self) -> Set[int]:
+        return probe.passed(self.results, _PROBE_SECONDS)
+
+
+def get_slice_to_devices(devices: Sequence[Any]) -> Mapping[int, Sequence[Any]]:
+    """Groups devices by their slice index. Those that have none, as on CPU, are slice 0."""
+    return group_devices(list(devices), None)
+
+
+def get_active_slice_indices(
+    slice_to_devices: Mapping[int, Sequence[Any]] | None = None, checker: SliceHealthChecker | None = None
+) -> Set[int]:
+    """Checks once which slices are healthy."""
+    if checker is None:
+        checker = DefaultSliceHealthChecker(_or_all(slice_to_devices))
+    checker.dispatch()
+    return checker.validate()
+
+
+def wait_for_slices(
+    slice_count: int | None = None,
+    poll_interval: float | int = 10,
+    timeout: float | int | None = None,
+    slice_to_devices: Mapping[int, Sequence[Any]] | None = None,
+    checker: SliceHealthChecker | None = None,
+) -> Set[int]:
+    """Gives the healthy slices once there are `slice_count` of them, by default all. Raises `TimeoutError`."""
+    slices = _or_all(slice_to_devices)
+    total = max(len(slices), len(getattr(checker, "slice_to_devices", ())))
+    policy = retry_table(len(slices) if slice_count is None else slice_count, total, poll_interval, timeout)
+    found: list[int] = []
+    work = Work(lambda busy: frozenset(busy or get_active_slice_indices(slices, checker)), found.extend)
+    Call(policy, total, work).see_through(as_pathways_error)
+    return frozenset(found)
+
+
+def is_error_due_to_slice_down(error: Exception, log_traceback: bool = True) -> bool:
+    """By `elastic_fsm.classify`. Where that cannot tell, the answer is pathwaysutils' own."""
+    kind = classify(error).kind
+    lost = may_be_a_loss(error) if kind is ErrorKind.UNKNOWN else kind in (ErrorKind.SLICE_DOWN, ErrorKind.PREEMPTED)
+    if log_traceback and not lost:
+        _logger.debug("this %s error is not a lost slice", kind, exc_info=error)
+    return lost
+
+
+def _or_all(slice_to_devices: Mapping[int, Sequence[Any]] | None) -> Mapping[int, Sequence[Any]]:
+    return get_slice_to_devices(jax.devices()) if slice_to_devices is None else slice_to_devices

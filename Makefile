@@ -4,13 +4,16 @@ FAULTS ?= 200
 SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: demo test check docs chaos benchmarks
+.PHONY: demo test test-clusters check docs chaos benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-clusters: $(VENV)/.installed-dev
+	tests/isolated.sh $(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile
 
 check: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Set before JAX is imported, and inherited by the processes that tests start.
@@ -11,3 +12,8 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster") and not os.environ.get("ELASTIC_FSM_ISOLATED"):
+        pytest.skip("it needs a network of its own: run `make test-clusters`")

@@ -9,6 +9,7 @@ slices:
   sizes: any            # or a list, such as [1, 2, 4]
   poll_interval: 10s
   probe_timeout: 30s
+  lease: 10s            # on a cluster, a node that is silent this long is lost
   stable_for: 0s        # a returning slice stays healthy this long first
 
 retries:

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import socket
 import subprocess
@@ -10,7 +11,8 @@ import pytest
 
 from elastic_fsm import ElasticRuntimeError
 from elastic_fsm.launch.link import Link
-from elastic_fsm.launch.local import Plan, count_gpus, share_out_gpus
+from elastic_fsm.launch.local import LocalPool, count_gpus, share_out_gpus
+from elastic_fsm.launch.plan import Plan
 from elastic_fsm.launch.vault import Generation, Part, Vault
 from elastic_fsm.runtime.channel import Channel, SharedFile
 from elastic_fsm.training.shared import Scattered
@@ -46,9 +48,9 @@ def test_a_snapshot_outlives_one_loss_and_a_second_only_once_it_is_copied_again(
     vault.newest = Generation(5, [], parts)
     vault.lose({0})
     if replicates:
-        asyncio.run(vault.replicate([0, 1, 2]))
+        asyncio.run(vault.replicate([0, 1, 2], functools.partial(LocalPool.copy, None)))
     vault.lose({1})
-    found = vault.newest and {os.pread(file.fd, 9, 0) for file in vault.newest.files}
+    found = vault.newest and {os.pread(file.fd, 9, 0) for file in vault.newest.files()}
     assert found == ({b"0", b"1", b"2"} if replicates else None)
 
 
@@ -78,7 +80,7 @@ def test_the_private_names_of_jax_are_where_we_look_for_them():
     script = """
 from elastic_fsm.training import private
 assert private.cache_compilations_of_every_process()
-assert private.keep_gloo_on_loopback()
+assert private.bind_gloo_to("127.0.0.1")
 assert private.find("jax._src.dispatch", "runtime_tokens").clear
 private.find("jax._src.distributed", "global_state").coordinator_address
 """

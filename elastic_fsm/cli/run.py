@@ -1,11 +1,19 @@
+import dataclasses
+import functools
+import importlib.util
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from elastic_fsm.api import local_folder
 from elastic_fsm.cli.common import log_to_stderr
 from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.policy.model import Policy
 from elastic_fsm.report.metrics import serve_metrics
+
+if TYPE_CHECKING:
+    from elastic_fsm.launch.plan import Plan
 
 MAX_WORKERS = 1024
 
@@ -17,7 +25,11 @@ _COUNT = click.IntRange(1, MAX_WORKERS)
 @click.option("--slices", required=True, type=_COUNT, help="How many slices the job has.")
 @click.option("--run-dir", required=True, help="For the journal, checkpoints and logs. Overrides the script's.")
 @click.option("--devices-per-slice", type=_COUNT, help="By default, a share of the GPUs, or the script's CPU devices.")
-@click.option("--workers-per-slice", type=_COUNT, default=1, show_default=True, help="Processes in each slice.")
+@click.option(
+    "--workers-per-slice", type=_COUNT, help="Processes in each slice: 1, or on Ray one for each of its nodes."
+)
+@click.option("--ray", metavar="ADDRESS", help="Run the workers on a Ray cluster: its head's HOST:PORT, or `auto`.")
+@click.option("--slice-label", metavar="KEY", help="On Ray, the node label that names each node's slice.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is named.")
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -26,24 +38,44 @@ def run(
     slices: int,
     run_dir: str,
     devices_per_slice: int | None,
-    workers_per_slice: int,
+    workers_per_slice: int | None,
+    ray: str | None,
+    slice_label: str | None,
     metrics: str | None,
     script: str,
     args: tuple[str, ...],
 ) -> None:
     """Run a script's run_with_policy job in several processes, and keep it alive when they die."""
-    if devices_per_slice and devices_per_slice % workers_per_slice:
+    if devices_per_slice and devices_per_slice % (workers_per_slice or 1):
         raise click.UsageError("--devices-per-slice must be a multiple of --workers-per-slice")
-    if slices * workers_per_slice > MAX_WORKERS:
-        raise click.UsageError(f"one host can run at most {MAX_WORKERS} workers")
-    from elastic_fsm.launch.local import Plan
+    if slices * (workers_per_slice or 1) > MAX_WORKERS:
+        raise click.UsageError(f"one supervisor can run at most {MAX_WORKERS} workers")
+    if slice_label and ray is None:
+        raise click.UsageError("--slice-label is for --ray")
+    from elastic_fsm.launch.plan import Plan
     from elastic_fsm.launch.supervisor import supervise
 
     plan = Plan((script, *args), _folder(run_dir), slices, workers_per_slice, devices_per_slice)
     loaded = load_policy(policy)
     log_to_stderr()
     with serve_metrics(plan.run_dir, metrics):
-        supervise(plan, loaded)
+        if ray is None:
+            supervise(plan, loaded)
+        else:
+            _supervise_on_ray(plan, loaded, ray, slice_label)
+
+
+def _supervise_on_ray(plan: "Plan", policy: Policy, address: str, label: str | None) -> None:
+    if not importlib.util.find_spec("ray"):
+        raise click.ClickException("--ray needs Ray; install this package's `ray` extra, here and on every node")
+    from elastic_fsm.launch.remote import pool, ray_cluster
+    from elastic_fsm.launch.supervisor import supervise
+
+    script, *args = plan.command
+    path, outputs = Path(script).resolve(), [plan.run_dir, Path(plan.checkpoint_dir or plan.run_dir)]
+    with ray_cluster.connect(address, path.parent, unsent=outputs) as cluster:
+        on_the_nodes = dataclasses.replace(plan, command=(path.name, *args))
+        supervise(on_the_nodes, policy, functools.partial(pool.NodePool, cluster, label))
 
 
 def _folder(run_dir: str) -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from elastic_fsm.demo.plan import DEVICES_PER_SLICE, FAULTS, SLICES, STEPS
-from elastic_fsm.launch.local import Plan
+from elastic_fsm.launch.plan import Plan
 from elastic_fsm.launch.supervisor import supervise
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy

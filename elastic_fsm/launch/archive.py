@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from elastic_fsm.launch.incident import WorkerError
-from elastic_fsm.launch.pool import Pool
+from elastic_fsm.launch.plan import Plan
+from elastic_fsm.launch.pool import File, Pool
 from elastic_fsm.launch.processes import describe_exit
 from elastic_fsm.launch.vault import Generation, Part
 from elastic_fsm.machine import events
@@ -16,7 +16,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.channel import Message, SharedFile
+from elastic_fsm.runtime.channel import Message
 from elastic_fsm.runtime.driver import Inbox
 
 logger = logging.getLogger("elastic_fsm")
@@ -29,11 +29,11 @@ class StorageError(WorkerError):
 
 
 class Archive:
-    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, run_dir: Path, stored_step: int) -> None:
+    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, plan: Plan, stored_step: int) -> None:
         self._policy = policy
         self._pool = pool
         self._inbox = inbox
-        self._checkpoints = run_dir / "checkpoints"
+        self._plan = plan
         self.stored_step = stored_step  # the newest that there has been
         self._on_disk: int | None = None  # the newest that is known to be whole
         self._turn = asyncio.Lock()
@@ -50,7 +50,7 @@ class Archive:
         try:
             async with self._turn:
                 if generation and generation.step != self._on_disk:
-                    await self._ask("write", generation.files, digests=generation.digests)
+                    await self._ask("write", generation.files(), digests=generation.versions)
                     self._on_disk = self.stored_step = generation.step
                     self._inbox.post(events.Stored(generation.step))
         finally:
@@ -60,18 +60,25 @@ class Archive:
     async def read(self) -> Generation | None:
         """The newest whole checkpoint, or None if there has never been one. Raises `StorageError`."""
         async with self._turn:
-            if not self.stored_step and not self._checkpoints.exists():
+            if not (self.stored_step or self._plan.checkpoint_dir or (self._plan.run_dir / "checkpoints").exists()):
                 return None
             answer = await self._ask("read", ())
         if not answer["files"]:
             return None
         self._on_disk = self.stored_step = answer["step"]
-        return Generation(answer["step"], [answer["digest"]], [Part(answer["files"][0], None, frozenset())])
+        digest = answer["digest"]
+        return Generation(answer["step"], [digest], [Part(answer["files"][0], None, frozenset({digest}))])
 
-    async def _ask(self, kind: str, files: Sequence[SharedFile], **fields: Any) -> Message:
+    async def _ask(self, kind: str, files: Sequence[File], **fields: Any) -> Message:
         scribe = self._pool.start_scribe()
         answers: list[Message] = []
-        scribe.link.listen(answers.append)
+
+        def hear(message: Message) -> None:
+            answers.append(message)
+            if message["kind"] == "failed":  # perhaps from its agent, with the scribe still waiting for files
+                scribe.kill()
+
+        scribe.link.listen(hear)
         scribe.link.send_files(files)
         scribe.link.send(kind, stored_step=self.stored_step, **fields)
         limit = self._policy.timeouts.save if kind == "write" else NEVER  # the machine times a restore

@@ -1,13 +1,11 @@
 """What all the attempts of a supervised run share."""
 
-import asyncio
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
 
 from elastic_fsm.launch.archive import Archive
 from elastic_fsm.launch.lookout import Lookout
 from elastic_fsm.launch.pool import Pool
+from elastic_fsm.launch.tasks import Tasks
 from elastic_fsm.launch.vault import Vault
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
@@ -34,19 +32,10 @@ class Base:
     owes_checkpoint: bool = False
     ruled_out: frozenset[int] = frozenset()
     is_warm: bool = False
-    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._forget)
-        return task
+    def __post_init__(self) -> None:
+        self.spawn = Tasks(self.report).spawn
 
     def report(self, error: BaseException) -> None:
         """A fault of the supervisor's own must not leave the machine waiting."""
         self.inbox.post(describe_fault(self.policy, error, attempt=None), error)
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self.report(error)

@@ -120,7 +120,7 @@ class Crew:
             member.left = True
             if all(other.left for other in self.members):
                 self._all_left.set()
-        if kind == "event":
+        if kind in ("event", "failed"):
             self._hear_event(member, journal.recorded_event(message), message)
         elif not self.reporting or self.fail_if_some_went_on(by=1):
             return

@@ -6,12 +6,12 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from elastic_fsm.launch.archive import Archive, StorageError
 from elastic_fsm.launch.base import Base
 from elastic_fsm.launch.lookout import Lookout
+from elastic_fsm.launch.plan import Plan
 from elastic_fsm.launch.pool import Pool
 from elastic_fsm.launch.processes import describe_exit
 from elastic_fsm.launch.shift import Shift
@@ -37,7 +37,7 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Fleet:
-    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, history: History, run_dir: Path, slices: int) -> None:
+    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, history: History, plan: Plan) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_exception_handler(self._on_own_fault)
         healer = Healer(policy, pool, self.from_any_thread(self._on_healing))
@@ -46,9 +46,9 @@ class Fleet:
             pool=pool,
             inbox=inbox,
             vault=Vault(),
-            archive=Archive(policy, pool, inbox, run_dir, history.stored_step),
+            archive=Archive(policy, pool, inbox, plan, history.stored_step),
             healer=healer,
-            lookout=Lookout(policy, slices, healer),
+            lookout=Lookout(policy, plan.slices, healer, pool),
             watchdog=Watchdog(self._progress, self.from_any_thread(self._on_hang)),
             step=history.step,
             saved_at=history.saved_at,
@@ -77,6 +77,14 @@ class Fleet:
         self._missed.append(transition)
         while self._missed and self._shift and self._shift.crew.reporting:
             self._shift.crew.tell("transition", transition=asdict(self._missed.popleft()))
+
+    def on_hosts(self, index: int, present: bool) -> None:
+        if present:
+            self.base.healer.look_now()
+            self.base.inbox.post(events.Replaced(frozenset({index})))
+            self._answer_unasked()
+        else:
+            self.base.vault.lose({index})  # its workers' deaths, if it had any, tell the machine
 
     async def epilogue(self) -> int:
         """Waits for what the scripts do after the run has completed, and gives the job's exit code."""
@@ -127,7 +135,11 @@ class Fleet:
         if self._shift:
             await asyncio.shield(self._clear())
             await self._shift.crew.end()  # their devices must be free
-        self._shift, self._clearing = Shift(self.base, resume), None
+        if gone := self.base.pool.absent().intersection(resume.slices):
+            message, healthy = f"slice {min(gone)} went as the attempt began", self.base.lookout.healthy_now()
+            self.base.inbox.post(events.Faulted(resume.attempt, Trigger.SLICE_DOWN, message, healthy=healthy))
+        else:
+            self._shift, self._clearing = Shift(self.base, resume), None
 
     async def _abort(self, attempt: int, clearing: asyncio.Task[None]) -> None:
         await clearing
@@ -206,9 +218,14 @@ class Fleet:
             self.base.vault.lose({index})
         elif stage is Stage.WELL:
             self.base.inbox.post(events.Replaced(frozenset({index})))
+        if stage in (Stage.SUSPENDING, Stage.WELL):
+            self._answer_unasked()
+
+    def _answer_unasked(self) -> None:
+        """What is known now does not wait for the next poll."""
         phase = self._decision.to if self._decision else State.WAITING_FOR_SLICES
-        if stage in (Stage.SUSPENDING, Stage.WELL) and phase in (State.WAITING_FOR_SLICES, State.RUNNING):
-            self.base.spawn(self._answer(self._attempt, phase))  # this is known now, ahead of the next poll
+        if phase in (State.WAITING_FOR_SLICES, State.RUNNING):
+            self.base.spawn(self._answer(self._attempt, phase))
 
     def _on_own_fault(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         self.base.report(context.get("exception") or RuntimeError(context["message"]))

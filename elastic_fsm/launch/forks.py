@@ -7,27 +7,22 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
-from dataclasses import astuple
-from pathlib import Path
 from typing import Any
 
 from elastic_fsm.launch.link import Link
-from elastic_fsm.launch.output import Output
-from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group
-from elastic_fsm.policy.loader import policy_to_data
+from elastic_fsm.launch.output import Pipes
+from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group, pack_policy, python_command
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.channel import Message, SharedFile
 
 _EXIT_SECONDS = 5.0
 _OUTPUT_SECONDS = 2.0
-_START = "import sys; sys.path.append(sys.argv[1]); from elastic_fsm.launch.zygote import main; main(int(sys.argv[2]))"
 
 
 class Child:
-    def __init__(self, link: Link, output: Output) -> None:
+    def __init__(self, link: Link, output: Pipes) -> None:
         self.link = link
         self.output = output
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -64,21 +59,15 @@ class Zygote:
 
     def __init__(self, role: str, policy: Policy, environment: Mapping[str, str]) -> None:
         """`role` is the module whose `main` each child runs."""
-        positions = {name: astuple(setting.position)[:3] for name, setting in policy.settings.items()}
-        self._setup: Message = {
-            "role": role,
-            "policy": policy_to_data(policy),
-            "file": policy.file,
-            "positions": positions,
-        }
+        self._setup: Message = {"role": role, "policy": pack_policy(policy)}
         self._environment = environment
         self._children: dict[int, Child] = {}
-        self._outputs: list[Output] = []
+        self._outputs: list[Pipes] = []
         self._numbers = itertools.count()
         self._modules: Mapping[str, str] = {}
         self._start()
 
-    def fork(self, task: Mapping[str, Any], output: Output) -> Child:
+    def fork(self, task: Mapping[str, Any], output: Pipes) -> Child:
         self._link.drain()
         if not self._link.is_open:
             self._start()
@@ -109,7 +98,7 @@ class Zygote:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, Path(__file__).parents[2], str(theirs.fileno())],
+                [*python_command("elastic_fsm.launch.zygote"), str(theirs.fileno())],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -46,6 +46,13 @@ class Link:
             for message in messages or ():
                 self._hear(message)
 
+    def finish(self, patience: float) -> None:
+        """Blocks until all is sent, and closes."""
+        if self.is_open:
+            self._connection.settimeout(min(patience, 1e6))
+            self._flush()
+            self.close()
+
     def close(self) -> None:
         if self.is_open:
             self.is_open = False

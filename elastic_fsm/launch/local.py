@@ -1,31 +1,22 @@
 """A pool of processes on this machine."""
 
+import functools
 import os
 import shutil
-import socket
 import subprocess
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 from elastic_fsm.launch.forks import Zygote
-from elastic_fsm.launch.output import Output
+from elastic_fsm.launch.plan import SCRIBE, WORKER, Plan
 from elastic_fsm.launch.pool import Process
+from elastic_fsm.launch.processes import free_port
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.background import off_loop
+from elastic_fsm.runtime.channel import SharedFile
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.uplink import Assignment
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What to run, and on what."""
-
-    command: Sequence[str]  # the script, then its arguments
-    run_dir: Path
-    slices: int
-    workers_per_slice: int = 1
-    devices_per_slice: int | None = None
-    environment: Mapping[str, str] = field(default_factory=os.environ.copy)
+_LOOPBACK = "127.0.0.1"
+_COPY_BYTES = 2**24
 
 
 def count_gpus(environment: Mapping[str, str]) -> int:
@@ -41,8 +32,8 @@ def count_gpus(environment: Mapping[str, str]) -> int:
 
 def share_out_gpus(plan: Plan, gpus: int) -> list[list[int]]:
     """The GPUs of each worker of each slice, in order. A slice keeps its own through every resize."""
-    workers = plan.slices * plan.workers_per_slice
-    each = plan.devices_per_slice // plan.workers_per_slice if plan.devices_per_slice else max(1, gpus // workers)
+    workers = plan.slices * (plan.workers_per_slice or 1)
+    each = plan.devices_per_slice * plan.slices // workers if plan.devices_per_slice else max(1, gpus // workers)
     if 0 < gpus < each * workers:
         raise ElasticRuntimeError(
             f"{workers} workers need {each * workers} GPUs, and this host has {gpus}; "
@@ -58,13 +49,18 @@ class LocalPool:
         self._plan = plan
         self._gpus = share_out_gpus(plan, count_gpus(plan.environment))
         self._suspended: set[int] = set()
-        self._logs, self._cache = plan.run_dir / "logs", plan.run_dir / "compile-cache"
-        self._logs.mkdir(exist_ok=True)
+        self._cache = plan.run_dir / "compile-cache"
         if not any(self._gpus):  # in JAX 0.12, CPU ranks can deadlock on entries from two versions of a script
             shutil.rmtree(self._cache, ignore_errors=True)
         self._cache.mkdir(mode=0o700, exist_ok=True)  # it holds code that workers run
-        self._workers = Zygote("elastic_fsm.launch.worker", policy, plan.environment)
-        self._scribes = Zygote("elastic_fsm.launch.scribe", policy, {**plan.environment, "JAX_PLATFORMS": "cpu"})
+        self._workers = Zygote(WORKER, policy, plan.environment)
+        self._scribes = Zygote(SCRIBE, policy, {**plan.environment, "JAX_PLATFORMS": "cpu"})
+
+    async def open(self, on_change: Callable[[int, bool], None], on_fault: Callable[[Exception], None]) -> None:
+        """This host is always there."""
+
+    def absent(self) -> frozenset[int]:
+        return frozenset()
 
     def health(self) -> Mapping[int, bool]:
         return {index: index not in self._suspended for index in range(self._plan.slices)}
@@ -76,27 +72,23 @@ class LocalPool:
         self._suspended.discard(name)
 
     def start_workers(self, attempt: int, slices: Sequence[int]) -> Sequence[tuple[int, Process]]:
-        plan, each = self._plan, self._plan.workers_per_slice
+        each = self._plan.workers_per_slice or 1
         seats = [index * each + place for index in slices for place in range(each)]
-        slice_of_rank = [seat // each for seat in seats]
-        common = {
-            "command": plan.command,
-            "port": _free_port(),
-            "cache": str(self._cache),
-            "cpu_devices": plan.devices_per_slice and plan.devices_per_slice // each,
-        }
-        workers = []
-        for rank, seat in enumerate(seats):
-            output = Output(f"[rank {rank}] ", self._logs / f"rank-{rank}.log")
-            output.write(f"--- attempt {attempt}, slice {slice_of_rank[rank]} ---".encode(), None)
-            assignment = asdict(Assignment(attempt, rank, slice_of_rank, plan.slices))
-            task = common | {"assignment": assignment, "gpus": self._gpus[seat]}
-            workers.append((slice_of_rank[rank], self._workers.fork(task, output)))
-        return workers
+        tasks = self._plan.worker_tasks(attempt, [seat // each for seat in seats], _LOOPBACK, free_port(_LOOPBACK))
+        here = {"host": _LOOPBACK, "cache": str(self._cache)}
+        return [
+            (seat // each, self._workers.fork(task | here | {"gpus": self._gpus[seat]}, output))
+            for seat, (task, output) in zip(seats, tasks, strict=True)
+        ]
 
     def start_scribe(self) -> Process:
-        output = Output("[checkpoint] ", self._logs / "checkpoint.log")
-        return self._scribes.fork({"run_dir": str(self._plan.run_dir)}, output)
+        return self._scribes.fork(*self._plan.scribe_task())
+
+    async def hand_over(self, file: SharedFile, index: int) -> SharedFile:
+        return file
+
+    async def copy(self, file: SharedFile, index: int) -> SharedFile:
+        return await off_loop(functools.partial(_copy, file))
 
     def warm_up(self, modules: Mapping[str, str]) -> None:
         self._workers.warm_up(modules)
@@ -106,6 +98,9 @@ class LocalPool:
         await self._scribes.close()
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+def _copy(source: SharedFile) -> SharedFile:
+    target = SharedFile.in_memory()
+    with open(target.fd, "wb", closefd=False) as file:
+        while data := os.pread(source.fd, _COPY_BYTES, file.tell()):
+            file.write(data)
+    return target

@@ -1,12 +1,15 @@
-"""Which slices may be used: those that the healer has no case against, and that the script's probe accepts."""
+"""Which slices may be used: those that have hosts, that the healer has no case against, and that the probe accepts."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Collection
 from typing import Any
 
 from elastic_fsm.launch.crew import Member
+from elastic_fsm.launch.pool import Pool
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.background import off_loop
 from elastic_fsm.runtime.healer import Healer
 
 HEAL_SECONDS = 0.5
@@ -14,20 +17,20 @@ HEAL_SECONDS = 0.5
 
 
 class Lookout:
-    def __init__(self, policy: Policy, total_slices: int, healer: Healer) -> None:
+    def __init__(self, policy: Policy, total_slices: int, healer: Healer, pool: Pool) -> None:
         self.prober: Member | None = None  # the worker that runs the script's probe, if it has one
         self._policy = policy
         self._slices = frozenset(range(total_slices))
-        self._healer = healer
+        self._healer, self._pool = healer, pool
         self._accepted, self._accepted_at = self._slices, 0.0
         self._answered = asyncio.Event()
 
     def healthy_now(self, lost: Collection[int] = ()) -> frozenset[int]:
-        return self._accepted.difference(self._healer.unwell(), lost)
+        return self._accepted.difference(self._healer.unwell(), self._pool.absent(), lost)
 
     async def healthy(self) -> frozenset[int]:
         await self._ask_probe()
-        await asyncio.to_thread(self._healer.unwell, HEAL_SECONDS)
+        await off_loop(functools.partial(self._healer.unwell, HEAL_SECONDS))
         return self.healthy_now()
 
     def hear(self, accepted: frozenset[int] | None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from elastic_fsm.launch.archive import StorageError
 from elastic_fsm.launch.base import Base
-from elastic_fsm.launch.crew import Crew
+from elastic_fsm.launch.crew import HEARSAY_SECONDS, Crew
 from elastic_fsm.launch.incident import Evidence, WorkerError
 from elastic_fsm.launch.processes import heartbeat_seconds
 from elastic_fsm.launch.vault import Generation
@@ -122,11 +122,7 @@ class Shift:
                 base.inbox.post(event)
 
     def on_snapshot(self, generation: Generation, seconds: float) -> None:
-        base = self._base
-        older, base.vault.newest = base.vault.newest, generation
-        base.healer.report_progress(self.crew.slices, committed=True)
-        base.inbox.post(events.Committed(self.crew.attempt, generation.step, seconds))
-        self.crew.tell("committed", may_reuse=not base.archive.is_reading(older))
+        self._base.spawn(self._commit(generation, seconds))
 
     def on_request(self, message: Message) -> None:
         base = self._base
@@ -144,6 +140,24 @@ class Shift:
     def on_watch(self, watch: Watch | None) -> None:
         self._base.watchdog.watch(watch)
 
+    async def _commit(self, generation: Generation, seconds: float) -> None:
+        """A snapshot counts once its second copies have reached the slices that keep them."""
+        base, parts = self._base, generation.parts
+        try:
+            files = await asyncio.gather(*(base.pool.hand_over(part.file, part.keeper or 0) for part in parts))
+        except OSError as error:
+            await asyncio.sleep(HEARSAY_SECONDS)  # word of the node's loss says more
+            if self.crew.reporting:
+                message = f"the snapshot could not be copied to another slice: {error}"
+                base.inbox.post(events.Faulted(self.crew.attempt, Trigger.TRANSIENT, message), error)
+            return
+        if self.crew.reporting and not base.pool.absent().intersection(self.crew.slices):
+            kept = [replace(part, file=file) for part, file in zip(parts, files, strict=True)]
+            older, base.vault.newest = base.vault.newest, replace(generation, parts=kept)
+            base.healer.report_progress(self.crew.slices, committed=True)
+            base.inbox.post(events.Committed(self.crew.attempt, generation.step, seconds))
+            self.crew.tell("committed", may_reuse=not base.archive.is_reading(older))
+
     async def _restore(self) -> None:
         base, generation = self._base, self._base.vault.newest
         if generation is None:
@@ -157,10 +171,10 @@ class Shift:
             base.spawn(self.write(generation))
         base.owes_checkpoint = False
         for member in self.crew.members:
-            member.process.link.send_files(generation.files if generation else [])
-        digests = generation.digests if generation else []
+            member.process.link.send_files(generation.files(member.slice) if generation else [])
+        digests = generation.versions if generation else []
         self.crew.tell("resume", digests=digests, saved_at=base.saved_at, last_checkpoint=vars(base.last_checkpoint))
-        await base.vault.replicate(self.crew.slices)
+        await base.vault.replicate(self.crew.slices, base.pool.copy)
 
     async def _check_and_resume(self, resumed: events.Resumed) -> None:
         if self._base.lookout.prober:  # the script's probe has had no say yet in this attempt's slices

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from elastic_fsm.launch.fleet import Fleet
-from elastic_fsm.launch.local import LocalPool, Plan
+from elastic_fsm.launch.local import LocalPool
+from elastic_fsm.launch.plan import Plan
+from elastic_fsm.launch.pool import Pool
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
@@ -20,7 +22,7 @@ from elastic_fsm.runtime.listeners import Audience
 from elastic_fsm.runtime.progress import progress_bar
 
 
-def supervise(plan: Plan, policy: Policy) -> None:
+def supervise(plan: Plan, policy: Policy, make_pool: Callable[[Plan, Policy], Pool] = LocalPool) -> None:
     """Returns once the work is complete and every script has ended. Else raises as `run_with_policy` does."""
     require_sound(policy).sizes(plan.slices)  # refuses a policy that this job can never satisfy
     _allow_many_files()
@@ -34,16 +36,24 @@ def supervise(plan: Plan, policy: Policy) -> None:
         journal.open_folder(plan.run_dir) as (history, book),
         signals.report_signals((*policy.preemption.signals, CTRL_C, *signals.hang_up()), on_signal),
     ):
-        error = asyncio.run(_supervise(plan, policy, inbox, history, book, told_to_leave))
+        (plan.run_dir / "logs").mkdir(exist_ok=True)
+        error = asyncio.run(_supervise(plan, policy, make_pool, inbox, history, book, told_to_leave))
     if error:
         raise error
 
 
 async def _supervise(
-    plan: Plan, policy: Policy, inbox: Inbox, history: journal.History, book: journal.Journal, told_to_leave: list[str]
+    plan: Plan,
+    policy: Policy,
+    make_pool: Callable[[Plan, Policy], Pool],
+    inbox: Inbox,
+    history: journal.History,
+    book: journal.Journal,
+    told_to_leave: list[str],
 ) -> BaseException | None:
-    async with contextlib.aclosing(LocalPool(plan, policy)) as pool:
-        fleet = Fleet(policy, pool, inbox, history, plan.run_dir, plan.slices)
+    async with contextlib.aclosing(make_pool(plan, policy)) as pool:
+        fleet = Fleet(policy, pool, inbox, history, plan)
+        await pool.open(fleet.on_hosts, fleet.base.report)
         driver = Driver(policy, inbox, _Relay(fleet.from_any_thread(fleet.relay)), book)
         work_left = history.outcome is not Outcome.COMPLETED
         started = events.Started(

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from elastic_fsm.launch import warmth
-from elastic_fsm.launch.processes import heartbeat_seconds
+from elastic_fsm.launch.processes import family, heartbeat_seconds
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.channel import Channel
@@ -59,14 +59,16 @@ def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:
     os.environ["ELASTIC_FSM_ATTEMPT"] = str(assignment.attempt)
     os.environ["ELASTIC_FSM_RANK"] = str(assignment.rank)
     os.environ["ELASTIC_FSM_SLICE"] = str(assignment.slice_of_rank[assignment.rank])
+    os.environ.update(task.get("variables", {}))
     _configure(task)
+    host, port = task["coordinator"]
     if assignment.rank:
-        _await_coordinator(task["port"])
+        _await_coordinator(host, port)
     jax.distributed.initialize(
-        address := f"127.0.0.1:{task['port']}",
+        address := f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
         num_processes=len(assignment.slice_of_rank),
         process_id=assignment.rank,
-        local_device_ids=task["gpus"] or None,
+        local_device_ids=task.get("gpus") or None,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
         initialization_timeout=_NO_LIMIT,
@@ -79,7 +81,7 @@ def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:
 def _configure(task: Mapping[str, Any]) -> None:
     update: Any = jax.config.update
     update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    private.keep_gloo_on_loopback()
+    private.bind_gloo_to(task["host"])
     private.cache_compilations_of_every_process()
     if not jax.config.values["jax_compilation_cache_dir"]:
         update("jax_compilation_cache_dir", task["cache"])
@@ -90,11 +92,11 @@ def _configure(task: Mapping[str, Any]) -> None:
         jax.config.update = lambda name, val: update(name, count if name == "jax_num_cpu_devices" else val)  # type: ignore[method-assign]
 
 
-def _await_coordinator(port: int) -> None:
+def _await_coordinator(host: str, port: int) -> None:
     """gRPC would wait a whole second after one refused connection."""
     while True:
-        with socket.socket() as attempt:
-            if attempt.connect_ex(("127.0.0.1", port)) == 0 and attempt.getsockname() != attempt.getpeername():
+        with socket.socket(family(host)) as attempt:
+            if attempt.connect_ex((host, port)) == 0 and attempt.getsockname() != attempt.getpeername():
                 return
         time.sleep(0.002)
 

@@ -12,25 +12,21 @@ import signal
 import socket
 import sys
 import warnings
-from dataclasses import replace
 
 import numpy as np
 
-from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group
-from elastic_fsm.policy.findings import Position
-from elastic_fsm.policy.loader import policy_from_data
-from elastic_fsm.policy.model import Policy, Setting
+from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group, unpack_policy
 from elastic_fsm.runtime.channel import Channel, Message
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(fd: int) -> None:
+def main() -> None:
     """Returns only in a child, once its work is done, so that the interpreter exits as usual there."""
-    channel = Channel(socket.socket(fileno=fd))
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     requests = _Server(channel)
     setup = requests.next()
-    policy = _policy(setup)
+    policy = unpack_policy(setup["policy"])
     # Blocked, not ignored: a scheduler's signal must not end this process, and a child must not miss one.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in policy.preemption.signals])
     role = importlib.import_module(setup["role"])
@@ -115,13 +111,6 @@ def _settle_in(request: Message) -> Channel:
     faulthandler.register(DUMP_SIGNAL, 2, chain=True)
     np.random.seed()  # else every worker would draw the same numbers
     return Channel(socket.socket(fileno=os.dup(control.fd)))
-
-
-def _policy(setup: Message) -> Policy:
-    policy = policy_from_data(setup["policy"], origin=setup["file"])
-    positions = setup["positions"]
-    settings = {name: Setting(setting.value, Position(*positions[name])) for name, setting in policy.settings.items()}
-    return replace(policy, settings=settings, position=Position(setup["file"]))
 
 
 def _import(modules: dict[str, str]) -> None:

@@ -16,6 +16,7 @@ class Slices:
     sizes: tuple[int, ...] | None
     poll_interval: float
     probe_timeout: float
+    lease: float
     stable_for: float
 
 

@@ -28,6 +28,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "slices.sizes": lambda value: None if value == "any" else tuple(sorted(map(int, value))),
     "slices.poll_interval": _positive_duration,
     "slices.probe_timeout": _positive_duration,
+    "slices.lease": _positive_duration,
     "slices.stable_for": parse_duration,
     "retries.max": _limit,
     "retries.total": _limit,

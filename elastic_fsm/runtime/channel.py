@@ -30,6 +30,10 @@ class SharedFile:
         with tempfile.TemporaryFile() as unlinked:
             return cls(os.dup(unlinked.fileno()))
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
     def __del__(self, close: Any = os.close) -> None:
         close(self.fd)
 
@@ -62,7 +66,9 @@ class Channel:
         """The messages that one read completes, or None once the peer has gone."""
         try:
             data, fds, _, _ = socket.recv_fds(self.connection, 2**16, MAX_FILES)
-        except ConnectionError:
+        except BlockingIOError:
+            raise
+        except OSError:
             return None
         for fd in fds:
             os.set_inheritable(fd, False)

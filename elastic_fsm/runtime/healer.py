@@ -86,6 +86,11 @@ class Healer:
         with self._changed:
             self._step(healing.Examined(dict.fromkeys(names, False), time.monotonic(), at_start))
 
+    def look_now(self) -> None:
+        with self._changed:
+            self._next_exam = 0.0
+            self._changed.notify_all()
+
     def report_progress(self, names: Iterable[Hashable], committed: bool) -> None:
         self._step(healing.Proved(frozenset(names), committed))
 

@@ -57,10 +57,10 @@ def cache_compilations_of_every_process() -> bool:
     return True
 
 
-def keep_gloo_on_loopback() -> bool:
+def bind_gloo_to(host: str) -> bool:
     """The fallback is gloo's own choice: the address that the host's name resolves to."""
     library = find("jax._src.xla_bridge", "_jax")
     if not hasattr(library, "make_gloo_tcp_collectives"):
         return False
-    library.make_gloo_tcp_collectives = functools.partial(library.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    library.make_gloo_tcp_collectives = functools.partial(library.make_gloo_tcp_collectives, hostname=host)
     return True

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,26 +12,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from elastic_fsm.runtime.background import in_background
+
 MAX_STUCK_PROBES = 4
 
 logger = logging.getLogger("elastic_fsm")
 
 _increment = jax.jit(lambda values: values + 1)
 _unanswered: weakref.WeakValueDictionary[tuple[int, ...], Future[Any]] = weakref.WeakValueDictionary()
-
-
-def in_background(work: Callable[[], Any]) -> Future[Any]:
-    """Unlike a thread pool's, this thread cannot keep the process alive if `work` never returns."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="elastic-fsm probe", daemon=True).start()
-    return future
 
 
 class DeviceProbe:

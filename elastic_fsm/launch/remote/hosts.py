@@ -1,0 +1,61 @@
+"""A cluster's nodes, and which of them make up a slice."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+SLICE_LABEL = "elastic-fsm/slice"
+TPU_SLICE_LABEL, TPU_WORKER_LABEL = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
+ACCELERATORS = ("GPU", "TPU")
+
+
+@dataclass(frozen=True)
+class Host:
+    id: str
+    ip: str
+    labels: Mapping[str, str]
+    resources: Mapping[str, float]
+    is_head: bool = False
+
+    def __str__(self) -> str:
+        return f"node {self.id[:8]} at {self.ip}"
+
+
+class Cluster(Protocol):
+    """What places our agents. Each method may block."""
+
+    home: str
+    """The address at which the nodes reach this host."""
+
+    def hosts(self) -> Sequence[Host]:
+        """Those that it takes to be alive."""
+
+    def place(self, host: Host, order: Mapping[str, Any], patience: float) -> tuple[Sequence[Any], Callable[[], None]]:
+        """Starts an agent. Gives its address, and what lets go of the host."""
+
+
+def choose_label(hosts: Iterable[Host]) -> str | None:
+    keys = {key for host in hosts for key in host.labels}
+    return next((key for key in (SLICE_LABEL, TPU_SLICE_LABEL) if key in keys), None)
+
+
+def group_hosts(hosts: Sequence[Host], label: str | None) -> dict[str, list[Host]]:
+    """By slice name, in the order in which to use them. With no label, each node that can compute is a slice."""
+    if label is None:
+        kinds = ACCELERATORS if any(host.resources.get(kind) for host in hosts for kind in ACCELERATORS) else ("CPU",)
+        able = [host for host in hosts if any(host.resources.get(kind) for kind in kinds)]
+        return {host.id[:8]: [host] for host in sorted(able, key=lambda host: (host.is_head, host.ip, host.id))}
+    groups: dict[str, list[Host]] = {}
+    for host in sorted(hosts, key=lambda host: (_naturally(host.labels.get(label, "")), place_in_slice(host))):
+        if label in host.labels:
+            groups.setdefault(host.labels[label], []).append(host)
+    return groups
+
+
+def place_in_slice(host: Host) -> tuple[tuple[int, str], str, str]:
+    return _naturally(host.labels.get(TPU_WORKER_LABEL, "")), host.ip, host.id
+
+
+def _naturally(text: str) -> tuple[int, str]:
+    """So that 10 comes after 9."""
+    return len(text), text

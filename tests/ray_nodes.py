@@ -1,0 +1,58 @@
+"""A real Ray head and nodes on this machine. Run it only under `isolated.sh`."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+
+LABEL = "ray.io/tpu-slice-name"
+
+
+class Nodes:
+    def __init__(self, names, **head):
+        assert os.environ.get("ELASTIC_FSM_ISOLATED"), "Ray would reach outward"
+        from ray.cluster_utils import Cluster
+
+        self._size = {"object_store_memory": 80 * 2**20}
+        self._cluster = Cluster(
+            head_node_args={"num_cpus": 0, "include_dashboard": False} | self._size | head, initialize_head=True
+        )
+        self.address, self.by_name = self._cluster.address, {}
+        for name in names:
+            self.add(name, wait=False)
+
+    def add(self, name, wait=True):
+        """`a.1` is the second node of the slice `a`."""
+        slice_name, _, place = name.partition(".")
+        labels = {LABEL: slice_name, "ray.io/tpu-worker-id": place or "0"}
+        marked = {"env_vars": {"RAY_NODES_OF": self.address}}
+        self.by_name[name] = self._cluster.add_node(wait=wait, num_cpus=1, labels=labels, **self._size, **marked)
+
+    def processes(self, name):
+        """Its raylet, and all below."""
+        raylet = psutil.Process(self.by_name[name].all_processes["raylet"][0].process.pid)
+        return [raylet, *raylet.children(recursive=True)]
+
+    def send(self, processes, number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def kill(self, name, whole=True):
+        """The whole machine, or only its raylet."""
+        self.send(self.processes(name)[: None if whole else 1], signal.SIGKILL)
+        self._cluster.remove_node(self.by_name.pop(name), allow_graceful=False)
+
+    def ours(self):
+        """The processes of ours that are left on the nodes."""
+        found = psutil.process_iter(["cmdline", "environ"])
+        return [
+            process
+            for process in found
+            if "elastic_fsm.launch" in " ".join(process.info["cmdline"] or ())
+            and (process.info["environ"] or {}).get("RAY_NODES_OF") == self.address
+        ]
+
+    def close(self):
+        self._cluster.shutdown()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,9 @@ from elastic_fsm.training.job import Context, Job, Result
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+# The clients read these characters as patterns or queries, and would then act on other objects.
+_BUCKET_URL = re.compile(r"gs://[a-z0-9][a-z0-9._-]+(/(?!\.\.?(/|$))[^/*?\[\]#;\s]+)*")
+
 
 def run_with_policy(
     step_fn: Callable[[Any, Context], Any],
@@ -25,6 +30,7 @@ def run_with_policy(
     init_fn: Callable[[Context], Any] | None = None,
     num_steps: int | None = None,
     run_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
     data: Callable[[Context], Any] | None = None,
     slices: int | None = None,
     probe: Callable[[], Iterable[int]] | None = None,
@@ -36,7 +42,7 @@ def run_with_policy(
 ) -> Result:
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
-    Under `elastic-fsm run`, the supervisor's policy, run folder, slices and metrics take the place of these.
+    Under `elastic-fsm run`, the supervisor's policy, folders, slices and metrics take the place of these.
 
     Args:
         step_fn: One step. It may donate `state`.
@@ -44,6 +50,7 @@ def run_with_policy(
         init_fn: Gives a fresh state on `ctx.mesh`. Its values are used only if there is nothing to restore.
         num_steps: The total, over all restarts. Without it, the run goes on until `ctx.finish()`.
         run_dir: Holds the journal and the checkpoints. Calling again with the same folder continues the run.
+        checkpoint_dir: A folder or a `gs://` URL to hold the checkpoints instead. Needs `run_dir`.
         data: Gives an iterator with `get_state` and `set_state`, offered as `ctx.data`, for each attempt.
         slices: Splits the devices evenly into this many slices. By default they go by their slice index.
         probe: Gives the ids of the healthy slices. By default, each is given a tiny computation.
@@ -65,6 +72,9 @@ def run_with_policy(
 
         return run_supervised(job, listeners, Uplink.current)
     loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
+    if checkpoint_dir is not None and folder is None:
+        raise ValueError("checkpoint_dir needs run_dir, which holds the journal")
+    location = None if checkpoint_dir is None else checkpoint_location(checkpoint_dir)
     import jax
 
     from elastic_fsm.report.metrics import serve_metrics
@@ -73,7 +83,7 @@ def run_with_policy(
 
     kind = Run if jax.process_count() == 1 else LaunchedRun
     with serve_metrics(folder, metrics if jax.process_index() == 0 else None):
-        return kind(job, loaded, slices, Audience(listeners)).see_through(folder)
+        return kind(job, loaded, slices, Audience(listeners)).see_through(folder, location)
 
 
 def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:
@@ -85,3 +95,17 @@ def local_folder(run_dir: str | os.PathLike[str]) -> Path:
     if not os.fspath(run_dir) or "://" in os.fspath(run_dir):
         raise ValueError(f"run_dir must be a folder on a mounted file system, not {os.fspath(run_dir)!r}")
     return Path(run_dir).expanduser().resolve()
+
+
+def checkpoint_location(text: str | os.PathLike[str]) -> str:
+    """An absolute path, or a URL with no final slash. Raises `ValueError`, and asks nothing of any server."""
+    location = os.fspath(text)
+    if location and "://" not in location and not location.startswith("gs:"):  # pathlib makes "gs:/" of "gs://"
+        return str(local_folder(location))
+    if not _BUCKET_URL.fullmatch(url := location.rstrip("/")):
+        raise ValueError(
+            f"checkpoints go to a folder, or to gs://BUCKET/FOLDER with no space or any of *?[]#; but not {location!r}"
+        )
+    if importlib.util.find_spec("gcsfs") is None:
+        raise ValueError(f"checkpoints in {url} need gcsfs: pip install 'elastic-fsm[gcs]'")
+    return url

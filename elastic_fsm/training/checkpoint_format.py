@@ -8,11 +8,12 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import ml_dtypes
 import numpy as np
+from etils import epath
 
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training import plain
@@ -22,6 +23,8 @@ from elastic_fsm.training.stored import Stored, describe, described
 
 VERSION = 1
 MANIFEST = "elastic_fsm.json"
+
+Folder: TypeAlias = Path | epath.Path
 
 _ITEM = "default"  # the name under which a CheckpointManager expects a lone tree
 _CHUNK_BYTES = 32 * 2**20
@@ -45,7 +48,7 @@ with _root_logger_kept():
     import orbax.checkpoint as ocp
 
 
-def write(snapshot: Stored, folder: Path) -> None:
+def write(snapshot: Stored, folder: Folder) -> None:
     tree, addresses = _orbax_tree(snapshot)
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     with _root_logger_kept(), _checkpointer() as checkpointer:
@@ -59,15 +62,16 @@ def write(snapshot: Stored, folder: Path) -> None:
     }
     with (folder / MANIFEST).open("w") as file:
         json.dump(manifest | {"crc32": _manifest_crc(manifest)}, file)
-        file.flush()
-        os.fsync(file.fileno())
+        if isinstance(folder, Path):  # an object is durable once it is closed
+            file.flush()
+            os.fsync(file.fileno())
 
 
-def read_bookmark(folder: Path) -> Bookmark:
+def read_bookmark(folder: Folder) -> Bookmark:
     return Bookmark.from_json(_read_manifest(folder))
 
 
-def read(folder: Path) -> Stored:
+def read(folder: Folder) -> Stored:
     """Raises if any part is missing or differs from what was written."""
     manifest = _read_manifest(folder)
     with _root_logger_kept(), _checkpointer() as checkpointer:
@@ -169,7 +173,7 @@ def _manifest_crc(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Folder) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
     if manifest["version"] > VERSION:
         raise ElasticRuntimeError(

@@ -1,8 +1,6 @@
-"""The run folder's checkpoints: publishing one whole, retention, and finding the newest that can be read."""
+"""A run's checkpoints: publishing one whole, retention, and finding the newest that can be read."""
 
-import contextlib
 import logging
-import shutil
 import threading
 import uuid
 from pathlib import Path
@@ -13,44 +11,37 @@ from elastic_fsm.policy.vocabulary import ErrorKind
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import summarize
 from elastic_fsm.training import checkpoint_format
+from elastic_fsm.training.checkpoint_format import MANIFEST, Folder
+from elastic_fsm.training.storage import open_storage
 from elastic_fsm.training.stored import Stored
 
 logger = logging.getLogger("elastic_fsm")
 
 
 class Checkpoints:
-    def __init__(self, run_dir: Path, policy: Policy, stored_step: int) -> None:
-        """`stored_step` is the newest checkpoint that the journal knows of."""
-        self._root = run_dir / "checkpoints"
-        self._staging = run_dir / "unfinished"
-        self._damaged = run_dir / "damaged"
+    def __init__(self, run_dir: Path, policy: Policy, stored_step: int, location: str | None = None) -> None:
+        """`stored_step` is the newest checkpoint that the journal knows of. `checkpoint_location` gives `location`."""
+        self._storage = open_storage(run_dir, location)
+        self._location = location
         self._policy = policy
         self._stored_step = stored_step
-        shutil.rmtree(self._staging, ignore_errors=True)
 
     def write(self, snapshot: Stored, given_up: threading.Event) -> None:
-        """A checkpoint appears by one rename, so none is ever seen half written."""
+        """Each write has a draft of its own, so one that was given up cannot spoil the next of the same step."""
         step = snapshot.bookmark.progress.step
-        draft, final = self._scratch(), self.folder(step)
-        try:
+        with self._storage.scratch() as draft:
             checkpoint_format.write(snapshot, draft)
-            if given_up.is_set():
-                return
-            self._root.mkdir(exist_ok=True)
-            if final.exists():
-                self._discard(final)
-            draft.rename(final)
+            with self._storage.turn:
+                if given_up.is_set() or not self._publish(draft, self.folder(step), given_up):
+                    return
             self._stored_step = step
-            ours = [folder for folder in self._newest_first() if (folder / checkpoint_format.MANIFEST).exists()]
-            for old in ours[int(min(len(ours), self._policy.checkpoint.keep)) :]:
-                self._discard(old)
-        finally:
-            shutil.rmtree(draft.parent, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                self._staging.rmdir()
+            folders, keep = self._newest_first(), self._policy.checkpoint.keep
+            if len(folders) > keep:
+                for old in [folder for folder in folders if (folder / MANIFEST).exists()][int(keep) :]:
+                    self._storage.discard(old)
 
-    def folder(self, step: int) -> Path:
-        return self._root / str(step)
+    def folder(self, step: int) -> Folder:
+        return self._storage.root / str(step)
 
     def read(self, step: int) -> Stored:
         return checkpoint_format.read(self.folder(step))
@@ -63,53 +54,74 @@ class Checkpoints:
 
     def restore(self) -> Stored | None:
         """The newest whole checkpoint, or None if there has never been one."""
+        self._check_location()
         folders = self._newest_first()
         if not folders and not self._stored_step:
             return None
-        faults: dict[Path, Exception] = {}
+        faults: dict[Folder, Exception] = {}
         for folder in folders:
             try:
                 stored = checkpoint_format.read(folder)
             except Exception as error:
                 # Storage that is only unwell must not cost a good checkpoint: the policy decides on that.
-                kind = classify(error, self._policy.errors).kind
-                if isinstance(error, ElasticRuntimeError) or kind in (ErrorKind.TRANSIENT, ErrorKind.OUT_OF_MEMORY):
+                if self._is_no_verdict(error):
                     raise
                 faults[folder] = error
             else:
-                self._set_aside(faults, stored.bookmark.progress.step)
+                self._fall_back(faults, stored.bookmark.progress.step)
                 return stored
         raise self._unreadable(faults) from next(iter(faults.values()), None)
 
-    def _set_aside(self, faults: dict[Path, Exception], restored_step: int) -> None:
+    def _publish(self, draft: Folder, final: Folder, given_up: threading.Event) -> bool:
+        if final.exists():
+            if self._location and not (final / MANIFEST).exists():
+                moved = self._set_aside(final)
+                logger.warning("%s was in the way and is not a checkpoint of ours; keeping it in %s", final, moved)
+            elif self._location and (final / MANIFEST).read_bytes() == (draft / MANIFEST).read_bytes():
+                return True  # an earlier try failed only in tidying up, and this may be the only one left
+            else:
+                self._storage.discard(final)
+        return self._storage.move(draft, final, given_up)
+
+    def _check_location(self) -> None:
+        """Else the first checkpoint would be the first to find out."""
+        try:
+            if self._location:
+                self._storage.check()
+        except Exception as error:
+            if self._is_no_verdict(error):
+                raise
+            raise ElasticRuntimeError(f"cannot keep checkpoints in {self._location}: {summarize(error)}") from error
+
+    def _is_no_verdict(self, error: Exception) -> bool:
+        """Whether the error leaves open if the storage, or what it holds, is sound."""
+        kind = classify(error, self._policy.errors).kind
+        return isinstance(error, ElasticRuntimeError) or kind in (ErrorKind.TRANSIENT, ErrorKind.OUT_OF_MEMORY)
+
+    def _set_aside(self, folder: Folder) -> Folder:
+        moved = self._storage.damaged / f"{folder.name}-{uuid.uuid4().hex[:8]}"
+        self._storage.move(folder, moved, threading.Event())
+        return moved
+
+    def _fall_back(self, faults: dict[Folder, Exception], restored_step: int) -> None:
         if not faults and restored_step < self._stored_step:
             logger.warning("the checkpoint of step %d is gone; going back to %d", self._stored_step, restored_step)
         for folder, error in faults.items():
-            self._damaged.mkdir(exist_ok=True)
-            moved = folder.rename(self._damaged / f"{folder.name}-{uuid.uuid4().hex[:8]}")
+            moved = self._set_aside(folder)
             logger.warning(
                 "the checkpoint of step %s is damaged (%s); falling back to step %d, and keeping it in %s",
                 *(folder.name, summarize(error), restored_step, moved),
             )
 
-    def _unreadable(self, faults: dict[Path, Exception]) -> ElasticRuntimeError:
+    def _unreadable(self, faults: dict[Folder, Exception]) -> ElasticRuntimeError:
         reasons = [f"step {folder.name}: {summarize(error)}" for folder, error in faults.items()]
         detail = "\n  ".join(reasons or [f"the journal records one at step {self._stored_step}, which is gone"])
+        others = "run_dir and checkpoint_dir" if self._location else "run_dir"
         return ElasticRuntimeError(
-            f"this run has saved progress, but no checkpoint in {self._root} can be read:\n  {detail}\n"
-            "Put a good one back, or choose another run_dir to start from step 0."
+            f"this run has saved progress, but no checkpoint in {self._storage.root} can be read:\n  {detail}\n"
+            f"Put a good one back, or choose another {others} to start from step 0."
         )
 
-    def _newest_first(self) -> list[Path]:
-        folders = [folder for folder in self._root.glob("*") if folder.name.isdecimal()]
-        return sorted(folders, key=lambda folder: -int(folder.name))
-
-    def _scratch(self) -> Path:
-        return self._staging / uuid.uuid4().hex / "step"
-
-    def _discard(self, folder: Path) -> None:
-        # Moved first, so that a death in the middle leaves no damaged checkpoint behind.
-        scratch = self._scratch()
-        scratch.parent.mkdir(parents=True)
-        folder.rename(scratch)
-        shutil.rmtree(scratch.parent, ignore_errors=True)
+    def _newest_first(self) -> list[Folder]:
+        names = sorted(filter(str.isdecimal, self._storage.names()), key=int, reverse=True)
+        return [self._storage.root / name for name in names]

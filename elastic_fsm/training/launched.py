@@ -59,9 +59,9 @@ class LaunchedRun(Run):
             self._signals = tuple(name for name in self._signals if name != "SIGTERM")
             self._job = replace(job, step_fn=functools.partial(self._step, job.step_fn))
 
-    def see_through(self, run_dir: Path | None) -> Result:
+    def see_through(self, run_dir: Path | None, location: str | None) -> Result:
         try:
-            return super().see_through(run_dir)
+            return super().see_through(run_dir, location)
         finally:
             if not self._broken.is_set():  # else the others wait for this process's exit to break them
                 self._links.close()

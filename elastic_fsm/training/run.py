@@ -48,19 +48,19 @@ class Run:
         self._signals = (*policy.preemption.signals, CTRL_C)
         self._caller = threading.get_ident()
 
-    def see_through(self, run_dir: Path | None) -> Result:
+    def see_through(self, run_dir: Path | None, location: str | None) -> Result:
         with contextlib.ExitStack() as stack:
-            self._assemble(run_dir, stack)
+            self._assemble(run_dir, location, stack)
             return self._serve()
 
-    def _assemble(self, run_dir: Path | None, stack: contextlib.ExitStack) -> None:
+    def _assemble(self, run_dir: Path | None, location: str | None, stack: contextlib.ExitStack) -> None:
         job, policy, topology = self._job, self._policy, self._topology
         history, book, checkpoints = journal.History(), None, None
         if run_dir:
             from elastic_fsm.training.checkpoints import Checkpoints  # Orbax takes seconds to import
 
             history, book = self._open_folder(run_dir, stack)
-            checkpoints = Checkpoints(run_dir, policy, history.stored_step)
+            checkpoints = Checkpoints(run_dir, policy, history.stored_step, location)
         probe = UserProbe(job.probe, topology.slices, policy.slices.probe_timeout) if job.probe else self._probe()
         self._saves = self._make_saves(checkpoints)
         self._watchdog = Watchdog(lambda: self._worker.progress(), self._on_hang)

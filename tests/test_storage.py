@@ -1,0 +1,282 @@
+"""Checkpoints outside the run folder: in another folder, and in a bucket."""
+
+import shutil
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import orbax.checkpoint as ocp
+import pytest
+from bucket_server import BucketServer, Refused
+from etils.epath.backend import fsspec_backend
+from support import bits, init_fn, journal, quick, step_fn
+
+from elastic_fsm import ElasticRuntimeError, run_with_policy
+from elastic_fsm.api import checkpoint_location
+from elastic_fsm.training.checkpoints import Checkpoints
+
+URL = "gs://bucket/run"
+MANIFEST = "elastic_fsm.json"
+UNFINISHED, DAMAGED = "elastic-fsm-unfinished", "elastic-fsm-damaged"
+
+
+def policy(keep=3):
+    return quick(checkpoint={"every": "2 steps", "keep": keep})
+
+
+def run(run_dir, location, num_steps, keep=3):
+    """The steps that this call took. Its result must be that of an unbroken run."""
+    taken = []
+
+    def counted(state, ctx):
+        taken.append(ctx.step)
+        return step_fn(state, ctx)
+
+    options = {"init_fn": init_fn, "num_steps": num_steps}
+    result = run_with_policy(counted, policy(keep), run_dir=run_dir, checkpoint_dir=location, **options)
+    assert bits(result.state) == bits(run_with_policy(step_fn, policy(), **options).state)
+    return taken
+
+
+def assert_refused(run_dir, location, message, error=ElasticRuntimeError):
+    with pytest.raises(error, match=message):
+        run_with_policy(
+            lambda state, ctx: pytest.fail("a step ran"), policy(), run_dir=run_dir, checkpoint_dir=location
+        )
+
+
+def names(folder):
+    return {entry.name for entry in folder.iterdir()}
+
+
+def test_a_new_run_folder_continues_from_a_folder(tmp_path):
+    location = tmp_path / "deep" / "down"
+    assert run(tmp_path / "a", location, 4) == [0, 1, 2, 3]
+    assert run(tmp_path / "b", location, 7) == [4, 5, 6]
+    assert names(location) == {"4", "6", "7"}
+    assert names(tmp_path / "b") == {"journal.jsonl", "lock"}
+
+
+def test_a_folder_on_another_file_system_keeps_its_own_damage(tmp_path):
+    memory = Path("/dev/shm")
+    if not memory.is_dir() or memory.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("there is no second file system")
+    with tempfile.TemporaryDirectory(dir=memory) as location:
+        run(tmp_path, location, 4)
+        shutil.rmtree(Path(location, "4", "default"))
+        assert run(tmp_path, location, 5, keep=2) == [2, 3, 4]
+        assert names(Path(location)) == {"4", "5", DAMAGED}
+        assert [name[:2] for name in names(Path(location, DAMAGED))] == ["4-"]
+
+
+def test_a_folder_that_cannot_be_made_is_refused_before_any_step(tmp_path):
+    (tmp_path / "file").touch()
+    assert_refused(tmp_path, tmp_path / "file" / "steps", "cannot keep checkpoints in .*NotADirectoryError")
+
+
+def test_a_location_needs_a_run_folder(tmp_path):
+    assert_refused(None, tmp_path, "checkpoint_dir needs run_dir", ValueError)
+
+
+def test_a_local_location_is_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert checkpoint_location("a/../b/") == checkpoint_location("~/b") == str(tmp_path.resolve() / "b")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with BucketServer() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment().items():
+            patch.setenv(name, value)
+        patch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+        patch.setitem(fsspec.config.conf, "gcs", {"token": "anon"})
+        pytest.importorskip("gcsfs")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def original(server, tmp_path_factory):
+    """The objects of a run that was completed at step 4, and its checkpoints as they read."""
+    folder = tmp_path_factory.mktemp("original")
+    assert run(folder, URL, 4) == [0, 1, 2, 3]
+    checkpoints = Checkpoints(folder, policy(), 0, URL)
+    return server.objects.copy(), {step: checkpoints.read(step) for step in (2, 4)}
+
+
+@pytest.fixture
+def bucket(server, original):
+    """Holds the checkpoints of steps 2 and 4."""
+    server.objects, server.hook = original[0].copy(), lambda verb, name: None
+    return server
+
+
+@pytest.fixture
+def four(bucket, original):
+    """The checkpoint of step 4, taken out of the bucket."""
+    bucket.objects = {name: content for name, content in bucket.objects.items() if not name.startswith("run/4/")}
+    return original[1][4]
+
+
+def held(bucket):
+    return {name.split("/")[1] for name in bucket.objects if name.startswith("run/")}
+
+
+def values(stored):
+    return stored.bookmark.progress.step, bits([leaf.value for leaf in stored.leaves])
+
+
+def fail_from(bucket, is_first):
+    """As if the process had died there: neither that change nor any later one reaches the bucket."""
+    failed = threading.Event()
+
+    def hook(verb, name):
+        if verb != "read" and (failed.is_set() or is_first(verb, name)):
+            failed.set()
+            raise Refused(403, "cut off")
+
+    bucket.hook = hook
+
+
+@pytest.mark.cluster
+class TestBucket:
+    def test_a_url_loses_its_final_slash(self, server):
+        assert [checkpoint_location(url) for url in (f"{URL}/", "gs://bucket")] == [URL, "gs://bucket"]
+
+    @pytest.mark.parametrize("text", ["", "s3://bucket/a", "gs://", "gs:/bucket", f"{URL}*", f"{URL}/..", f"{URL}//a"])
+    def test_a_bad_location_is_refused(self, text):
+        with pytest.raises(ValueError, match="checkpoints go to a folder, or to gs://BUCKET/FOLDER"):
+            checkpoint_location(text)
+
+    def test_the_lack_of_gcsfs_is_explained(self, tmp_path, monkeypatch):
+        monkeypatch.setitem(sys.modules, "gcsfs", None)
+        assert_refused(tmp_path, URL, r"pip install 'elastic-fsm\[gcs\]'", ValueError)
+
+    def test_a_missing_bucket_is_refused_before_any_step(self, bucket, tmp_path):
+        assert_refused(tmp_path, "gs://other/run", "cannot keep checkpoints in gs://other/run: FileNotFoundError")
+
+    def test_a_bucket_that_is_read_only_is_refused_before_any_step(self, bucket, tmp_path):
+        fail_from(bucket, lambda verb, name: True)
+        assert_refused(tmp_path, URL, f"cannot keep checkpoints in {URL}: OSError: Forbidden")
+
+    def test_a_new_run_folder_continues_and_retention_leaves_what_is_not_ours(self, bucket, tmp_path):
+        others = dict.fromkeys(["run/1/a", "run/2.txt", "run/4-best/a", "run2/4/a"], b"mine")
+        bucket.objects |= others
+        assert run(tmp_path, URL, 7, keep=2) == [4, 5, 6]
+        assert held(bucket) == {"6", "7", "1", "2.txt", "4-best"}
+        assert others.items() <= bucket.objects.items()
+        assert names(tmp_path) == {"journal.jsonl", "lock"}
+        assert run(tmp_path, URL, 7) == []
+
+    def test_plain_orbax_opens_a_checkpoint(self, bucket):
+        """Not with a CheckpointManager, which asks Google about the bucket."""
+        fsspec_backend.fs(URL).invalidate_cache()  # it has listings from other tests
+        with ocp.StandardCheckpointer() as checkpointer:
+            tree = checkpointer.restore(f"{URL}/4/default")
+        assert "run/4/commit_success.txt" in bucket.objects
+        assert bits(tree) == bits(run_with_policy(step_fn, policy(), init_fn=init_fn, num_steps=4).state)
+
+    @pytest.mark.parametrize("lost", [MANIFEST, "default/manifest.ocdbt"])
+    def test_damage_is_set_aside_and_the_one_before_is_used(self, bucket, tmp_path, caplog, lost):
+        del bucket.objects[f"run/4/{lost}"]
+        damaged = sorted(content for name, content in bucket.objects.items() if name.startswith("run/4/"))
+        assert run(tmp_path, URL, 4) == [2, 3]
+        assert "the checkpoint of step 4 is damaged" in caplog.text
+        assert sorted(content for name, content in bucket.objects.items() if f"{DAMAGED}/4-" in name) == damaged
+        assert run(tmp_path, URL, 4) == []
+
+    def test_if_none_can_be_read_the_run_stops_and_leaves_them(self, bucket, tmp_path):
+        del bucket.objects[f"run/2/{MANIFEST}"], bucket.objects[f"run/4/{MANIFEST}"]
+        before = bucket.objects.copy()
+        assert_refused(tmp_path, URL, f"no checkpoint in {URL} can be read")
+        assert bucket.objects == before
+
+    @pytest.mark.parametrize("request_", [("write", f"run/{UNFINISHED}/check"), ("write", f"run/5/{MANIFEST}")])
+    def test_a_transient_error_is_left_to_the_policy(self, bucket, tmp_path, request_):
+        pending = [request_]
+
+        def hook(verb, name):
+            if (verb, name) in pending:
+                pending.clear()
+                raise Refused(403, "rate limit exceeded")  # a status that gcsfs does not retry by itself
+
+        bucket.hook = hook
+        assert run(tmp_path, URL, 5) == [4]
+        assert [line["row"] for line in journal(tmp_path) if line.get("event") == "transient"] == ["retry"]
+        assert held(bucket) == {"2", "4", "5"}
+
+    @pytest.mark.parametrize(
+        ("verb", "part", "survivor"),
+        [
+            ("write", "/_METADATA", 2),
+            ("write", "run/4/default/manifest.ocdbt", 2),
+            ("write", f"run/4/{MANIFEST}", 2),
+            ("delete", f"run/{UNFINISHED}/4", 4),
+            ("delete", "run/2/default/", 4),
+        ],
+        ids=["in the draft", "in the copy", "at the manifest", "at the claim", "in retiring"],
+    )
+    def test_a_save_that_is_cut_off_leaves_no_trace(self, bucket, original, four, tmp_path, verb, part, survivor):
+        fail_from(bucket, lambda done, name: done == verb and part in name)
+        with pytest.raises(OSError, match="cut off"):
+            Checkpoints(tmp_path, policy(keep=1), 2, URL).write(four, threading.Event())
+        assert UNFINISHED in held(bucket)
+        bucket.hook = lambda verb, name: None
+        checkpoints = Checkpoints(tmp_path, policy(keep=1), 2, URL)
+        assert checkpoints.is_complete(survivor)
+        assert values(checkpoints.restore()) == values(original[1][survivor])
+        assert all(f"run/{name}/{MANIFEST}" in bucket.objects for name in held(bucket))
+        checkpoints.write(four, threading.Event())
+        assert (held(bucket), values(checkpoints.restore())) == ({"4"}, values(four))
+
+    def test_a_first_save_that_is_cut_off_is_not_saved_progress(self, bucket, four, tmp_path):
+        bucket.objects.clear()
+        fail_from(bucket, lambda verb, name: name == f"run/4/{MANIFEST}")
+        with pytest.raises(OSError, match="cut off"):
+            Checkpoints(tmp_path, policy(), 0, URL).write(four, threading.Event())
+        bucket.hook = lambda verb, name: None
+        assert Checkpoints(tmp_path, policy(), 0, URL).restore() is None
+        assert bucket.objects == {}
+
+    def test_a_save_that_is_tried_again_does_not_risk_the_one_that_is_there(self, bucket, original, tmp_path):
+        fail_from(bucket, lambda verb, name: name.startswith("run/4/"))
+        Checkpoints(tmp_path, policy(keep=1), 2, URL).write(original[1][4], threading.Event())
+        assert held(bucket) == {"4"}
+
+    def test_a_stranger_s_folder_in_the_way_is_kept(self, bucket, four, tmp_path):
+        bucket.objects["run/4/notes"] = b"mine"
+        checkpoints = Checkpoints(tmp_path, policy(), 2, URL)
+        checkpoints.write(four, threading.Event())
+        assert [name.split("/")[1] for name, content in bucket.objects.items() if content == b"mine"] == [DAMAGED]
+        assert values(checkpoints.restore()) == values(four)
+
+    def test_a_write_given_up_during_the_copy_does_not_appear(self, bucket, four, tmp_path):
+        given_up = threading.Event()
+        bucket.hook = lambda verb, name: verb == "write" and name.startswith("run/4/") and given_up.set()
+        Checkpoints(tmp_path, policy(keep=1), 2, URL).write(four, given_up)
+        assert (given_up.is_set(), held(bucket)) == (True, {"2"})
+
+    def test_a_write_that_hangs_neither_blocks_nor_spoils_the_next_of_its_step(self, bucket, four, tmp_path):
+        hanging, released, given_up = threading.Event(), threading.Event(), threading.Event()
+
+        def hook(verb, name):
+            if verb == "write" and name.endswith("/manifest.ocdbt") and not hanging.is_set():
+                hanging.set()
+                released.wait(60)
+
+        bucket.hook = hook
+        checkpoints = Checkpoints(tmp_path, policy(), 2, URL)
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(checkpoints.write, four, given_up)
+            assert hanging.wait(60)
+            given_up.set()
+            checkpoints.write(four, threading.Event())
+            assert not first.done()
+            released.set()
+            first.result()
+        assert (held(bucket), values(checkpoints.restore())) == ({"2", "4"}, values(four))

@@ -10,7 +10,7 @@ from commands import command
 from support import quick, wait_until
 
 from elastic_fsm import start_healer
-from elastic_fsm.cells.client import CellApi, CellError
+from elastic_fsm.cells.client import CellApi
 
 HURRIED = {"resume_delay": "10ms", "cooldown": "10ms", "backoff": {"initial": "10ms"}}
 NAMES = [f"actor-{index}" for index in range(10)]
@@ -93,7 +93,7 @@ def test_no_reply_ends_or_stalls_it(server):
 def test_a_dripping_reply_is_let_go(server):
     server.mischief["GET"] = MISCHIEF[-2:]
     for _ in range(2):
-        with pytest.raises(CellError, match="no whole reply within"):
+        with pytest.raises(TimeoutError, match="no whole reply within"):
             CellApi(server.url, quick(slices={"probe_timeout": "100ms"})).health()
 
 
@@ -152,7 +152,7 @@ def test_a_heal_that_is_cut_short_leaves_no_cell_suspended_for_good(server, tmp_
     policy.write_text(json.dumps({"version": 1, "extends": "heal_cells", "healing": {"resume_delay": "1h"}}))
     (cell := server.cells["actor-0"]).kill()
     server.cells["actor-1"].set(suspend=True)
-    job = f"import elastic_fsm, sys; elastic_fsm.start_healer({str(policy)!r}, cells_url={server.url!r}); sys.stdin.read()"
+    job = f"import elastic_fsm as e, sys; e.start_healer({str(policy)!r}, cells_url={server.url!r}); sys.stdin.read()"
     words = (
         ["-c", job]
         if ending == "exit"

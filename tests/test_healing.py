@@ -178,16 +178,37 @@ def test_with_most_sick_it_holds_back_and_then_heals_one_at_a_time():
     assert Ward(listed=True, hold={"above": "50%"}).list("--") == [0, 1]
 
 
-def test_a_slice_whose_resume_failed_is_still_ours_and_one_whose_suspend_failed_is_not():
-    for suspend_works, healed_again in (True, [0]), (False, []):
+def test_a_failed_resume_is_tried_again_through_any_hold_and_never_quarantined():
+    ward = Ward(listed=True, hold={"above": "50%", "duration": "never"})
+    ward.list("-+++")
+    ward.answer()
+    waits = []
+    for marks in "?---", "", "?---", "?---", "?---":
+        ward.answer(worked=False)
+        ward.list(marks)
+        waits.append(ward.wait())
+        assert [order.stage for order in ward.orders] == [Stage.RESUMING]
+    assert waits == [1, 2, 4, 8, 16]
+    ward.answer(worked=False)
+    ward.list("-+++")  # an operator has resumed it
+    assert not ward.ward.owed
+
+
+def test_a_suspend_that_got_no_answer_may_take_effect_late_and_a_refused_one_may_not():
+    for worked, resumed in (None, [0]), (False, []):
         ward = Ward(listed=True)
         ward.list("-")
-        ward.answer(suspend_works)
-        if suspend_works:
-            ward.answer(worked=False)
+        ward.answer(worked)
         ward.list("-")
-        ward.wait()
-        assert ward.list("?") == healed_again
+        ward.now += 0.5
+        assert ward.list("?") == resumed
+
+
+def test_an_empty_list_does_not_end_a_quarantine():
+    ward = Ward(listed=True, quarantine={"after": 1})
+    ward.list("-")
+    ward.answer(worked=False)
+    assert ward.list("-") == ward.list("") == ward.list("-") == [] and ward.stage is Stage.QUARANTINED
 
 
 @given(
@@ -210,13 +231,14 @@ def test_the_limit_holds_and_closing_resumes_all_that_may_be_suspended(history, 
             ward.wait()
         elif ward.orders:
             answer(move)
-        assert len(ward.orders) <= 2 and suspended <= ward.ward.owed
+        assert sum(order.stage is Stage.SUSPENDING for order in ward.orders) <= 2
+        assert suspended <= ward.ward.owed
     ward.send(healing.Closing())
     began = ward.now
     while ward.ward.owed:
         failures -= 1
         answer(failures < 0) if ward.orders else ward.wait()
-    assert not suspended and not ward.list("----") and ward.now - began <= 2
+    assert not suspended and not ward.list("----") and ward.now - began <= 5
 
 
 def test_heals_run_side_by_side_and_neither_they_nor_a_failed_poll_stop_the_polling():

@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import jax
@@ -190,3 +192,44 @@ def test_a_probe_that_finds_a_slice_down_breaks_a_stuck_function():
 def test_a_bug_is_raised_as_it_is():
     with pytest.raises(ZeroDivisionError):
         OwnLoop(quick(), None, {3: lambda loop: 1 / 0}).run()
+
+
+@pytest.mark.parametrize("error", [ConnectionRefusedError(), TimeoutError("mine"), RuntimeError("NOT_FOUND: key")])
+def test_an_error_that_is_not_jaxs_is_not_an_elastic_event(error):
+    def train():
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        Manager().elastic_retry(max_retries=3)(train)()
+    assert raised.value is error and not elastic.is_error_due_to_slice_down(error)
+
+
+def test_nothing_of_the_callers_waits_for_the_collector():
+    gc.disable()
+    try:
+        arrays = [given := jnp.ones(3), Manager().elastic_retry()(lambda array: array + 1)(given)]
+        references = [*map(weakref.ref, arrays)]
+        del given, arrays
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_sigterm_reaches_a_function_under_both_decorators(asks):
+    boss, stops = Manager(), []
+
+    @boss.with_policy(quick(timeouts={"drain": "1m" if asks else "100ms"}))
+    @boss.elastic_retry()
+    def train():
+        terminate(None)
+        stops.append(wait_until(lambda: asks and boss.should_stop()))
+
+    with pytest.raises(Preempted):
+        train()
+    assert stops == [True] * asks and not boss.should_stop()
+
+
+def test_a_generator_cannot_be_protected():
+    with pytest.raises(TypeError, match="lazy"):
+        Manager().with_policy("spot")(lambda: (yield))

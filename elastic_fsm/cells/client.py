@@ -1,7 +1,6 @@
 """The cell API. Every call has a deadline for the whole reply, however slowly it drips."""
 
 import asyncio
-import contextlib
 import json
 from typing import Any
 from urllib.parse import quote
@@ -18,10 +17,6 @@ _PATH = "/api/v1/cells"
 
 class CellError(Exception):
     """The server did not answer as it should."""
-
-
-class _NoSuchCell(CellError):
-    pass
 
 
 class CellApi:
@@ -56,8 +51,7 @@ class CellApi:
         self._patch(name, suspend=True)
 
     def resume(self, name: str) -> None:
-        with contextlib.suppress(_NoSuchCell):  # one that is gone is not left suspended
-            self._patch(name, suspend=False)
+        self._patch(name, suspend=False)
 
     def _patch(self, name: str, suspend: bool) -> None:
         segment = quote(name, safe="") if name.strip(".") else "%2E" * len(name)
@@ -68,7 +62,7 @@ class CellApi:
         try:
             return asyncio.run(asyncio.wait_for(_exchange(method, url, body), min(seconds, 1e9)))
         except TimeoutError:
-            raise CellError(f"no whole reply within {seconds:g}s") from None
+            raise TimeoutError(f"no whole reply within {seconds:g}s") from None
         except aiohttp.ClientResponseError as error:  # its own text has the whole URL
             raise CellError(f"the reply is not HTTP: {error.message}") from None
 
@@ -84,8 +78,7 @@ async def _exchange(method: str, url: URL, body: object) -> bytes:
             if len(reply) > MAX_REPLY_BYTES:
                 raise CellError(f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
         if not 200 <= response.status < 300:
-            kind = _NoSuchCell if response.status == 404 and b'"Status"' in reply else CellError
-            raise kind(f"HTTP {response.status}: {reply[:200].decode(errors='replace')}")
+            raise CellError(f"HTTP {response.status}: {reply[:200].decode(errors='replace')}")
         return bytes(reply)
 
 

@@ -27,10 +27,10 @@ class _Functions:
 class RunningHealer:
     """What `start_healer` returns. It stops at the end of a `with` block, and when the process exits."""
 
-    def __init__(self, policy: Policy, patients: _Functions, state_file: Path | None) -> None:
+    def __init__(self, policy: Policy, patients: _Functions, state_file: Path | None, noun: str) -> None:
         owed = debts.read(state_file) if state_file else []
         on_owed = functools.partial(debts.write, state_file) if state_file else lambda names: None
-        self._healer = Healer(policy, patients, cells=True, owed=owed, on_owed=on_owed).__enter__()
+        self._healer = Healer(policy, patients, noun=noun, listed=True, owed=owed, on_owed=on_owed).__enter__()
         self._pid = os.getpid()
         atexit.register(self.stop)
 
@@ -79,4 +79,5 @@ def start_healer(
     if dry_run:
         suspend = functools.partial(logger.warning, "dry run: would suspend cell %r")
         resume = functools.partial(logger.warning, "dry run: would resume cell %r")
-    return RunningHealer(loaded, _Functions(list_cells, suspend, resume), None if dry_run else file)
+        return RunningHealer(loaded, _Functions(list_cells, suspend, resume), None, "(dry run) cell")
+    return RunningHealer(loaded, _Functions(list_cells, suspend, resume), file, "cell")

@@ -1,3 +1,4 @@
+import signal
 import threading
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import click
 from elastic_fsm.cells.service import start_healer
 from elastic_fsm.cli.common import log_to_stderr
 from elastic_fsm.policy.loader import load_policy
-from elastic_fsm.runtime.signals import hang_up, report_signals
+from elastic_fsm.runtime.signals import handlers, hang_up, report_signals
 
 
 @click.command()
@@ -24,5 +25,6 @@ def heal(policy: str, cells_url: str, dry_run: bool, state_file: Path | None) ->
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         told_to_stop.wait()
-        if healer.stop():
-            raise SystemExit(1)
+        with handlers({signal.SIGINT: signal.default_int_handler}):  # a second Ctrl-C leaves at once
+            if healer.stop():
+                raise SystemExit(1)

@@ -1,12 +1,13 @@
 import dataclasses
 import functools
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from elastic_fsm.api import local_folder
+from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import log_to_stderr
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_WORKERS = 1024
 
+_Place = TypeVar("_Place")
 _COUNT = click.IntRange(1, MAX_WORKERS)
 
 
@@ -24,6 +26,7 @@ _COUNT = click.IntRange(1, MAX_WORKERS)
 @click.option("--policy", required=True, help="A policy file, or a bundled name. Overrides the script's.")
 @click.option("--slices", required=True, type=_COUNT, help="How many slices the job has.")
 @click.option("--run-dir", required=True, help="For the journal, checkpoints and logs. Overrides the script's.")
+@click.option("--checkpoint-dir", help="A folder or a gs:// URL for the checkpoints.  [default: in the run folder]")
 @click.option("--devices-per-slice", type=_COUNT, help="By default, a share of the GPUs, or the script's CPU devices.")
 @click.option(
     "--workers-per-slice", type=_COUNT, help="Processes in each slice: 1, or on Ray one for each of its nodes."
@@ -37,6 +40,7 @@ def run(
     policy: str,
     slices: int,
     run_dir: str,
+    checkpoint_dir: str | None,
     devices_per_slice: int | None,
     workers_per_slice: int | None,
     ray: str | None,
@@ -55,7 +59,9 @@ def run(
     from elastic_fsm.launch.plan import Plan
     from elastic_fsm.launch.supervisor import supervise
 
-    plan = Plan((script, *args), _folder(run_dir), slices, workers_per_slice, devices_per_slice)
+    folder = _checked(local_folder, run_dir, "--run-dir")
+    location = None if checkpoint_dir is None else _checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
+    plan = Plan((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
     loaded = load_policy(policy)
     log_to_stderr()
     with serve_metrics(plan.run_dir, metrics):
@@ -78,8 +84,8 @@ def _supervise_on_ray(plan: "Plan", policy: Policy, address: str, label: str | N
         supervise(on_the_nodes, policy, functools.partial(pool.NodePool, cluster, label))
 
 
-def _folder(run_dir: str) -> Path:
+def _checked(check: Callable[[str], _Place], text: str, flag: str) -> _Place:
     try:
-        return local_folder(run_dir)
+        return check(text)
     except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--run-dir") from None
+        raise click.BadParameter(str(error), param_hint=flag) from None

@@ -37,7 +37,10 @@ class Work:
     begin: Callable[[tuple[int, ...]], object]
     run: Callable[[], Any] = lambda: None
     after_event: Callable[[int, Any], bool] = lambda attempt, error: True  # says whether a retry is wanted
-    is_bug: Callable[[BaseException], bool] = lambda error: False  # asked of an unknown error on healthy slices
+    may_be_a_loss: Callable[[BaseException], bool] | None = None  # if given, no other error is retried in doubt
+
+
+_NO_WORK = Work(probe=frozenset, begin=lambda slices: None)
 
 
 class Call(Hand):
@@ -48,7 +51,7 @@ class Call(Hand):
         self._attempt = self._step = 0
         self._active = frozenset[int]()
         self._listens = self._told_to_stop = False
-        self._result: Any = None
+        self._result: list[Any] = []
         self._error: BaseException | None = None
 
     @property
@@ -64,7 +67,7 @@ class Call(Hand):
         driver = Driver(self._policy, self._inbox, Audience(()), None)
         if error := self._serve(driver, events.Started(self._total)):
             raise explain(driver.state, error) if driver.state.ending else error
-        return self._result
+        return self._result.pop()
 
     def see_through_in(self, run_dir: Path | None) -> Any:
         with contextlib.ExitStack() as stack:
@@ -75,7 +78,7 @@ class Call(Hand):
             started = events.Started(self._total, history.budget, history.outcome, history.mid_attempt, work_left)
             if error := self._serve(Driver(self._policy, self._inbox, Audience(()), book), started):
                 raise error
-            return self._result
+            return self._result.pop()
 
     def report_progress(self, step: int) -> None:
         self._step = step
@@ -98,6 +101,8 @@ class Call(Hand):
         finally:
             self.stopped.set()
             control.join()
+            # This object lies in a cycle, and must not keep the caller's arrays until that is collected.
+            self._work, self._error = _NO_WORK, None
         return control.error
 
     def _obey(self, order: Resume | Run | Save | Abort) -> None:
@@ -117,24 +122,27 @@ class Call(Hand):
 
     def _run(self, attempt: int) -> None:
         try:
-            self._result = self._work.run()
-        except ScaleUpSignalError:
-            if not self._told_to_stop:
+            self._result[:] = [self._work.run()]
+        except Exception as error:
+            if not (self._told_to_stop and _asks_to_grow(error)):
                 raise
-        if not self._told_to_stop:
+        if self._told_to_stop:
+            self._result[:] = [None]
+        else:
             self._inbox.post(events.Committed(attempt, self._step))  # the work since the last report counts too
             self._inbox.deliver(events.Finished(attempt))
 
     def _report(self, order: Order, error: BaseException) -> None:
         self._error, fault = error, describe_fault(self._policy, error, order.attempt)
+        may_be_a_loss = self._work.may_be_a_loss
         if isinstance(order, Abort) or not isinstance(error, Exception):
             fault = replace(fault, attempt=None, kind=Trigger.FATAL)
-        elif isinstance(error, ScaleUpSignalError):
+        elif _asks_to_grow(error):
             fault = replace(fault, kind=Trigger.TRANSIENT, rule="scale-up")
-        elif fault.kind is Trigger.UNKNOWN:
-            fault = replace(fault, healthy=self._health.ask())
-            if self._active <= (fault.healthy or frozenset()) and self._work.is_bug(error):
-                fault = replace(fault, kind=Trigger.FATAL)
+        elif fault.kind is Trigger.UNKNOWN or (fault.kind is Trigger.TRANSIENT and may_be_a_loss):
+            healthy = self._health.ask()
+            is_bug = may_be_a_loss and not may_be_a_loss(error) and self._active <= (healthy or frozenset())
+            fault = replace(fault, kind=Trigger.FATAL if is_bug else Trigger.UNKNOWN, healthy=healthy)
         self._inbox.post(fault, error)
 
     def _probe(self, busy: Collection[int]) -> frozenset[int]:
@@ -144,3 +152,8 @@ class Call(Hand):
 
     def _on_signal(self, name: str) -> None:
         self._inbox.post(events.Signalled(name))
+
+
+def _asks_to_grow(error: BaseException) -> bool:
+    """By name, for a module that still imports pathwaysutils' own class."""
+    return any(kind.__name__ == ScaleUpSignalError.__name__ for kind in type(error).__mro__)

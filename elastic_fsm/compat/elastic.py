@@ -86,9 +86,10 @@ def wait_for_slices(
 
 
 def is_error_due_to_slice_down(error: Exception, log_traceback: bool = True) -> bool:
-    """By `elastic_fsm.classify`. Where that cannot tell, the answer is pathwaysutils' own."""
+    """By `elastic_fsm.classify`. Where that cannot tell, a JAX error's status decides."""
     kind = classify(error).kind
-    lost = may_be_a_loss(error) if kind is ErrorKind.UNKNOWN else kind in (ErrorKind.SLICE_DOWN, ErrorKind.PREEMPTED)
+    unsure = kind in (ErrorKind.UNKNOWN, ErrorKind.TRANSIENT)
+    lost = may_be_a_loss(error) if unsure else kind in (ErrorKind.SLICE_DOWN, ErrorKind.PREEMPTED)
     if log_traceback and not lost:
         _logger.debug("this %s error is not a lost slice", kind, exc_info=error)
     return lost

@@ -1,6 +1,7 @@
 """Stands in for `pathwaysutils.elastic.manager`."""
 
 import functools
+import inspect
 import logging
 import os
 import threading
@@ -33,6 +34,8 @@ RetryPolicy: TypeAlias = Callable[[int, Exception], bool]
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Callback: TypeAlias = Callable[..., Any] | None
 
+_LAZY = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_changing = threading.RLock()  # against the monitors
 _logger = logging.getLogger("elastic_fsm")
 
 
@@ -71,8 +74,7 @@ class Manager:
         self.available_inactive_slices = frozenset[int]()
         self._own_probe, self._deep_clean = probe, deep_clean
         self._monitor: Monitor | None = None
-        self._call: Call | None = None
-        self._changing = threading.RLock()
+        self._calls: list[Call] = []  # under way; they may be nested
         self.active_slice_indices = self._healthy(self.all_slice_indices)
 
     @property
@@ -81,7 +83,7 @@ class Manager:
 
     @active_slice_indices.setter
     def active_slice_indices(self, value: Set[int]) -> None:
-        with self._changing:
+        with _changing:
             self._active = frozenset(value)
             self.inactive_slice_indices = self.all_slice_indices - self._active
             self.available_inactive_slices = frozenset(self.available_inactive_slices) - self._active
@@ -170,7 +172,7 @@ class Manager:
 
             self.start_monitoring(poll_interval)
             try:
-                call = Call(policy, total, Work(probe, begin, run, after_event, lambda e: not may_be_a_loss(e)))
+                call = Call(policy, total, Work(probe, begin, run, after_event, may_be_a_loss))
                 return self._during(call, lambda: call.see_through(as_pathways_error))
             finally:
                 self.close()
@@ -202,6 +204,8 @@ class Manager:
 
     def with_policy(self, policy: PolicySource, run_dir: str | os.PathLike[str] | None = None) -> Callable[[_F], _F]:
         """Recovers as a policy says, and keeps a journal in `run_dir`. Ends as `run_with_policy` does."""
+        if callable(policy):
+            raise TypeError('name a policy, as in @manager.with_policy("pause_resume")')
         loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
         loaded.sizes(self.total_slice_count)
 
@@ -216,18 +220,22 @@ class Manager:
             call = Call(loaded, self.total_slice_count, Work(probe, self._begin, run, after_event))
             return self._during(call, lambda: call.see_through_in(folder))
 
-        return self._decorator(retry)
+        def decorate(function: _F) -> _F:
+            if any(is_lazy(function) for is_lazy in _LAZY):
+                raise TypeError("with_policy needs a function that does its work before it returns, not a lazy one")
+            return self._decorator(retry)(function)
+
+        return decorate
 
     def report_progress(self, step: int) -> None:
         """Says that your checkpoint of `step` steps is whole. A step beyond the best so far refills the retries."""
         require_count("step", step, minimum=0)
-        if call := self._call:
+        for call in self._calls.copy():
             call.report_progress(int(step))
 
     def should_stop(self) -> bool:
         """Whether to save and return now, for a notice or to grow. After True, a return does not count as the end."""
-        call = self._call
-        return call is not None and call.should_stop()
+        return any([call.should_stop() for call in self._calls])  # noqa: C419 (each must know that it was asked)
 
     def _decorator(self, retry: Callable[[Callable[[], Any]], Any]) -> Callable[[_F], _F]:
         def decorate(function: _F) -> _F:
@@ -244,14 +252,14 @@ class Manager:
         return decorate
 
     def _during(self, call: Call, see_through: Callable[[], Any]) -> Any:
-        outer, self._call = self._call, call
+        self._calls.append(call)
         try:
             return see_through()
         finally:
-            self._call = outer
+            self._calls.remove(call)
 
     def _begin(self, slices: tuple[int, ...]) -> None:
-        with self._changing:
+        with _changing:
             self.active_slice_indices, self.available_inactive_slices = frozenset(slices), frozenset()
 
     def _clean_up(self, policy: Policy, error: BaseException | None) -> None:
@@ -267,7 +275,7 @@ class Manager:
 
     def _look_for_slices(self) -> None:
         found = self._healthy(self.inactive_slice_indices)
-        with self._changing:  # an attempt may have taken them meanwhile
+        with _changing:  # an attempt may have taken them meanwhile
             self.available_inactive_slices = found - self._active
 
 

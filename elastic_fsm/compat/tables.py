@@ -1,8 +1,11 @@
 """Turns pathwaysutils' arguments into a policy, and our endings into its exceptions."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.loader import load_policy, override
@@ -11,6 +14,8 @@ from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 TABLE = Path(__file__).with_name("elastic_retry.yaml")
+
+_STATUSES = ("DATA_LOSS", "DEADLINE_EXCEEDED", "INTERNAL", "NOT_FOUND", "UNAVAILABLE")
 
 SHORTEST_WAIT = 1.0
 """A timeout also bounds the probe, and even a timeout of 0 must let healthy slices answer once."""
@@ -31,14 +36,14 @@ def retry_table(
         raise ValueError(f"timeout must be non-negative, got {timeout}")
     if fewest > total:
         raise ValueError(f"cannot wait for {fewest} slices, because there are only {total}")
-    changes: dict[str, Any] = {"slices": {"min": max(1, int(fewest))}}
-    if timeout is not None:
+    changes: dict[str, Any] = {"slices": {"min": max(1, math.ceil(fewest))}}
+    if timeout is not None and math.isfinite(timeout):
         wait = max(timeout, SHORTEST_WAIT)
         changes["timeouts"] = {"wait": _duration(wait)}
         poll_interval = poll_interval if poll_interval < wait else 0.9 * wait  # so that the wait is good for something
     changes["slices"]["poll_interval"] = _duration(min(max(poll_interval, 0.001), 1e9))
     if attempts is not None:
-        changes["retries"] = {"total": int(attempts) if attempts < 1e9 else "never", "unexplained": "never"}
+        changes["retries"] = {"total": math.ceil(attempts) if attempts < 1e9 else "never", "unexplained": "never"}
     return override(_table(), changes, "the call's arguments")
 
 
@@ -58,5 +63,5 @@ def _duration(seconds: float) -> str:
 
 
 def may_be_a_loss(error: BaseException) -> bool:
-    """Of the errors that we cannot classify, whether this is one that pathwaysutils retries."""
-    return any(status in str(error) for status in ("DATA_LOSS", "DEADLINE_EXCEEDED", "INTERNAL", "NOT_FOUND"))
+    """Of the errors that are not plainly a loss, whether to retry this one though every slice is healthy."""
+    return isinstance(error, jax.errors.JaxRuntimeError) and any(status in str(error) for status in _STATUSES)

@@ -24,7 +24,12 @@ def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
         if request["kind"] != "files":
             break
     try:
-        _serve(channel, Checkpoints(Path(task["run_dir"]), policy, request["stored_step"]), request, files)
+        _serve(
+            channel,
+            Checkpoints(Path(task["run_dir"]), policy, request["stored_step"], task["location"]),
+            request,
+            files,
+        )
     except Exception as error:
         fault = journal.event_fields(describe_fault(policy, error, attempt=None))
         channel.send("failed", input=fault, traceback=traceback.format_exc())

@@ -16,9 +16,8 @@ class Tasks:
         task.add_done_callback(self._forget)
         return task
 
-    async def wait(self) -> None:
-        if self._running:
-            await asyncio.wait(self._running)
+    async def wait_for_one(self) -> None:
+        await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
 
     def cancel(self) -> None:
         for task in self._running:

@@ -51,4 +51,4 @@ def _moves(case: Case) -> Iterator[tuple[Case, healing.Event]]:
 
 def _essence(case: Case) -> Case:
     counts = {name: min(_SMALL, getattr(case, name)) for name in ("setbacks", "failed_heals", "failed_starts")}
-    return replace(case, until=NEVER if case.until == NEVER else 1.0, debt=healing.Debt.NONE, **counts)
+    return replace(case, until=NEVER if case.until == NEVER else 1.0, owed=False, **counts)

@@ -38,6 +38,8 @@ class Hand(ABC):
         try:
             self.interrupter.run(order, functools.partial(self._obey, order))
         except Interrupted:
+            if self.interrupter.target is not order:  # it is for a call that this one lies within
+                raise
             self._drop_attempt()
         except BaseException as error:
             self._report(order, error)

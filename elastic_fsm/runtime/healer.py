@@ -37,16 +37,17 @@ class Healer:
         patients: Patients,
         on_change: Callable[[Any, Stage], None] = lambda name, stage: None,
         *,
-        cells: bool = False,
+        noun: str = "slice",
+        listed: bool = False,
         owed: Collection[Hashable] = (),
         on_owed: Callable[[Collection[Any]], None] = lambda names: None,
     ) -> None:
         """`on_change` hears of each slice's every new stage, and must not block.
 
-        `cells` are managed by others too. `on_owed` hears which may be suspended, before any is.
+        `listed` slices are managed by others too. `on_owed` hears which may be suspended, before any is.
         """
         self._policy, self._patients, self._on_change, self._on_owed = policy, patients, on_change, on_owed
-        self._noun, self._ward, self._inherited = "cell" if cells else "slice", Ward(listed=cells), frozenset(owed)
+        self._noun, self._ward, self._inherited = noun, Ward(listed=listed), frozenset(owed)
         self._changed = threading.Condition()
         self._stopped = False
         self._failing: bool | None = None  # None until the first poll has ended
@@ -156,7 +157,7 @@ class Healer:
             (self._patients.suspend if suspending else self._patients.resume)(treatment.slice)
         except Exception as error:
             logger.warning("%s %s %r failed: %s", treatment.stage, self._noun, treatment.slice, summarize(error))
-            self._step(healing.Treated(treatment, worked=False))
+            self._step(healing.Treated(treatment, worked=None if isinstance(error, TimeoutError) else False))
         else:
             self._step(healing.Treated(treatment, worked=True))
 
@@ -187,8 +188,10 @@ class Healer:
                 logger.warning("%s has failed again; healing it in %s", patient, length)
             case Stage.SUSPENDED:
                 logger.info("%s is suspended; resuming it in %s", patient, length)
+            case Stage.LEFT_SUSPENDED:
+                logger.warning("%s may still be suspended; resuming it again in %s", patient, length)
             case Stage.COOLING_DOWN if self._ward.listed:
-                logger.info("%s is resumed", patient)
+                logger.info("%s is resumed; waiting for word of its health", patient)
             case Stage.WELL:
                 logger.info("%s is healed", patient)
 

@@ -29,7 +29,7 @@ class Interrupter:
         self._by_signal = signals.on_main_thread()
         self._lock = threading.Lock()
         self._task: object | None = None
-        self._target: object | None = None
+        self.target: object | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -53,14 +53,14 @@ class Interrupter:
         with self._lock:
             if task is None or self._task is not task:
                 return
+            self.target = task
             if self._by_signal:
-                self._target = task
                 signal.pthread_kill(self._thread, _SIGNAL)
             else:
                 self._task = None
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(Interrupted))
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self._task is not None and self._task is self._target:
+        if self._task is not None and self._task is self.target:
             self._task = None
             raise Interrupted

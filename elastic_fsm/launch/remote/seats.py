@@ -65,7 +65,9 @@ class Seats:
     async def open(self, on_change: Callable[[int, bool], None]) -> None:
         """Waits for the nodes that are there already, so that the job does not start on the quickest alone."""
         await self._scan()
-        await self._tasks.wait()
+        while any(seat is not None for seat in self._claims.values()):
+            await self._tasks.wait_for_one()
+            await self._scan()
         if self._error and not self.taken and not isinstance(self._error, TimeoutError):
             raise ElasticRuntimeError(f"no node could start a worker: {self._error}")
         if len(self.taken) < self._count:

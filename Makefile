@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 FAULTS ?= 200
 SEED ?= 0
+BENCHMARKS ?= steps snapshots leaks lint simulate prediction healer scale recovery ray_recovery
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-clusters check docs chaos benchmarks
@@ -28,7 +29,7 @@ chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos.py $(FAULTS) $(SEED)
 
 benchmarks: $(VENV)/.installed-dev
-	for name in steps snapshots leaks lint simulate prediction healer recovery; do $(BIN)/python benchmarks/$$name.py || exit; done
+	missed=0; for name in $(BENCHMARKS); do tests/isolated.sh $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

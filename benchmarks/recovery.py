@@ -57,8 +57,8 @@ class Job:
         self.send(signal.SIGKILL)
 
 
-def supervised(folder, policy="pause_resume"):
-    options = ["--policy", policy, "--slices", str(RANKS), "--run-dir", folder / "run"]
+def supervised(folder, policy="pause_resume", *flags):
+    options = [*flags, "--policy", policy, "--slices", str(RANKS), "--run-dir", folder / "run"]
     return Job(folder, [([sys.executable, "-m", "elastic_fsm", "run", *options, JOB, folder, "ours"], {})])
 
 

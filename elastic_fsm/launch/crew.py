@@ -44,7 +44,6 @@ class Member:
     heard_at: float
     progress: tuple[int, ...] = ()  # the step, and the markers passed
     watch: Watch | None = None
-    left: bool = False
 
     def __str__(self) -> str:
         return f"rank {self.rank} on slice {self.slice}"
@@ -60,9 +59,11 @@ class Crew:
         self.reporting = True
         self._command = command
         self._reports: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+        self._watches = collections.Counter[Watch | None]()  # how many members are under each
         self._errors: dict[Member, Evidence] = {}
         self._trouble: list[tuple[Member, bool]] = []  # in the order of arrival, and whether it is a death
         self._inquest: asyncio.Task[None] | None = None
+        self._present = set(self.members)
         self._all_left = asyncio.Event()
         for member in self.members:
             member.process.link.listen(functools.partial(self._hear, member))
@@ -117,8 +118,8 @@ class Crew:
         member.progress = tuple(message.get("progress") or member.progress)
         kind = message["kind"]
         if kind in ("left", "gone"):
-            member.left = True
-            if all(other.left for other in self.members):
+            self._present.discard(member)
+            if not self._present:
                 self._all_left.set()
         if kind in ("event", "failed"):
             self._hear_event(member, journal.recorded_event(message), message)
@@ -129,12 +130,11 @@ class Crew:
         elif kind in ("wish", "bound"):
             self.chair.hear(message)
         elif kind == "watch":
-            member.watch = message["watch"] and Watch(**message["watch"])
-            self._renew_watch()
+            self._set_watch(member, message["watch"] and Watch(**message["watch"]))
         elif kind == "share":
             if shares := self._collect(kind, member, message):
                 self._assemble(shares)
-            self._renew_watch()
+            self._set_watch(member, member.watch if shares else None)  # the last one's limit covers the commit
         elif member.rank == 0:
             self._command.on_request(message)
 
@@ -166,11 +166,12 @@ class Crew:
             return None
         return [report for _, report in sorted(self._reports.pop(kind).items())]
 
-    def _renew_watch(self) -> None:
+    def _set_watch(self, member: Member, watch: Watch | None) -> None:
         """All wait for the one that was allowed longest, such as the only rank that evaluates."""
-        busy = [member for member in self.members if member.rank not in self._reports["share"]]
-        watches = [member.watch for member in busy if member.watch]
-        self._command.on_watch(max(watches, key=lambda watch: watch.seconds, default=None))
+        self._watches[member.watch] -= 1
+        self._watches[watch] += 1
+        member.watch, self._watches = watch, +self._watches
+        self._command.on_watch(max(filter(None, self._watches), key=lambda each: each.seconds, default=None))
 
     def _assemble(self, shares: Sequence[Message]) -> None:
         if len(steps := sorted({share["step"] for share in shares})) > 1:

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ class Zygote:
         self._setup: Message = {"role": role, "policy": pack_policy(policy)}
         self._environment = environment
         self._children: dict[int, Child] = {}
-        self._outputs: list[Pipes] = []
+        self._outputs = weakref.WeakSet[Pipes]()  # their pumps keep them alive
         self._numbers = itertools.count()
         self._modules: Mapping[str, str] = {}
         self._start()
@@ -75,7 +76,7 @@ class Zygote:
         files = [SharedFile(theirs.detach()), output.pipe("stdout"), output.pipe("stderr")]
         number = next(self._numbers)
         child = self._children[number] = Child(Link(ours), output)
-        self._outputs = [*(earlier for earlier in self._outputs if earlier.is_open), output]
+        self._outputs.add(output)
         self._link.send("fork", files, id=number, task=task)
         return child
 
@@ -91,7 +92,7 @@ class Zygote:
             await asyncio.wait(exits, timeout=_EXIT_SECONDS)
         self._link.close()
         deadline = time.monotonic() + _OUTPUT_SECONDS  # a daemon that a script left behind may hold a pipe for good
-        for output in self._outputs:
+        for output in list(self._outputs):
             output.wait(deadline)
 
     def _start(self) -> None:

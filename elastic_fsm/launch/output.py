@@ -30,10 +30,6 @@ class Pipes(ABC):
         self._pumps.append(pump)
         return SharedFile(writer)
 
-    @property
-    def is_open(self) -> bool:
-        return any(pump.is_alive() for pump in self._pumps)
-
     def wait(self, deadline: float) -> None:
         for pump in self._pumps:
             pump.join(max(0.0, deadline - time.monotonic()))

@@ -12,8 +12,9 @@ from elastic_fsm.runtime.channel import SharedFile
 
 def main(channel, policy, task):
     """The plan's command holds a folder, and `replicated` or `sharded`."""
-    (folder, layout), attempt, rank = task["command"], task["assignment"]["attempt"], task["assignment"]["rank"]
+    (folder, layout), attempt, rank = task["command"], task["attempt"], task["rank"]
     step, running, file, wish_at = 0, False, SharedFile.in_memory(), None
+    beat = heartbeat_seconds(policy, len(task["slice_of_rank"].split()))
 
     def send(kind, files=(), **fields):
         channel.send(kind, files, progress=(step, step), **fields)
@@ -29,7 +30,7 @@ def main(channel, policy, task):
             note.write(str(os.getpid()))
     send("joined", has_probe=False, num_steps=None)
     while True:
-        if not select.select([channel.connection], [], [], heartbeat_seconds(policy))[0]:
+        if not select.select([channel.connection], [], [], beat)[0]:
             send("beat")
             if wish_at and time.monotonic() > wish_at:
                 wish_at = send("wish", need=1)

@@ -31,11 +31,12 @@ class Plan:
         if devices and devices % each:
             raise ElasticRuntimeError(f"{devices} devices cannot be shared among the {each} workers of a slice")
         common = {"command": self.command, "coordinator": (host, port), "cpu_devices": devices and devices // each}
+        # As text, which is encoded once and not again for every worker.
+        common |= {"attempt": attempt, "slice_of_rank": " ".join(map(str, slice_of_rank)), "total_slices": self.slices}
         for rank, index in enumerate(slice_of_rank):
             output = self._output(f"[rank {rank}] ", f"rank-{rank}.log")
             output.write(f"--- attempt {attempt}, slice {index} ---".encode(), None)
-            assignment = {"attempt": attempt, "rank": rank, "slice_of_rank": slice_of_rank, "total_slices": self.slices}
-            yield common | {"assignment": assignment}, output
+            yield common | {"rank": rank}, output
 
     def scribe_task(self) -> Task:
         task = {"run_dir": str(self.run_dir), "location": self.checkpoint_dir}

@@ -43,8 +43,9 @@ def free_port(host: str) -> int:
         return int(server.getsockname()[1])
 
 
-def heartbeat_seconds(policy: Policy) -> float:
-    return min(0.25, policy.timeouts.step / 10)
+def heartbeat_seconds(policy: Policy, workers: int) -> float:
+    """Rarer in a large job, whose supervisor would else do little but listen."""
+    return min(max(0.25, workers / 1000), policy.timeouts.step / 10)
 
 
 def end_group(pid: int) -> None:

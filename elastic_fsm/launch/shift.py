@@ -194,4 +194,4 @@ class Shift:
         self._base.healer.report_sick(slices, at_start=not self.crew.started and not slices & self._noticed)
 
     def _silence(self, limit: float) -> float:
-        return min(LONGEST_SILENCE, max(limit / 2, 4 * heartbeat_seconds(self._base.policy)))
+        return min(LONGEST_SILENCE, max(limit / 2, 4 * heartbeat_seconds(self._base.policy, len(self.crew.members))))

@@ -27,7 +27,9 @@ _NO_LIMIT = 2**31 // 1000  # seconds: the policy's timeouts decide, and not JAX'
 
 
 def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
-    assignment = Assignment(**task["assignment"])
+    assignment = Assignment(
+        task["attempt"], task["rank"], [*map(int, task["slice_of_rank"].split())], task["total_slices"]
+    )
     uplink = Uplink.current = Uplink(channel, policy, assignment, warmth.worth_importing)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     os.register_at_fork(after_in_child=channel.connection.close)  # its closing tells of this process's death
@@ -52,7 +54,7 @@ def _beat(uplink: Uplink, script: types.ModuleType) -> None:
     """Holds on to `script`: at exit, Python closes a module's files only if the module itself is still alive."""
     while True:
         uplink.send("beat")
-        time.sleep(heartbeat_seconds(uplink.policy))
+        time.sleep(heartbeat_seconds(uplink.policy, len(uplink.assignment.slice_of_rank)))
 
 
 def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:

@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import classification
 from elastic_fsm.policy.loader import PolicySource, load_policy
+from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.listeners import Audience, Listener
 from elastic_fsm.runtime.uplink import Uplink
 from elastic_fsm.training.job import Context, Job, Result
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What an exported job puts in the place of the script's arguments."""
+
+    current: ClassVar[Overrides | None] = None
+
+    policy: Policy
+    run_dir: Path
+    slices: int
+    listener: Listener
 
 
 def run_with_policy(
@@ -37,6 +51,7 @@ def run_with_policy(
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
     Under `elastic-fsm run`, the supervisor's policy, run folder, slices and metrics take the place of these.
+    In an exported job, so do the job file's policy, run folder and slices.
 
     Args:
         step_fn: One step. It may donate `state`.
@@ -64,7 +79,12 @@ def run_with_policy(
         from elastic_fsm.training.supervised import run_supervised
 
         return run_supervised(job, listeners, Uplink.current)
-    loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
+    folder: Path | None
+    if given := Overrides.current:
+        loaded, folder, slices = given.policy, given.run_dir, given.slices
+        listeners = [given.listener, *(listeners if isinstance(listeners, Iterable) else [listeners])]
+    else:
+        loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
     import jax
 
     from elastic_fsm.report.metrics import serve_metrics

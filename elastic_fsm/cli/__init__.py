@@ -6,6 +6,7 @@ import click
 
 from elastic_fsm.cli.classify import classify
 from elastic_fsm.cli.demo import demo
+from elastic_fsm.cli.export import export
 from elastic_fsm.cli.generate import generate
 from elastic_fsm.cli.graph import graph
 from elastic_fsm.cli.heal import heal
@@ -44,7 +45,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[classify, demo, generate, graph, heal, lint, policies, replay, report, run, show, simulate, tune],
+    commands=[classify, demo, export, generate, graph, heal, lint, policies, replay, report, run, show, simulate, tune],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="elastic-fsm")

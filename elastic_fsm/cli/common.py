@@ -5,13 +5,15 @@ import logging
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.quantities import parse_duration
 from elastic_fsm.sim.trace import MAX_DURATION
+
+_Place = TypeVar("_Place")
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -48,6 +50,13 @@ def log_to_stderr() -> None:
     logger = logging.getLogger("elastic_fsm")
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)
+
+
+def checked(check: Callable[[str], _Place], text: str, flag: str) -> _Place:
+    try:
+        return check(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=flag) from None
 
 
 def echo_lines(lines: Iterable[str], err: bool = False) -> None:

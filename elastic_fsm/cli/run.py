@@ -1,14 +1,13 @@
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
-from elastic_fsm.cli.common import log_to_stderr
+from elastic_fsm.cli.common import checked, log_to_stderr
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.report.metrics import serve_metrics
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 MAX_WORKERS = 1024
 
-_Place = TypeVar("_Place")
 _COUNT = click.IntRange(1, MAX_WORKERS)
 
 
@@ -59,8 +57,8 @@ def run(
     from elastic_fsm.launch.plan import Plan
     from elastic_fsm.launch.supervisor import supervise
 
-    folder = _checked(local_folder, run_dir, "--run-dir")
-    location = None if checkpoint_dir is None else _checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
+    folder = checked(local_folder, run_dir, "--run-dir")
+    location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
     plan = Plan((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
     loaded = load_policy(policy)
     log_to_stderr()
@@ -82,10 +80,3 @@ def _supervise_on_ray(plan: "Plan", policy: Policy, address: str, label: str | N
     with ray_cluster.connect(address, path.parent, unsent=outputs) as cluster:
         on_the_nodes = dataclasses.replace(plan, command=(path.name, *args))
         supervise(on_the_nodes, policy, functools.partial(pool.NodePool, cluster, label))
-
-
-def _checked(check: Callable[[str], _Place], text: str, flag: str) -> _Place:
-    try:
-        return check(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint=flag) from None

@@ -16,7 +16,7 @@ from elastic_fsm.launch.pool import Pool
 from elastic_fsm.launch.processes import describe_exit
 from elastic_fsm.launch.shift import Shift
 from elastic_fsm.launch.vault import Vault
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Resume, Run, Save
 from elastic_fsm.machine.healing import Stage
 from elastic_fsm.machine.state import Decision
@@ -57,7 +57,7 @@ class Fleet:
         self._attempt = history.budget.attempt if history.budget else 0
         self._decision: Decision | None = None
         self._missed: collections.deque[Transition] = collections.deque(maxlen=MAX_MISSED_TRANSITIONS)
-        self._starting = self._half_time = self.base.spawn(asyncio.sleep(0))
+        self._starting = self._fallback = self.base.spawn(asyncio.sleep(0))
         self._clearing: asyncio.Task[None] | None = None  # the end of the newest shift
 
     @property
@@ -113,7 +113,7 @@ class Fleet:
             case Run() if shift:
                 shift.run()
             case Save() if shift:
-                self._write_at_half_time(time_left)
+                self._plan_fallback_write(time_left)
                 shift.save(action.to_disk)
             case Abort():
                 self.base.spawn(self._abort(action.attempt, self._clear()))
@@ -123,7 +123,7 @@ class Fleet:
     def _note(self, decision: Decision, time_left: float) -> None:
         self._decision = decision
         if decision.trigger is Trigger.TERMINATE and decision.source is State.DRAINING:
-            self._write_at_half_time(time_left)
+            self._plan_fallback_write(time_left)
         elif decision.trigger is Trigger.DRAINED and not decision.outcome:
             self._clear()
 
@@ -148,7 +148,7 @@ class Fleet:
     def _clear(self, outcome: Outcome | None = None) -> asyncio.Task[None]:
         """Ends the newest shift, once."""
         shift, decision = self._shift, self._decision
-        self._half_time.cancel()
+        self._fallback.cancel()
         if asyncio.current_task() is not self._starting:
             self._starting.cancel()
         if self._clearing is None:
@@ -188,16 +188,14 @@ class Fleet:
         await _within(close.patience, asyncio.shield(clearing))
         self.base.inbox.post(events.Closed())
 
-    def _write_at_half_time(self, time_left: float) -> None:
-        """If the workers have still not stopped by then, an older snapshot on disk beats none."""
-
+    def _plan_fallback_write(self, time_left: float) -> None:
         async def wait_and_write() -> None:
-            await asyncio.sleep(time_left / 2)
+            await asyncio.sleep(schedule.fallback_write(time_left))
             if self._shift and not self._shift.stopped.is_set():
                 self.base.spawn(self._write_newest())
 
-        self._half_time.cancel()
-        self._half_time = self.base.spawn(wait_and_write())
+        self._fallback.cancel()
+        self._fallback = self.base.spawn(wait_and_write())
 
     async def _write_newest(self) -> None:
         try:

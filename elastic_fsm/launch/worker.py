@@ -3,18 +3,17 @@
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 import types
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from elastic_fsm.launch import warmth
 from elastic_fsm.launch.processes import family, heartbeat_seconds
+from elastic_fsm.launch.script import NO_LIMIT, execute, new_main
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.channel import Channel
@@ -23,22 +22,20 @@ from elastic_fsm.runtime.faults import describe_fault
 from elastic_fsm.runtime.uplink import Assignment, Uplink
 from elastic_fsm.training import private, supervised  # noqa: F401 (imported once, before the fork)
 
-_NO_LIMIT = 2**31 // 1000  # seconds: the policy's timeouts decide, and not JAX's
-
 
 def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
     assignment = Assignment(
         task["attempt"], task["rank"], [*map(int, task["slice_of_rank"].split())], task["total_slices"]
     )
     uplink = Uplink.current = Uplink(channel, policy, assignment, warmth.worth_importing)
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module = new_main(assignment.attempt, assignment.rank, assignment.slice_of_rank[assignment.rank])
     os.register_at_fork(after_in_child=channel.connection.close)  # its closing tells of this process's death
     with signals.report_signals(policy.preemption.signals, uplink.report_notice):
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         threading.Thread(target=_beat, args=(uplink, module), name="elastic-fsm heartbeat", daemon=True).start()
         try:
             _join(assignment, task)
-            _run_script(module, *task["command"])
+            execute(module, *task["command"])
             if not uplink.joined:
                 raise ElasticRuntimeError(f"{task['command'][0]} ended without calling run_with_policy")
         except BaseException as error:
@@ -58,9 +55,6 @@ def _beat(uplink: Uplink, script: types.ModuleType) -> None:
 
 
 def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:
-    os.environ["ELASTIC_FSM_ATTEMPT"] = str(assignment.attempt)
-    os.environ["ELASTIC_FSM_RANK"] = str(assignment.rank)
-    os.environ["ELASTIC_FSM_SLICE"] = str(assignment.slice_of_rank[assignment.rank])
     os.environ.update(task.get("variables", {}))
     _configure(task)
     host, port = task["coordinator"]
@@ -73,9 +67,9 @@ def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:
         local_device_ids=task.get("gpus") or None,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
-        initialization_timeout=_NO_LIMIT,
-        heartbeat_timeout_seconds=_NO_LIMIT,
-        shutdown_timeout_seconds=_NO_LIMIT,
+        initialization_timeout=NO_LIMIT,
+        heartbeat_timeout_seconds=NO_LIMIT,
+        shutdown_timeout_seconds=NO_LIMIT,
     )
     jax.distributed.initialize = lambda *args, **options: None  # the script's own call
 
@@ -101,11 +95,3 @@ def _await_coordinator(host: str, port: int) -> None:
             if attempt.connect_ex((host, port)) == 0 and attempt.getsockname() != attempt.getpeername():
                 return
         time.sleep(0.002)
-
-
-def _run_script(module: types.ModuleType, script: str, *arguments: str) -> None:
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    warmth.apply_environment_at_first_import()
-    module.__file__ = str(Path(script).absolute())
-    exec(compile(Path(script).read_bytes(), module.__file__, "exec"), vars(module))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Save
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.quantities import NEVER
@@ -53,7 +53,7 @@ class InProcess:
             case Decision():
                 self._hung = action.trigger is Trigger.HANG
                 if action.trigger is Trigger.TERMINATE and self._saving:
-                    self._write_at_half_time(time_left)
+                    self._plan_fallback_write(time_left)
             case Poll():
                 self._health.answer(action)
             case Abort():
@@ -62,7 +62,7 @@ class InProcess:
             case Close():
                 self._close(action, time_left)
             case Save(to_disk=True):
-                self._write_at_half_time(time_left)
+                self._plan_fallback_write(time_left)
                 self._orders.give(action)
             case _:
                 self._cancel_timer()
@@ -78,9 +78,8 @@ class InProcess:
         if self._timer:
             self._timer.cancel()
 
-    def _write_at_half_time(self, time_left: float) -> None:
-        """If the step is still not over by then, an older snapshot on disk beats none."""
-        self._after(time_left / 2, self._saves.begin_write)
+    def _plan_fallback_write(self, time_left: float) -> None:
+        self._after(schedule.fallback_write(time_left), self._saves.begin_write)
 
     def _stop_attempt(self, attempt: int, time_left: float) -> None:
         self._hand.cancel(attempt)

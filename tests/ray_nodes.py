@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +16,7 @@ class Nodes:
         assert os.environ.get("ELASTIC_FSM_ISOLATED"), "Ray would reach outward"
         from ray.cluster_utils import Cluster
 
+        self.scratch = tempfile.TemporaryDirectory()
         self._size = {"object_store_memory": 80 * 2**20}
         self._cluster = Cluster(
             head_node_args={"num_cpus": 0, "include_dashboard": False} | self._size | head, initialize_head=True
@@ -26,7 +29,7 @@ class Nodes:
         """`a.1` is the second node of the slice `a`."""
         slice_name, _, place = name.partition(".")
         labels = {LABEL: slice_name, "ray.io/tpu-worker-id": place or "0"}
-        marked = {"env_vars": {"RAY_NODES_OF": self.address}}
+        marked = {"env_vars": {"RAY_NODES_OF": self.address, "TMPDIR": self.scratch.name}}
         self.by_name[name] = self._cluster.add_node(wait=wait, num_cpus=1, labels=labels, **self._size, **marked)
 
     def processes(self, name):
@@ -39,9 +42,8 @@ class Nodes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def kill(self, name, whole=True):
-        """The whole machine, or only its raylet."""
-        self.send(self.processes(name)[: None if whole else 1], signal.SIGKILL)
+    def kill(self, name):
+        """Only its raylet, so that the rest must end by themselves."""
         self._cluster.remove_node(self.by_name.pop(name), allow_graceful=False)
 
     def ours(self):
@@ -54,5 +56,9 @@ class Nodes:
             and (process.info["environ"] or {}).get("RAY_NODES_OF") == self.address
         ]
 
+    def are_clean(self):
+        return not self.ours() and not any(Path(self.scratch.name).glob("elastic-fsm-*"))
+
     def close(self):
+        self.send(self.ours(), signal.SIGKILL)
         self._cluster.shutdown()

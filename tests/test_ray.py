@@ -48,14 +48,14 @@ def test_a_killed_worker_and_a_killed_node_end_bit_identical(nodes, tmp_path):
     faults = [[1, 7, 1, "SIGKILL"], [2, 17, 0, "sleep_in_the_step"]]
     with on_ray(nodes, tmp_path, policy, "--slices", "3", faults=faults) as job:
         job.until(lambda: any(line["step"] == 17 for line in records(tmp_path, "steps")))
-        nodes.kill("a", whole=False)  # rank 0's, which has the coordinator
+        nodes.kill("a")  # rank 0's, which has the coordinator
         nodes.add("d")
         job.ends_with(0)
     assert result_of(tmp_path) == result_of(unbroken)
     assert resumed_at(job) == [0, 5, 15] and job.rows.count("retry") == 2
     assert [line["step"] for line in job.journal if line["event"] == "stored"] == [30]  # so all came from memory
     assert "[rank 2] hello" in job.output
-    wait_until(lambda: not nodes.ours())
+    wait_until(nodes.are_clean)
 
 
 def test_a_frozen_node_shrinks_the_job_and_a_new_one_grows_it(nodes, tmp_path):
@@ -72,7 +72,7 @@ def test_a_frozen_node_shrinks_the_job_and_a_new_one_grows_it(nodes, tmp_path):
     assert [len(slices) for slices, _ in job.attempts()] == [3, 2, 3] and job.rows.count("retry") == 1
     assert result_of(tmp_path)["seen"] == [1] and job.repeated_no_committed_step()
     nodes.send(frozen, signal.SIGCONT)  # what thaws must clear itself away
-    wait_until(lambda: not nodes.ours())
+    wait_until(nodes.are_clean)
 
 
 def test_a_slice_of_two_nodes_comes_back_from_disk_and_nothing_outlives_a_killed_supervisor(nodes, tmp_path):
@@ -86,4 +86,4 @@ def test_a_slice_of_two_nodes_comes_back_from_disk_and_nothing_outlives_a_killed
         rank_0 = psutil.Process(next(line["pid"] for line in records(tmp_path, "steps")[::-1] if line["rank"] == 0))
         assert rank_0 in nodes.processes("z.0")
         job.process.kill()
-        wait_until(lambda: not nodes.ours() and not job.processes())
+        wait_until(lambda: nodes.are_clean() and not job.processes())

@@ -27,6 +27,7 @@ from elastic_fsm.launch.remote.lease import Lease
 from elastic_fsm.launch.remote.workspace import Workspace
 from elastic_fsm.launch.tasks import Tasks
 from elastic_fsm.machine.events import Faulted
+from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.background import off_loop
@@ -55,7 +56,13 @@ def start_agent(order: Mapping[str, Any]) -> tuple["subprocess.Popen[bytes]", Se
 
 
 def main() -> None:
-    asyncio.run(_Agent(json.loads(sys.stdin.readline())).serve())
+    order = json.loads(sys.stdin.readline())
+    policy = unpack_policy(order["policy"])
+    # A scheduler's signal to the whole node is a notice for the worker, whose drain needs the agent.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in policy.preemption.signals])
+    if child := os.fork():  # Ray kills an ending actor's children outright, and the agent must clear up first
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    asyncio.run(_Agent(order, policy).serve())
 
 
 class _Forwarded(Pipes):
@@ -70,8 +77,8 @@ class _Forwarded(Pipes):
 
 
 class _Agent:
-    def __init__(self, order: Mapping[str, Any]) -> None:
-        self._order, self._policy = order, unpack_policy(order["policy"])
+    def __init__(self, order: Mapping[str, Any], policy: Policy) -> None:
+        self._order, self._policy = order, policy
         self._workspace = Workspace(with_script=order["role"] == WORKER)
         self._patience = self._policy.slices.lease
         self._files: dict[int, SharedFile] = {}
@@ -83,8 +90,6 @@ class _Agent:
 
     async def serve(self) -> None:
         order, loop = self._order, asyncio.get_running_loop()
-        # A scheduler's signal to the whole node is a notice for the worker, whose drain needs this process.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in self._policy.preemption.signals])
 
         def on_control(connection: socket.socket) -> None:
             loop.call_soon_threadsafe(self._attach, connection)

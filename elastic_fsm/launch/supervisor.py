@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import resource
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from elastic_fsm.launch.fleet import Fleet
 from elastic_fsm.launch.local import LocalPool
@@ -20,6 +20,8 @@ from elastic_fsm.runtime.driver import Driver, Inbox
 from elastic_fsm.runtime.errors import Preempted
 from elastic_fsm.runtime.listeners import Audience
 from elastic_fsm.runtime.progress import progress_bar
+
+_Result = TypeVar("_Result")
 
 
 def supervise(plan: Plan, policy: Policy, make_pool: Callable[[Plan, Policy], Pool] = LocalPool) -> None:
@@ -37,7 +39,10 @@ def supervise(plan: Plan, policy: Policy, make_pool: Callable[[Plan, Policy], Po
         signals.report_signals((*policy.preemption.signals, CTRL_C, *signals.hang_up()), on_signal),
     ):
         (plan.run_dir / "logs").mkdir(exist_ok=True)
-        error = asyncio.run(_supervise(plan, policy, make_pool, inbox, history, book, told_to_leave))
+        try:
+            error = asyncio.run(_supervise(plan, policy, make_pool, inbox, history, book, told_to_leave))
+        except _ToldToLeave as leaving:
+            error = leaving.args[0]
     if error:
         raise error
 
@@ -53,7 +58,7 @@ async def _supervise(
 ) -> BaseException | None:
     async with contextlib.aclosing(make_pool(plan, policy)) as pool:
         fleet = Fleet(policy, pool, inbox, history, plan)
-        await pool.open(fleet.on_hosts, fleet.base.report)
+        await _unless_told_to_leave(pool.open(fleet.on_hosts, fleet.base.report), policy, told_to_leave)
         driver = Driver(policy, inbox, _Relay(fleet.from_any_thread(fleet.relay)), book)
         work_left = history.outcome is not Outcome.COMPLETED
         started = events.Started(
@@ -65,11 +70,22 @@ async def _supervise(
         if error := endings.ending_error(policy, driver.state, driver.verdict, driver.cause):
             endings.tell_of_unsaved_steps(fleet.step, fleet.base.archive.stored_step)
             return error
-        epilogue = asyncio.create_task(fleet.epilogue())
-        while not (await asyncio.wait([epilogue], timeout=0.1))[0]:
-            if told_to_leave:
-                return KeyboardInterrupt() if CTRL_C in told_to_leave else Preempted(policy.exit_codes.preempted)
-        return SystemExit(epilogue.result()) if epilogue.result() else None
+        code = await _unless_told_to_leave(fleet.epilogue(), policy, told_to_leave)
+        return SystemExit(code) if code else None
+
+
+class _ToldToLeave(Exception):
+    """Carries the ending out of the event loop, which would take a `SystemExit` for its own."""
+
+
+async def _unless_told_to_leave(work: Coroutine[Any, Any, _Result], policy: Policy, heard: list[str]) -> _Result:
+    """For the waits before and after the run, in which there is no machine to hear a signal."""
+    task = asyncio.create_task(work)
+    while not (await asyncio.wait([task], timeout=0.1))[0]:
+        if heard:
+            task.cancel()
+            raise _ToldToLeave(KeyboardInterrupt() if CTRL_C in heard else Preempted(policy.exit_codes.preempted))
+    return task.result()
 
 
 class _Relay(Audience):

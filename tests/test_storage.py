@@ -155,7 +155,7 @@ class TestBucket:
 
     def test_the_lack_of_gcsfs_is_explained(self, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "gcsfs", None)
-        assert_refused(tmp_path, URL, r"pip install 'elastic-fsm\[gcs\]'", ValueError)
+        assert_refused(tmp_path, URL, "`gcs` extra", ValueError)
 
     def test_a_missing_bucket_is_refused_before_any_step(self, bucket, tmp_path):
         assert_refused(tmp_path, "gs://other/run", "cannot keep checkpoints in gs://other/run: FileNotFoundError")

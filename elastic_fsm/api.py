@@ -34,6 +34,7 @@ class Overrides:
 
     policy: Policy
     run_dir: Path
+    checkpoint_dir: str | None
     slices: int
     listener: Listener
 
@@ -58,7 +59,7 @@ def run_with_policy(
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
     Under `elastic-fsm run`, the supervisor's policy, folders, slices and metrics take the place of these.
-    In an exported job, so do the job file's policy, run folder and slices.
+    In an exported job, so do the job file's policy, folders and slices.
 
     Args:
         step_fn: One step. It may donate `state`.
@@ -92,6 +93,7 @@ def run_with_policy(
     folder: Path | None
     if given := Overrides.current:
         loaded, folder, slices = given.policy, given.run_dir, given.slices
+        checkpoint_dir = given.checkpoint_dir or checkpoint_dir
         listeners = [given.listener, *(listeners if isinstance(listeners, Iterable) else [listeners])]
     else:
         loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
@@ -125,10 +127,13 @@ def checkpoint_location(text: str | os.PathLike[str]) -> str:
     location = os.fspath(text)
     if location and "://" not in location and not location.startswith("gs:"):  # pathlib makes "gs:/" of "gs://"
         return str(local_folder(location))
-    if not _BUCKET_URL.fullmatch(url := location.rstrip("/")):
-        raise ValueError(
-            f"checkpoints go to a folder, or to gs://BUCKET/FOLDER with no space or any of *?[]#; but not {location!r}"
-        )
+    url = bucket_url(location)
     if importlib.util.find_spec("gcsfs") is None:
         raise ValueError(f"checkpoints in {url} need gcsfs; install this package's `gcs` extra")
+    return url
+
+
+def bucket_url(text: str) -> str:
+    if not _BUCKET_URL.fullmatch(url := text.rstrip("/")):
+        raise ValueError(f"write a URL as gs://BUCKET/FOLDER, with no space or any of *?[]#; and not as {text!r}")
     return url

@@ -90,7 +90,7 @@ class Printer(Listener):
 
     def on_log(self, step, attempt, values):
         if jax.process_index() == 0:
-            print(f"step {step + 1}: loss {values['loss']:.4f}, accuracy {values['accuracy']:.1%} (pid {os.getpid()})")
+            print(f"step {step + 1}: loss {values['loss']:.4f}, accuracy {values['accuracy']:.1%}")
 
     def on_rollback(self, step):
         if jax.process_index() == 0:
@@ -104,5 +104,6 @@ result = run_with_policy(
     data=data,
     num_steps=options.steps,
     run_dir="runs/classifier",
+    on_attempt=lambda ctx: print(f"process {os.getpid()} starts at step {ctx.step}, with slices {ctx.slices}"),
     listeners=[Printer()],
 )

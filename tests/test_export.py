@@ -115,6 +115,22 @@ def test_the_job_carries_its_whole_policy(policy):
     assert task_of(jobset(policy)).policy == load_policy(policy)
 
 
+def test_the_carried_policy_is_readable_and_cites_the_users_lines():
+    rule = {"name": "odd", "kind": "fatal", "contains": ["it's $(odd)\n", "é"]}
+    policy = {"retries": {"max": 2}, "errors": [rule], "transitions": [{"name": "grow", "remove": True}]}
+    carried, original = task_of(jobset(policy)).policy, load_policy("policy.yaml")
+    assert (carried, carried.file) == (original, "policy.yaml")
+    assert carried.cite("retries.max") == original.cite("retries.max")
+    assert [*map(str, carried.transitions)] == [*map(str, original.transitions)]
+    for kind in ("slurm", "jobset"):
+        assert re.search('^ +"retries": {"max": 2,', export(kind, policy).stdout, re.MULTILINE)
+
+
+def test_a_jobsets_checkpoints_may_go_to_a_bucket_but_not_to_a_pods_own_disk():
+    assert task_of(jobset("spot", "--checkpoint-dir", "gs://bucket/a/", "a.py")).checkpoint_dir == "gs://bucket/a"
+    assert "gs://BUCKET" in export("jobset", "spot", "--checkpoint-dir", "/tmp/a", "a.py", code=2).stderr
+
+
 # JobSet
 
 

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 from ray_nodes import Nodes
-from supervision import TRAIN, Supervised, records, result_of, write_policy
+from supervision import ENVIRONMENT, TRAIN, Supervised, records, result_of, write_policy
 from support import wait_until
 
 pytestmark = [
@@ -25,12 +25,20 @@ def nodes():
     cluster.close()
 
 
-def on_ray(nodes, folder, policy, *flags, **options):
+def on_ray(nodes, folder, policy, *flags, place="main.py", **options):
     """The script needs a module from its own folder, and the nodes can have both only from Ray."""
     (project := folder / "project").mkdir()
     shutil.copy(TRAIN, project / "job.py")
-    (project / "main.py").write_text(f"assert not __file__.startswith({str(project)!r})\nprint('hello')\nimport job")
-    return Supervised(folder, policy, ("--ray", nodes.address, *flags), project / "main.py", **options)
+    (script := project / place).parent.mkdir(exist_ok=True)
+    script.write_text(
+        f"import os\nassert not __file__.startswith({str(project)!r})\n"
+        "print('hello', os.environ.get('ASKED'), os.environ.get('UNASKED'))\nimport job"
+    )
+    flags, environment = (
+        ("--ray", nodes.address, "--env", "ASKED", *flags),
+        ENVIRONMENT | {"ASKED": "1", "UNASKED": "1"},
+    )
+    return Supervised(folder, policy, flags, script, environment, **options)
 
 
 def resumed_at(job):
@@ -54,7 +62,7 @@ def test_a_killed_worker_and_a_killed_node_end_bit_identical(nodes, tmp_path):
     assert result_of(tmp_path) == result_of(unbroken)
     assert resumed_at(job) == [0, 5, 15] and job.rows.count("retry") == 2
     assert [line["step"] for line in job.journal if line["event"] == "stored"] == [30]  # so all came from memory
-    assert "[rank 2] hello" in job.output
+    assert "[rank 2] hello 1 None" in job.output
     wait_until(nodes.are_clean)
 
 
@@ -64,7 +72,8 @@ def test_a_frozen_node_shrinks_the_job_and_a_new_one_grows_it(nodes, tmp_path):
         job.until(lambda: has_saved_on(job, 1))
         nodes.send(frozen := nodes.processes("b"), signal.SIGSTOP)
         job.until(lambda: has_saved_on(job, 2))
-        assert "slices.lease is 5s" in job.output
+        (loss,) = [line["message"] for line in job.journal if line["event"] == "slice_down"]
+        assert "was lost with its node" in loss and "slices.lease is 5s" in loss
         nodes.add("e")
         job.until(lambda: has_saved_on(job, 3))
         (tmp_path / "finish").touch()
@@ -80,7 +89,8 @@ def test_a_slice_of_two_nodes_comes_back_from_disk_and_nothing_outlives_a_killed
         nodes.add(name)
     policy = write_policy(tmp_path, slices=QUICK, checkpoint={"every": "10 steps"})
     faults = [[1, 17, 0, "await_a_checkpoint"], [1, 17, 0, "SIGKILL"], [2, 12, 0, "sleep_in_the_step"]]
-    with on_ray(nodes, tmp_path, policy, "--slices", "1", faults=faults) as job:
+    flags = "--slices", "1", "--working-dir", tmp_path / "project"
+    with on_ray(nodes, tmp_path, policy, *flags, place="scripts/main.py", faults=faults) as job:
         job.until(lambda: len(job.attempts()) == 2)
         assert resumed_at(job) == [0, 10] and "slice 0 is z, of 2 nodes" in job.output
         rank_0 = psutil.Process(next(line["pid"] for line in records(tmp_path, "steps")[::-1] if line["rank"] == 0))

@@ -113,6 +113,25 @@ def test_a_snapshot_that_was_lost_is_measured_as_lost(tmp_path):
     assert command_json("report", tmp_path)["costs"]["snapshot_survives"] == "never"
 
 
+def test_a_snapshot_that_went_with_two_slices_at_once_proves_nothing(tmp_path):
+    three = frozenset(range(3))
+    start = [(0, 0, events.Started(3, supervised=True)), (1, 0, events.Polled(0, WAITING, three))]
+    Scripted(
+        tmp_path,
+        [*start, *TO_THE_LOSS[2:], (114, 70, events.Polled(1, WAITING, three)), (118, 30, events.Resumed(2, 30))],
+    )
+    assert command_json("report", tmp_path)["costs"]["snapshot_survives"] == "peers"
+
+
+def test_lost_steps_are_charged_to_the_loss_and_a_repeated_signal_is_one_incident(tmp_path):
+    signals = [(88, 65, events.Signalled("SIGTERM")), (89, 66, events.Signalled("SIGTERM"))]
+    Scripted(tmp_path, [*TO_THE_LOSS[:7], *signals, TO_THE_LOSS[7], (94, 70, events.Closed())])
+    again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (5, events.Resumed(2, 30))]
+    Scripted(tmp_path, [(200 + time, 30, event) for time, event in [*again, (6, events.Signalled("SIGTERM"))]])
+    incidents = [(item["event"], item["lost_steps"]) for item in command_json("report", tmp_path)["incidents"]]
+    assert incidents == [("terminate", 0), ("slice_down", 40), ("terminate", 0)]
+
+
 def test_a_crash_keeps_only_what_is_on_disk(tmp_path):
     Scripted(tmp_path, TO_THE_LOSS[:7])
     report = command_json("report", tmp_path)
@@ -125,6 +144,7 @@ def test_a_crash_keeps_only_what_is_on_disk(tmp_path):
         ("crashed", 30, 1)
     ]
     assert report["incidents"][0]["recovery"] == 206 - 83 and report["costs"]["restore"] == 10
+    assert report["costs"]["snapshot_survives"] == "never"
     (result,) = command_json("simulate", "pause_resume", "--trace", tmp_path, "--costs-from", tmp_path)
     assert (result["duration"], result["retries"]) == (89, 1)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import slurm_cluster
-from commands import command
+from commands import command, command_json
 from supervision import TRAIN, Supervised, records, result_of, write_policy
 from support import journal, rows_taken
 
@@ -21,6 +21,7 @@ class Job:
     def __init__(self, slurm, folder, slices, policy, *flags, **options):
         self.slurm, self.folder, self.run_dir = slurm, folder, folder / "run 100%j $(true)"
         words = ["--policy", write_policy(folder, **policy), "--slices", slices, "--run-dir", self.run_dir]
+        words += ["--checkpoint-dir", folder / "saved"]
         exported = command("export", "slurm", *words, TRAIN, folder, json.dumps(options), ":", "\r\n")
         (folder / "job.sh").write_text(exported.stdout)
         self.number = slurm("sbatch", "--parsable", *flags, "job.sh", cwd=folder)
@@ -70,6 +71,8 @@ def test_scancel_saves_and_does_not_requeue(slurm, near_its_limit, tmp_path):
     job.ends("CANCELLED", restarts=0)
     last = journal(job.run_dir)[-1]
     assert (last["outcome"], last["budget"]["stored_step"]) == ("preempted", len(records(tmp_path, "steps")))
+    assert (tmp_path / "saved" / str(last["budget"]["stored_step"])).is_dir()
+    assert [item["event"] for item in command_json("report", job.run_dir)["incidents"]] == ["terminate"]
 
 
 def test_a_bug_does_not_requeue_though_its_peers_exit_42(slurm, tmp_path):

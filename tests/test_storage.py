@@ -150,7 +150,7 @@ class TestBucket:
 
     @pytest.mark.parametrize("text", ["", "s3://bucket/a", "gs://", "gs:/bucket", f"{URL}*", f"{URL}/..", f"{URL}//a"])
     def test_a_bad_location_is_refused(self, text):
-        with pytest.raises(ValueError, match="checkpoints go to a folder, or to gs://BUCKET/FOLDER"):
+        with pytest.raises(ValueError, match="as gs://BUCKET/FOLDER"):
             checkpoint_location(text)
 
     def test_the_lack_of_gcsfs_is_explained(self, tmp_path, monkeypatch):

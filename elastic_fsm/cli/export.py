@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import click
 
-from elastic_fsm.api import local_folder
+from elastic_fsm.api import bucket_url, checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, echo_lines
 from elastic_fsm.export.jobset import manifest
 from elastic_fsm.export.request import MAX_NAME, JobFile, Request
@@ -24,6 +24,7 @@ def _job_command(function: Callable[..., None]) -> click.Command:
         click.argument("args", nargs=-1, type=click.UNPROCESSED),
         click.argument("script"),
         click.option("--workers-per-slice", type=_COUNT, default=1, show_default=True, help="Hosts in each slice."),
+        click.option("--checkpoint-dir", help="A shared folder or a gs:// URL. Overrides the script's."),
         click.option("--run-dir", required=True, help="A folder that all hosts share. Overrides the script's."),
         click.option("--slices", required=True, type=_COUNT, help="How many slices the job has."),
         click.option("--policy", required=True, help="A policy file, or a bundled name. Overrides the script's."),
@@ -38,6 +39,7 @@ def slurm(
     policy: str,
     slices: int,
     run_dir: str,
+    checkpoint_dir: str | None,
     workers_per_slice: int,
     image: str | None,
     script: str,
@@ -45,7 +47,8 @@ def slurm(
 ) -> None:
     """A script for sbatch. It runs this Python, in this folder."""
     folder = checked(local_folder, run_dir, "--run-dir")
-    request = Request(load_policy(policy), slices, workers_per_slice, str(folder), (script, *args))
+    location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
+    request = Request(load_policy(policy), slices, workers_per_slice, str(folder), (script, *args), location)
     _print(batch_script(request, image))
 
 
@@ -57,6 +60,7 @@ def jobset(
     policy: str,
     slices: int,
     run_dir: str,
+    checkpoint_dir: str | None,
     workers_per_slice: int,
     image: str,
     name: str | None,
@@ -70,8 +74,11 @@ def jobset(
     _require("--claim", claim, r"[a-z0-9][a-z0-9.-]{0,252}(?<![.-])", "a claim's name, of a-z, 0-9, . and -")
     mount = posixpath.normpath(posixpath.join("/", run_dir))
     _require("--run-dir", mount, "/+[^:/][^:]*", "a folder in the container, such as /runs/a, with no colon")
-    _require("SCRIPT", " ".join((run_dir, script, *args)), "[^\ud800-\udfff]*", "paths and arguments in UTF-8")
-    request = Request(load_policy(policy), slices, workers_per_slice, mount, (script, *args))
+    # Any other folder would go with its pod.
+    bucket = None if checkpoint_dir is None else checked(bucket_url, checkpoint_dir, "--checkpoint-dir")
+    text = " ".join((run_dir, bucket or "", script, *args))
+    _require("SCRIPT", text, "[^\ud800-\udfff]*", "paths and arguments in UTF-8")
+    request = Request(load_policy(policy), slices, workers_per_slice, mount, (script, *args), bucket)
     _print(manifest(request, image, name, claim))
 
 

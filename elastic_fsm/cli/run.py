@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import importlib.util
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,12 @@ _COUNT = click.IntRange(1, MAX_WORKERS)
 )
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on a Ray cluster: its head's HOST:PORT, or `auto`.")
 @click.option("--slice-label", metavar="KEY", help="On Ray, the node label that names each node's slice.")
+@click.option(
+    "--working-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="On Ray, the folder that each worker runs in a copy of.  [default: the script's]",
+)
+@click.option("--env", metavar="NAME", multiple=True, help="On Ray, pass this variable on to the workers. Repeatable.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is named.")
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -43,6 +50,8 @@ def run(
     workers_per_slice: int | None,
     ray: str | None,
     slice_label: str | None,
+    working_dir: Path | None,
+    env: tuple[str, ...],
     metrics: str | None,
     script: str,
     args: tuple[str, ...],
@@ -52,8 +61,10 @@ def run(
         raise click.UsageError("--devices-per-slice must be a multiple of --workers-per-slice")
     if slices * (workers_per_slice or 1) > MAX_WORKERS:
         raise click.UsageError(f"one supervisor can run at most {MAX_WORKERS} workers")
-    if slice_label and ray is None:
-        raise click.UsageError("--slice-label is for --ray")
+    if (slice_label or working_dir or env) and ray is None:
+        raise click.UsageError("--slice-label, --working-dir and --env are for --ray")
+    if unset := [name.partition("=")[0] for name in env if name not in os.environ]:
+        raise click.UsageError(f"set {unset[0]} in this shell, and give --env only its name")
     from elastic_fsm.launch.plan import Plan
     from elastic_fsm.launch.supervisor import supervise
 
@@ -66,17 +77,19 @@ def run(
         if ray is None:
             supervise(plan, loaded)
         else:
-            _supervise_on_ray(plan, loaded, ray, slice_label)
+            _supervise_on_ray(plan, loaded, ray, slice_label, working_dir, env)
 
 
-def _supervise_on_ray(plan: "Plan", policy: Policy, address: str, label: str | None) -> None:
+def _supervise_on_ray(
+    plan: "Plan", policy: Policy, address: str, label: str | None, folder: Path | None, variables: tuple[str, ...]
+) -> None:
     if not importlib.util.find_spec("ray"):
         raise click.ClickException("--ray needs Ray; install this package's `ray` extra, here and on every node")
     from elastic_fsm.launch.remote import pool, ray_cluster
+    from elastic_fsm.launch.remote.project import find_project
     from elastic_fsm.launch.supervisor import supervise
 
-    script, *args = plan.command
-    path, outputs = Path(script).resolve(), [plan.run_dir, Path(plan.checkpoint_dir or plan.run_dir)]
-    with ray_cluster.connect(address, path.parent, unsent=outputs) as cluster:
-        on_the_nodes = dataclasses.replace(plan, command=(path.name, *args))
-        supervise(on_the_nodes, policy, functools.partial(pool.NodePool, cluster, label))
+    project = find_project(plan.command, folder, outputs=[plan.run_dir, Path(plan.checkpoint_dir or plan.run_dir)])
+    with ray_cluster.connect(address, project) as cluster:
+        on_the_nodes = dataclasses.replace(plan, command=project.command)
+        supervise(on_the_nodes, policy, functools.partial(pool.NodePool, cluster, label, variables))

@@ -27,7 +27,8 @@ class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         # Kubernetes reads more words as numbers and booleans than PyYAML does, such as `1e3` and `y`.
         plain = re.fullmatch(r"[A-Za-z][\w./-]+", data, re.ASCII)
-        style = None if plain else "'" if data.isascii() and data.isprintable() else '"'
+        simple = data.isascii() and data.replace("\n", "").isprintable()
+        style = None if plain else '"' if not simple else "|" if "\n" in data else "'"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:

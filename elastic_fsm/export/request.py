@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -10,8 +11,9 @@ from pathlib import PurePosixPath
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.policy.bundled import DEFAULT_POLICY, bundled_policies
 from elastic_fsm.policy.findings import Finding, PolicyError
-from elastic_fsm.policy.loader import load_policy, policy_to_data
+from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 
 MAX_NAME = 40  # Kubernetes adds to it for each pod, and allows 63
@@ -34,6 +36,7 @@ class Request:
     workers_per_slice: int
     run_dir: str
     command: tuple[str, ...]
+    checkpoint_dir: str | None = None
 
     def __post_init__(self) -> None:
         require_sound(self.policy).sizes(self.offered_slices)
@@ -65,14 +68,15 @@ class Request:
 
     def task_arguments(self) -> list[str]:
         """For Python. They hold the whole policy, so that the file and the run cannot come to disagree."""
-        data = policy_to_data(self.policy)
-        data["preemption"]["signals"] = sorted({*self.policy.preemption.signals, "SIGTERM"})
+        packed = pack_policy(self.policy)
+        packed["policy"]["preemption"]["signals"] = sorted({*self.policy.preemption.signals, "SIGTERM"})
         return [
             *("-P", "-m", "elastic_fsm.task"),
             f"--slices={self.slices}",
             f"--workers-per-slice={self.workers_per_slice}",
             f"--run-dir={self.run_dir}",
-            f"--policy={json.dumps(data, separators=(',', ':'))}",
+            *([f"--checkpoint-dir={self.checkpoint_dir}"] if self.checkpoint_dir else []),
+            f"--policy={_readable_json(packed)}",
             "--",
             *self.command,
         ]
@@ -103,3 +107,14 @@ class Request:
                 f"({', '.join(sorted(changed)) or 'its order'}). Each process obeys them, but no row can resize "
                 "the job or recover it without a restart."
             )
+
+
+def _readable_json(value: object, depth: int = 0) -> str:
+    """A line for each section of the policy, and for each of its rows."""
+    if isinstance(value, dict) and depth < 2:
+        ends, items = "{}", [f"{json.dumps(key)}: {_readable_json(each, depth + 1)}" for key, each in value.items()]
+    elif isinstance(value, list) and value:
+        ends, items = "[]", [json.dumps(each) for each in value]
+    else:
+        return json.dumps(value)
+    return "\n".join([ends[0], textwrap.indent(",\n".join(items), "  "), ends[1]])

@@ -35,7 +35,7 @@ ledger=$run_dir/starts/$ELASTIC_FSM_JOB
 ended=
 trap ended=1 TERM  # the warning reaches only the tasks; this is scancel, or Slurm's own requeue
 
-srun --ntasks={workers} --distribution=block --export=ALL --kill-on-bad-exit=0 --wait={patience} \\
+srun --label --ntasks={workers} --distribution=block --export=ALL --kill-on-bad-exit=0 --wait={patience} \\
     {task}
 code=$?
 
@@ -99,8 +99,8 @@ def _task(request: Request) -> str:
 
 
 def _quote(word: str) -> str:
-    """On one line, because sbatch refuses a script with DOS line ends, even in quotes."""
-    if word.isprintable():
+    """With escapes where need be, because sbatch refuses a script with DOS line ends, even in quotes."""
+    if word.replace("\n", "").isprintable():
         return shlex.quote(word)
     letters = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in os.fsencode(word))
     return f"$'{''.join(letters)}'"

@@ -8,8 +8,7 @@ from typing import Any
 
 from elastic_fsm.launch.incident import WorkerError
 from elastic_fsm.launch.plan import Plan
-from elastic_fsm.launch.pool import File, Pool
-from elastic_fsm.launch.processes import describe_exit
+from elastic_fsm.launch.pool import File, Pool, describe_end
 from elastic_fsm.launch.vault import Generation, Part
 from elastic_fsm.machine import events
 from elastic_fsm.policy.model import Policy
@@ -89,7 +88,7 @@ class Archive:
         if not scribe.exited.done():
             raise _transient(f"a checkpoint was not written in time ({self._policy.cite('timeouts.save')})")
         if answers[0]["kind"] == "gone":
-            raise _transient(f"the process that had to {kind} a checkpoint {describe_exit(scribe.exited.result())}")
+            raise _transient(f"the process that had to {kind} a checkpoint {describe_end(scribe)}")
         if answers[0]["kind"] == "failed":
             scribe.record(answers[0]["traceback"], show=False)
             fault = journal.recorded_event(answers[0])

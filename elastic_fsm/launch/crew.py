@@ -10,8 +10,7 @@ from typing import Any, Protocol
 
 from elastic_fsm.launch import incident
 from elastic_fsm.launch.incident import Evidence
-from elastic_fsm.launch.pool import Process
-from elastic_fsm.launch.processes import describe_exit
+from elastic_fsm.launch.pool import Process, describe_end
 from elastic_fsm.launch.vault import Generation, Part, next_slice
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import Trigger
@@ -209,10 +208,8 @@ class Crew:
 
 def _death(member: Member) -> Evidence:
     exited = member.process.exited
-    how = describe_exit(exited.result()) if exited.done() else "is gone"
-    return Evidence(
-        member.rank, Trigger.SLICE_DOWN, f"{member} {how}", exit_code=exited.result() if exited.done() else 1
-    )
+    message = f"{member} {describe_end(member.process)}"
+    return Evidence(member.rank, Trigger.SLICE_DOWN, message, exit_code=exited.result() if exited.done() else 1)
 
 
 async def _exits(members: Sequence[Member], patience: float | None) -> None:

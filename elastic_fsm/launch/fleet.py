@@ -12,8 +12,7 @@ from elastic_fsm.launch.archive import Archive, StorageError
 from elastic_fsm.launch.base import Base
 from elastic_fsm.launch.lookout import Lookout
 from elastic_fsm.launch.plan import Plan
-from elastic_fsm.launch.pool import Pool
-from elastic_fsm.launch.processes import describe_exit
+from elastic_fsm.launch.pool import Pool, describe_end
 from elastic_fsm.launch.shift import Shift
 from elastic_fsm.launch.vault import Vault
 from elastic_fsm.machine import events, schedule
@@ -94,9 +93,8 @@ class Fleet:
             done, _ = await asyncio.wait(members, return_when=asyncio.FIRST_COMPLETED)
             for member in [members.pop(exited) for exited in done]:
                 if code := member.process.exited.result():
-                    logger.error(
-                        "the training is complete and saved, but afterwards %s %s", member, describe_exit(code)
-                    )
+                    end = describe_end(member.process)
+                    logger.error("the training is complete and saved, but afterwards %s %s", member, end)
                     return code if code > 0 else 1
         return 0
 

@@ -14,8 +14,9 @@ from typing import Any
 
 from elastic_fsm.launch.link import Link
 from elastic_fsm.launch.output import Pipes
-from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group, pack_policy, python_command
+from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group, python_command
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.runtime.channel import Message, SharedFile
 
 _EXIT_SECONDS = 5.0
@@ -27,6 +28,7 @@ class Child:
         self.link = link
         self.output = output
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.lost_with: str | None = None
         self._pid: int | None = None
         self._doomed = False
 
@@ -122,4 +124,5 @@ class Zygote:
                 while self._children:
                     _, child = self._children.popitem()
                     child.kill()
+                    child.lost_with = "the process that forked it"
                     child.on_exit(-signal.SIGKILL)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from elastic_fsm.launch.processes import describe_exit
 from elastic_fsm.runtime.channel import Message
 from elastic_fsm.runtime.healer import Patients
 
@@ -33,6 +34,8 @@ class Line(Protocol):
 class Process(Protocol):
     exited: asyncio.Future[int]
     """The exit code, or a signal's number negated. By then nothing that it started is left."""
+    lost_with: str | None
+    """What took it along. Its exit code is then made up."""
 
     @property
     def link(self) -> Line: ...
@@ -44,6 +47,12 @@ class Process(Protocol):
 
     def record(self, text: str, show: bool) -> None:
         """Adds to the process's kept output and, with `show`, to the supervisor's."""
+
+
+def describe_end(process: Process) -> str:
+    if process.lost_with:
+        return f"was lost with {process.lost_with}"
+    return describe_exit(process.exited.result()) if process.exited.done() else "is gone"
 
 
 class Pool(Patients, Protocol):

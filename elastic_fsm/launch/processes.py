@@ -5,14 +5,9 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Mapping
-from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any
 
-from elastic_fsm.policy.findings import Position
-from elastic_fsm.policy.loader import policy_from_data, policy_to_data
-from elastic_fsm.policy.model import Policy, Setting
+from elastic_fsm.policy.model import Policy
 
 DUMP_SIGNAL = signal.SIGVTALRM  # fatal by default, without a core file, and hardly ever used
 
@@ -21,17 +16,6 @@ def python_command(module: str) -> list[str]:
     """Runs the module's `main` from this very copy of the package, whatever the working folder holds."""
     start = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; main()"
     return [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])]
-
-
-def pack_policy(policy: Policy) -> dict[str, Any]:
-    positions = {name: astuple(setting.position)[:3] for name, setting in policy.settings.items()}
-    return {"data": policy_to_data(policy), "file": policy.file, "positions": positions}
-
-
-def unpack_policy(packed: Mapping[str, Any]) -> Policy:
-    policy, positions = policy_from_data(packed["data"], origin=packed["file"]), packed["positions"]
-    settings = {name: Setting(setting.value, Position(*positions[name])) for name, setting in policy.settings.items()}
-    return replace(policy, settings=settings, position=Position(packed["file"]))
 
 
 def family(host: str) -> socket.AddressFamily:

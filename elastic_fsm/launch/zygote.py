@@ -15,7 +15,8 @@ import warnings
 
 import numpy as np
 
-from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group, unpack_policy
+from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group
+from elastic_fsm.policy.packing import unpack_policy
 from elastic_fsm.runtime.channel import Channel, Message
 
 _PR_SET_PDEATHSIG = 1

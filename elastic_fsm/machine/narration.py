@@ -85,7 +85,8 @@ def _plan(policy: Policy, state: MachineState, effects: frozenset[Effect], now: 
         case State.WAITING_FOR_SLICES:
             known = facts(policy, state, now)
             pause = f"backing off {format_duration(state.backoff_until - now)}, then " if known.backing_off else ""
-            return f"{pause}waiting for {known.min_slices} of {known.total_slices} slices{within}"
+            at_least = "at least " if known.min_slices < known.total_slices else ""
+            return f"{pause}waiting for {at_least}{known.min_slices} of {known.total_slices} slices{within}"
         case State.RESUMING:
             return f"starting attempt {state.budget.attempt} on {_slices(state.active)}"
         case State.RUNNING:

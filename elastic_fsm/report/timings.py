@@ -4,8 +4,9 @@ from statistics import fmean
 
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import State
+from elastic_fsm.report.survival import Survivals
 from elastic_fsm.runtime.journal import Entry
-from elastic_fsm.sim.costs import Costs, Returns, Survival
+from elastic_fsm.sim.costs import Costs, Returns
 
 
 class Timings:
@@ -21,9 +22,7 @@ class Timings:
         self._cold = True
         self._since = self._resuming = 0.0
         self._committed: dict[int, float] = {}
-        self._supervised = self._lost_a_snapshot = self._went_on_alone = False
-        self._newest = 0
-        self._active: tuple[int, ...] = ()
+        self._supervised, self._survivals = False, Survivals()
 
     @property
     def step(self) -> float | None:
@@ -36,27 +35,23 @@ class Timings:
 
     def add(self, entry: Entry) -> None:
         event, length = entry.input, max(0.0, entry.input.time - self._since)
+        self._survivals.add(entry)
         match event:
             case events.Started():
-                self._supervised, self._newest, self._went_on_alone = bool(event.supervised), 0, False
-                self._cold = True
+                self._supervised, self._cold = bool(event.supervised), True
             case events.Resumed():
-                self._lost_a_snapshot |= self._went_on_alone and event.step < self._newest
-                self._resuming, self._newest, self._went_on_alone = length, event.step, False
+                self._resuming = length
             case events.Stepped():
                 (self._starts if self._cold else self._recoveries).append((self._resuming, length))
                 self._cold = False
             case events.Committed():
-                self._committed[event.step], self._newest = event.time, event.step
+                self._committed[event.step] = event.time
             case events.Stored() if event.step in self._committed:
                 self._writes.append(max(0.0, event.time - self._committed[event.step]))
             case events.Drained(saved=False):
                 self._clean_ups.append(length)
-            case events.Faulted(healthy=frozenset() as healthy) | events.Polled(healthy=frozenset() as healthy):
-                if self._active and not healthy.issuperset(self._active):
-                    self._went_on_alone = not healthy.isdisjoint(self._active)
         if "to" in entry.line and not (entry.state is State.DRAINING and entry.slices):
-            self._since, self._active = event.time, entry.slices or self._active
+            self._since = event.time
 
     def costs(self) -> Costs | None:
         """None until a save has followed an attempt's second step."""
@@ -66,7 +61,6 @@ class Timings:
         restore, first_step = (fmean(times) for times in zip(*self._recoveries or [first], strict=True))
         compile_ = max(0.0, first_step - step)
         restart, hold = fmean(self._clean_ups or [0.0]), fmean(self._holds)
-        survives = Survival.PEERS if self._supervised else Survival.ALWAYS
         return Costs(
             step=step,
             snapshot=hold,
@@ -76,7 +70,7 @@ class Timings:
             restart=restart,
             compile=compile_,
             cold_start=max(0.0, sum(first) - step - compile_ - restart),
-            snapshot_survives=Survival.NEVER if self._lost_a_snapshot else survives,
+            snapshot_survives=self._survivals.verdict(),
             returns=Returns.ANNOUNCED if self._supervised else Returns.POLLED,
         )
 

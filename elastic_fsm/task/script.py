@@ -28,7 +28,7 @@ class _Witness(Listener):
 
 def run_script(task: Task, ledger: Ledger) -> None:
     module = new_main(task.restarts + 1, task.rank, task.rank // task.workers_per_slice)
-    Overrides.current = Overrides(task.policy, task.run_dir, task.slices, _Witness(ledger))
+    Overrides.current = Overrides(task.policy, task.run_dir, task.checkpoint_dir, task.slices, _Witness(ledger))
     try:
         _join(task)
     except Exception:  # a peer that never came is a loss, not a bug

@@ -21,13 +21,14 @@ from elastic_fsm.launch.forks import Child, Zygote
 from elastic_fsm.launch.link import Link
 from elastic_fsm.launch.output import Pipes
 from elastic_fsm.launch.plan import WORKER
-from elastic_fsm.launch.processes import free_port, python_command, unpack_policy
+from elastic_fsm.launch.processes import free_port, python_command
 from elastic_fsm.launch.remote import gate
 from elastic_fsm.launch.remote.lease import Lease
 from elastic_fsm.launch.remote.workspace import Workspace
 from elastic_fsm.launch.tasks import Tasks
 from elastic_fsm.machine.events import Faulted
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.packing import unpack_policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.background import off_loop
@@ -102,6 +103,7 @@ class _Agent:
         loop.add_reader(sys.stdin, self._over.set)
         await self._over.wait()
         loop.remove_reader(sys.stdin)
+        self._send("leaving")  # before its worker dies, or the next attempt would be started here
         await self._zygote.close()
         await asyncio.sleep(0)  # for the last of the output
         if folder := self._workspace.clear():

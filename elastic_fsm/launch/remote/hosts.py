@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from elastic_fsm.policy.findings import suggest
+
 SLICE_LABEL = "elastic-fsm/slice"
 TPU_SLICE_LABEL, TPU_WORKER_LABEL = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
 ACCELERATORS = ("GPU", "TPU")
@@ -50,6 +52,18 @@ def group_hosts(hosts: Sequence[Host], label: str | None) -> dict[str, list[Host
         if label in host.labels:
             groups.setdefault(host.labels[label], []).append(host)
     return groups
+
+
+def explain_grouping(hosts: Sequence[Host], label: str | None, width: int | None) -> str:
+    """For someone who expected more slices."""
+    if label is None:
+        return "each is a node"
+    unlabelled = sum(label not in host.labels and not host.is_head for host in hosts)
+    if not any(label in host.labels for host in hosts):
+        keys = sorted({key for host in hosts for key in host.labels})
+        return f"no node has the label {label}" + (f"; {suggest(label, keys)}" if keys else "")
+    rule = f"each is {width} node{'s' * (width != 1)} with one value of {label}"
+    return f"{rule}, and nodes without that label are not used: {unlabelled}" if unlabelled else rule
 
 
 def place_in_slice(host: Host) -> tuple[tuple[int, str], str, str]:

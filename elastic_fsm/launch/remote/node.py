@@ -37,6 +37,7 @@ class RemoteProcess:
     def __init__(self, line: Link, number: int, output: Output) -> None:
         self.link, self.is_open = self, True
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.lost_with: str | None = None
         self.on_the_way: list[Sequence[RemoteFile]] = []
         self._line, self._number, self._output = line, number, output
         self._hear: Callable[[Message], None] = lambda message: None
@@ -78,7 +79,7 @@ class RemoteProcess:
 class Node:
     def __init__(self, connection: socket.socket, address: Sequence[Any], policy: Policy) -> None:
         self.address, self.port = address, 0  # the port is free there
-        self.answered = asyncio.Event()
+        self.answered, self._closed = asyncio.Event(), asyncio.Event()
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # and why
         self.on_loss: Callable[[str], None] = lambda reason: None
         self._loop = asyncio.get_running_loop()
@@ -117,22 +118,27 @@ class Node:
 
     def lose(self, reason: str) -> None:
         """An agent that is only slow finds its line closed, and ends."""
-        if self.lost.done():
-            return
-        self.lost.set_result(reason)
-        self.answered.set()
+        self._give_up(reason)
         self._lease.cancel()
         self._link.close()
-        self.on_loss(reason)
-        self._end_processes()
-        while self._copies:
-            self._settle(self._copies.popitem()[1], ConnectionError(reason))
+        self._closed.set()
 
     async def close(self) -> None:
         self.on_loss = lambda reason: None
         self._link.send("close")
-        await asyncio.wait([self.lost], timeout=_EXIT_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._closed.wait(), _EXIT_SECONDS)
         self.lose("the run has ended")
+
+    def _give_up(self, reason: str) -> None:
+        if self.lost.done():
+            return
+        self.lost.set_result(reason)
+        self.answered.set()
+        self.on_loss(reason)
+        self._end_processes()
+        while self._copies:
+            self._settle(self._copies.popitem()[1], ConnectionError(reason))
 
     def _hear(self, message: Message) -> None:
         self._lease.renew()
@@ -146,7 +152,7 @@ class Node:
                 self._processes.pop(number).on_exit(message["code"])
             case "output", _ if number in self._outputs:
                 self._outputs[number].write(message["text"].encode("latin-1"), message["stream"])
-            case "copied", _:
+            case "copied", _ if number in self._copies:
                 result = RemoteFile(self, *message["kept"]) if "kept" in message else OSError(message["error"])
                 self._settle(self._copies.pop(number), result)
             case "beat", _:
@@ -154,12 +160,16 @@ class Node:
                 self.answered.set()
             case "left", _:
                 logger.warning("the script wrote files on %s; they are in %s there", self.address[0], message["folder"])
+            case "leaving", _:  # the line stays open for its last words
+                self._give_up("its agent is ending")
             case "gone", _:
                 self.lose("its agent has gone")
 
     def _end_processes(self) -> None:
         while self._processes:
-            self._processes.popitem()[1].on_exit(-signal.SIGKILL)
+            _, process = self._processes.popitem()
+            process.lost_with = f"its node ({self.lost.result()})"
+            process.on_exit(-signal.SIGKILL)
 
     @staticmethod
     def _settle(answer: "asyncio.Future[RemoteFile]", result: RemoteFile | OSError) -> None:

@@ -3,18 +3,18 @@
 import functools
 import secrets
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from elastic_fsm.launch.plan import SCRIBE, WORKER, Plan
 from elastic_fsm.launch.pool import Process
-from elastic_fsm.launch.processes import pack_policy
 from elastic_fsm.launch.remote.agent import start_agent
 from elastic_fsm.launch.remote.hosts import TPU_SLICE_LABEL, Cluster
 from elastic_fsm.launch.remote.node import Node, RemoteFile
 from elastic_fsm.launch.remote.seats import Member, Seats, reach
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.runtime.background import off_loop
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
@@ -27,9 +27,14 @@ _MEGASCALE_PORT = "8081"
 class NodePool:
     """We cannot restart a node. So a heal only keeps workers off a slice, and is over once the slice has nodes."""
 
-    def __init__(self, cluster: Cluster, label: str | None, plan: Plan, policy: Policy) -> None:
+    def __init__(
+        self, cluster: Cluster, label: str | None, variables: Collection[str], plan: Plan, policy: Policy
+    ) -> None:
+        """`variables` are forwarded too."""
         self._cluster, self._plan, self._policy = cluster, plan, policy
-        environment = {name: text for name, text in plan.environment.items() if name.startswith(FORWARDED)}
+        environment = {
+            name: text for name, text in plan.environment.items() if name.startswith(FORWARDED) or name in variables
+        }
         self._order = {"version": version("elastic-fsm"), "token": secrets.token_hex(32), "policy": pack_policy(policy)}
         order = self._order | {"role": WORKER, "environment": environment}
         self._seats = Seats(cluster, policy, order, plan.slices, plan.workers_per_slice, label)

@@ -5,8 +5,7 @@ import functools
 import glob
 import logging
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -14,10 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from elastic_fsm.launch.remote.agent import start_agent
 from elastic_fsm.launch.remote.hosts import Host
+from elastic_fsm.launch.remote.project import NEVER_SENT, Project
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 _CONNECT_SECONDS = 10.0
-_NEVER_SENT = (".git", ".venv*", "__pycache__")
 
 
 class _Keeper:
@@ -29,15 +28,16 @@ class _Keeper:
 
 
 @contextlib.contextmanager
-def connect(address: str, folder: Path, unsent: Iterable[Path]) -> Iterator["RayCluster"]:
+def connect(address: str, project: Project) -> Iterator["RayCluster"]:
     """Call it on the main thread, before any signal handler is installed: Ray installs its own."""
     _require_listening(address)
-    inside = [f"/{glob.escape(str(path.relative_to(folder)))}" for path in unsent if folder in path.parents]
-    environment = {"working_dir": str(folder), "excludes": [*_NEVER_SENT, *inside]}
+    unsent = [*NEVER_SENT, *(f"/{glob.escape(str(path))}" for path in project.unsent)]
+    environment = {"working_dir": str(project.folder), "excludes": unsent}
     try:
         ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
     except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
-        raise ElasticRuntimeError(f"cannot take {folder} to the Ray cluster at {address}: {_gist(error)}") from None
+        reason = _gist(error).partition(", or use the 'excludes' option")[0]  # which our users do not have
+        raise ElasticRuntimeError(f"cannot take {project.folder} to the Ray cluster at {address}: {reason}") from None
     try:
         yield RayCluster()
     finally:

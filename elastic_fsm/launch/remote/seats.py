@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from elastic_fsm.launch.remote import gate
-from elastic_fsm.launch.remote.hosts import Cluster, Host, choose_label, group_hosts, place_in_slice
+from elastic_fsm.launch.remote.hosts import Cluster, Host, choose_label, explain_grouping, group_hosts, place_in_slice
 from elastic_fsm.launch.remote.node import Node
 from elastic_fsm.launch.tasks import Tasks
 from elastic_fsm.policy.model import Policy
@@ -59,6 +59,7 @@ class Seats:
         self._on_change: Callable[[int, bool], None] = lambda index, present: None
         self._claims: dict[tuple[str, ...], int | None] = {}  # by their hosts, each with the seat that it hopes for
         self._failed_at: dict[str, float] = {}  # by host. The cluster takes a while to find that one has died.
+        self._hosts: Sequence[Host] = ()
         self._error: Exception | None = None
         self._tasks = Tasks(lambda error: logger.error("while placing nodes: %s", summarize(error)))
 
@@ -71,11 +72,7 @@ class Seats:
         if self._error and not self.taken and not isinstance(self._error, TimeoutError):
             raise ElasticRuntimeError(f"no node could start a worker: {self._error}")
         if len(self.taken) < self._count:
-            rule = (
-                f"each is {self._width or 'all the'} node(s) with one {self._label}"
-                if self._label
-                else "each is a node"
-            )
+            rule = explain_grouping(self._hosts, self._label, self._width)
             logger.warning("the cluster has %d of the job's %d slices so far (%s)", len(self.taken), self._count, rule)
         self._on_change = on_change
         self._tasks.spawn(self._keep_scanning())
@@ -95,7 +92,7 @@ class Seats:
 
     async def _scan(self) -> None:
         members = [member for group in self.taken.values() for member in group.members]
-        hosts = await off_loop(self._cluster.hosts)
+        hosts = self._hosts = await off_loop(self._cluster.hosts)
         alive = {host.id for host in hosts}
         for member in members:
             if member.host.id not in alive:
@@ -159,5 +156,6 @@ class Seats:
 def _dismiss(members: Sequence[Member]) -> None:
     for member in members:
         member.node.on_loss = lambda reason: None
-        member.node.lose("its slice is no longer whole")
+        if not member.node.lost.done():
+            member.node.lose("its slice is no longer whole")
         in_background(member.let_go)

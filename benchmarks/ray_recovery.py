@@ -4,6 +4,7 @@ Needs `ray[train]`. Run it under `tests/isolated.sh`, because Ray reaches outwar
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -41,6 +42,8 @@ def ray_train(folder, address):
     return recovery.Job(folder, [([sys.executable, "-c", RAY_TRAIN, address, recovery.JOB, folder], TUNING | cache)])
 
 
+if subprocess.run([sys.executable, "-c", "import ray.train"], capture_output=True).returncode:
+    sys.exit("install 'ray[train]'")
 os.environ |= {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": TUNING["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"]}  # for the nodes too
 nodes = Nodes("abc")
 try:

@@ -49,7 +49,8 @@ class Job:
         return result
 
     def send(self, number):
-        for process in [process for root in self._roots for process in (root, *root.children(recursive=True))]:
+        living = [root for root in self._roots if root.poll() is None]
+        for process in [process for root in living for process in (root, *root.children(recursive=True))]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 

@@ -4,15 +4,19 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from elastic_fsm import ElasticRuntimeError
+from elastic_fsm import ElasticRuntimeError, load_policy
 from elastic_fsm.launch.link import Link
 from elastic_fsm.launch.local import LocalPool, count_gpus, share_out_gpus
+from elastic_fsm.launch.output import Output
 from elastic_fsm.launch.plan import Plan
+from elastic_fsm.launch.processes import heartbeat_seconds, silence_seconds
+from elastic_fsm.launch.pump import MAX_LINE_BYTES, Pump
 from elastic_fsm.launch.vault import Generation, Part, Vault
 from elastic_fsm.runtime.channel import Channel, SharedFile
 from elastic_fsm.training.shared import Scattered
@@ -85,3 +89,34 @@ assert private.find("jax._src.dispatch", "runtime_tokens").clear
 private.find("jax._src.distributed", "global_state").coordinator_address
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_one_thread_reads_every_pipe_in_whole_lines_to_its_end():
+    before, pump, heard = set(threading.enumerate()), Pump(), [[] for _ in range(100)]
+    pipes = [pump.pipe(pieces.append) for pieces in heard]
+    (thread,) = set(threading.enumerate()) - before
+    for piece in (b"a ", b"line\r", b"\nno end"):
+        for index in range(len(pipes)):
+            os.write(pipes[index].fd, piece)
+    os.write(pipes[0].fd, b"x" * 3 * MAX_LINE_BYTES)
+    pipes.clear()
+    pump.close(60)
+    assert not thread.is_alive()
+    assert heard[1:] == [[b"a line\r\n", b"no end"]] * 99
+    assert b"".join(heard[0]) == b"a line\r\nno end" + b"x" * 3 * MAX_LINE_BYTES
+    assert max(map(len, heard[0])) < 2 * MAX_LINE_BYTES
+
+
+def test_output_is_kept_by_a_supervisor_that_was_started_with_no_stdout(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    Output("[rank 0] ", tmp_path / "log").write(b"a line\n", "stdout")
+    assert (tmp_path / "log").read_text() == "a line\n"
+
+
+@pytest.mark.parametrize("workers", [1, 100, 1024])
+@pytest.mark.parametrize("limit", [0.1, 600, float("inf")])
+def test_heartbeats_are_bounded_in_all_and_a_few_late_ones_are_no_freeze(workers, limit):
+    policy = load_policy("pause_resume")
+    beat = heartbeat_seconds(policy, workers)
+    assert workers / beat == pytest.approx(min(4 * workers, 400))
+    assert 4 * beat <= silence_seconds(policy, workers, limit) < 11

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import socket
 import subprocess
-import time
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from elastic_fsm.launch.link import Link
-from elastic_fsm.launch.output import Pipes
+from elastic_fsm.launch.output import Sink
 from elastic_fsm.launch.processes import DUMP_SIGNAL, end_group, python_command
+from elastic_fsm.launch.pump import Pump
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.runtime.channel import Message, SharedFile
@@ -24,7 +24,7 @@ _OUTPUT_SECONDS = 2.0
 
 
 class Child:
-    def __init__(self, link: Link, output: Pipes) -> None:
+    def __init__(self, link: Link, output: Sink) -> None:
         self.link = link
         self.output = output
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -65,20 +65,20 @@ class Zygote:
         self._setup: Message = {"role": role, "policy": pack_policy(policy)}
         self._environment = environment
         self._children: dict[int, Child] = {}
-        self._outputs = weakref.WeakSet[Pipes]()  # their pumps keep them alive
+        self._pump = Pump()
         self._numbers = itertools.count()
         self._modules: Mapping[str, str] = {}
         self._start()
 
-    def fork(self, task: Mapping[str, Any], output: Pipes) -> Child:
+    def fork(self, task: Mapping[str, Any], output: Sink) -> Child:
         self._link.drain()
         if not self._link.is_open:
             self._start()
         ours, theirs = socket.socketpair()
-        files = [SharedFile(theirs.detach()), output.pipe("stdout"), output.pipe("stderr")]
+        files = [SharedFile(theirs.detach())]
+        files += (self._pump.pipe(functools.partial(output.write, stream=name)) for name in ("stdout", "stderr"))
         number = next(self._numbers)
         child = self._children[number] = Child(Link(ours), output)
-        self._outputs.add(output)
         self._link.send("fork", files, id=number, task=task)
         return child
 
@@ -93,9 +93,7 @@ class Zygote:
         if exits:
             await asyncio.wait(exits, timeout=_EXIT_SECONDS)
         self._link.close()
-        deadline = time.monotonic() + _OUTPUT_SECONDS  # a daemon that a script left behind may hold a pipe for good
-        for output in list(self._outputs):
-            output.wait(deadline)
+        self._pump.close(_OUTPUT_SECONDS)
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()

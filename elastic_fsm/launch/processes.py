@@ -10,6 +10,8 @@ from pathlib import Path
 from elastic_fsm.policy.model import Policy
 
 DUMP_SIGNAL = signal.SIGVTALRM  # fatal by default, without a core file, and hardly ever used
+_BEATS_A_SECOND = 400  # of all workers together
+_LONG_SILENCE = 5.0
 
 
 def python_command(module: str) -> list[str]:
@@ -29,7 +31,12 @@ def free_port(host: str) -> int:
 
 def heartbeat_seconds(policy: Policy, workers: int) -> float:
     """Rarer in a large job, whose supervisor would else do little but listen."""
-    return min(max(0.25, workers / 1000), policy.timeouts.step / 10)
+    return min(max(0.25, workers / _BEATS_A_SECOND), policy.timeouts.step / 10)
+
+
+def silence_seconds(policy: Policy, workers: int, limit: float) -> float:
+    """Once a time limit has passed, a worker that was not heard from for this long is taken to be frozen."""
+    return max(4 * heartbeat_seconds(policy, workers), min(_LONG_SILENCE, limit / 2))
 
 
 def end_group(pid: int) -> None:

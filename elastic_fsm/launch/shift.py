@@ -7,7 +7,7 @@ from elastic_fsm.launch.archive import StorageError
 from elastic_fsm.launch.base import Base
 from elastic_fsm.launch.crew import HEARSAY_SECONDS, Crew
 from elastic_fsm.launch.incident import Evidence, WorkerError
-from elastic_fsm.launch.processes import heartbeat_seconds
+from elastic_fsm.launch.processes import silence_seconds
 from elastic_fsm.launch.vault import Generation
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Resume
@@ -16,8 +16,6 @@ from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.runtime.channel import Message
 from elastic_fsm.runtime.meetings import Need
 from elastic_fsm.runtime.watchdog import Watch
-
-LONGEST_SILENCE = 5.0
 
 
 class Shift:
@@ -194,4 +192,4 @@ class Shift:
         self._base.healer.report_sick(slices, at_start=not self.crew.started and not slices & self._noticed)
 
     def _silence(self, limit: float) -> float:
-        return min(LONGEST_SILENCE, max(limit / 2, 4 * heartbeat_seconds(self._base.policy, len(self.crew.members))))
+        return silence_seconds(self._base.policy, len(self.crew.members), limit)

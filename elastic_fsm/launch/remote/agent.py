@@ -19,7 +19,6 @@ from typing import Any
 
 from elastic_fsm.launch.forks import Child, Zygote
 from elastic_fsm.launch.link import Link
-from elastic_fsm.launch.output import Pipes
 from elastic_fsm.launch.plan import WORKER
 from elastic_fsm.launch.processes import free_port, python_command
 from elastic_fsm.launch.remote import gate
@@ -66,9 +65,8 @@ def main() -> None:
     asyncio.run(_Agent(order, policy).serve())
 
 
-class _Forwarded(Pipes):
+class _Forwarded:
     def __init__(self, forward: Callable[[str, str | None], object]) -> None:
-        super().__init__()
         self._forward, self._loop = forward, asyncio.get_running_loop()
 
     def write(self, data: bytes, stream: str | None) -> None:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from elastic_fsm.api import classify, run_with_policy
-from elastic_fsm.cells.service import start_healer
+from elastic_fsm.healer.service import start_healer
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy

@@ -10,7 +10,7 @@ from commands import command
 from support import quick, wait_until
 
 from elastic_fsm import start_healer
-from elastic_fsm.cells.client import CellApi
+from elastic_fsm.healer.cell_api import CellApi
 
 HURRIED = {"resume_delay": "10ms", "cooldown": "10ms", "backoff": {"initial": "10ms"}}
 NAMES = [f"actor-{index}" for index in range(10)]

@@ -109,8 +109,9 @@ def test_what_is_waived_is_not_called_proved():
 
 
 def test_a_healer_that_forgets_a_slice_is_caught():
-    def forgetful(settings, ward, event):
-        return (ward, []) if ward.cases[0].stage is healing.Stage.QUARANTINED else healing.step(settings, ward, event)
+    def forgetful(settings, state, event):
+        quarantined = state.stage_of(0) is healing.HealStage.QUARANTINED
+        return (state, []) if quarantined else healing.step(settings, state, event)
 
     assert [found.rule for found in healer.prove(load_policy("spot"), forgetful)] == ["stuck-healer"]
 

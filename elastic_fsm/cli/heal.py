@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from elastic_fsm.cells.service import start_healer
 from elastic_fsm.cli.common import log_to_stderr
+from elastic_fsm.healer.service import start_healer
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.runtime.signals import handlers, hang_up, report_signals
 

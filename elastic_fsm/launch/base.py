@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from elastic_fsm.healer.threaded import Healer
 from elastic_fsm.launch.archive import Archive
 from elastic_fsm.launch.lookout import Lookout
 from elastic_fsm.launch.pool import Pool
@@ -11,7 +12,6 @@ from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.driver import Inbox
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.healer import Healer
 from elastic_fsm.runtime.watchdog import Watchdog
 
 

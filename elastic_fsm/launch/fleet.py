@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from elastic_fsm.healer.threaded import Healer
 from elastic_fsm.launch.archive import Archive, StorageError
 from elastic_fsm.launch.base import Base
 from elastic_fsm.launch.lookout import Lookout
@@ -17,13 +18,12 @@ from elastic_fsm.launch.shift import Shift
 from elastic_fsm.launch.vault import Vault
 from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Resume, Run, Save
-from elastic_fsm.machine.healing import Stage
+from elastic_fsm.machine.healing import HealStage
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.driver import Inbox
-from elastic_fsm.runtime.healer import Healer
 from elastic_fsm.runtime.journal import History
 from elastic_fsm.runtime.listeners import Transition
 from elastic_fsm.runtime.watchdog import Watch, Watchdog
@@ -209,12 +209,12 @@ class Fleet:
         if self._shift:
             self._shift.on_hang(watch)
 
-    def _on_healing(self, index: int, stage: Stage) -> None:
-        if stage is Stage.SUSPENDING:
+    def _on_healing(self, index: int, stage: HealStage) -> None:
+        if stage is HealStage.SUSPENDING:
             self.base.vault.lose({index})
-        elif stage is Stage.WELL:
+        elif stage is HealStage.HEALTHY:
             self.base.inbox.post(events.Replaced(frozenset({index})))
-        if stage in (Stage.SUSPENDING, Stage.WELL):
+        if stage in (HealStage.SUSPENDING, HealStage.HEALTHY):
             self._answer_unasked()
 
     def _answer_unasked(self) -> None:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from elastic_fsm.healer.threaded import Healer
 from elastic_fsm.launch.crew import Member
 from elastic_fsm.launch.pool import Pool
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.background import off_loop
-from elastic_fsm.runtime.healer import Healer
 
 HEAL_SECONDS = 0.5
 """How long an answer waits for a heal that is under way. A job must not shrink around one that takes no time."""

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from elastic_fsm.healer.threaded import SliceBackend
 from elastic_fsm.launch.processes import describe_exit
 from elastic_fsm.runtime.channel import Message
-from elastic_fsm.runtime.healer import Patients
 
 
 class File(Protocol):
@@ -55,7 +55,7 @@ def describe_end(process: Process) -> str:
     return describe_exit(process.exited.result()) if process.exited.done() else "is gone"
 
 
-class Pool(Patients, Protocol):
+class Pool(SliceBackend, Protocol):
     """The healer calls its part from threads. The rest is called on the supervisor's event loop."""
 
     async def open(self, on_change: Callable[[int, bool], None], on_fault: Callable[[Exception], None]) -> None:

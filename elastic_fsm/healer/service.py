@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic_fsm.cells import debts
+from elastic_fsm.healer import state_file as debts
+from elastic_fsm.healer.threaded import Healer
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.healer import Healer
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -30,7 +30,9 @@ class RunningHealer:
     def __init__(self, policy: Policy, patients: _Functions, state_file: Path | None, noun: str) -> None:
         owed = debts.read(state_file) if state_file else []
         on_owed = functools.partial(debts.write, state_file) if state_file else lambda names: None
-        self._healer = Healer(policy, patients, noun=noun, listed=True, owed=owed, on_owed=on_owed).__enter__()
+        self._healer = Healer(
+            policy, patients, noun=noun, externally_managed=True, needs_resume=owed, on_owed=on_owed
+        ).__enter__()
         self._pid = os.getpid()
         atexit.register(self.stop)
 
@@ -69,7 +71,7 @@ def start_healer(
     """
     loaded, file = load_policy(policy), None if state_file is None else Path(state_file)
     if cells_url is not None:
-        from elastic_fsm.cells.client import CellApi  # aiohttp is slow to import
+        from elastic_fsm.healer.cell_api import CellApi  # aiohttp is slow to import
 
         api = CellApi(cells_url, loaded)
         list_cells, suspend, resume = list_cells or api.health, suspend or api.suspend, resume or api.resume

@@ -7,20 +7,21 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 from elastic_fsm.machine import healing
-from elastic_fsm.machine.healing import Case, Stage, Ward
+from elastic_fsm.machine.healing import HealerState, HealStage
 from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.runtime.faults import summarize
+from elastic_fsm.runtime.healing_log import log_changes
 
 MAX_STUCK_POLLS = 64
 
 logger = logging.getLogger("elastic_fsm")
 
-_BUSY = (Stage.SUSPENDING, Stage.RESUMING, Stage.AWAITING_VERDICT)
+_BUSY = (HealStage.SUSPENDING, HealStage.RESUMING, HealStage.AWAITING_VERDICT)
 
 
-class Patients(Protocol):
+class SliceBackend(Protocol):
     """Each method may block or raise."""
 
     def health(self) -> Mapping[Any, bool | None]:
@@ -34,20 +35,24 @@ class Healer:
     def __init__(
         self,
         policy: Policy,
-        patients: Patients,
-        on_change: Callable[[Any, Stage], None] = lambda name, stage: None,
+        backend: SliceBackend,
+        on_change: Callable[[Any, HealStage], None] = lambda name, stage: None,
         *,
         noun: str = "slice",
-        listed: bool = False,
-        owed: Collection[Hashable] = (),
+        externally_managed: bool = False,
+        needs_resume: Collection[Hashable] = (),
         on_owed: Callable[[Collection[Any]], None] = lambda names: None,
     ) -> None:
         """`on_change` hears of each slice's every new stage, and must not block.
 
-        `listed` slices are managed by others too. `on_owed` hears which may be suspended, before any is.
+        `externally_managed` slices are managed by others too. `on_owed` hears which may be suspended, before any is.
         """
-        self._policy, self._patients, self._on_change, self._on_owed = policy, patients, on_change, on_owed
-        self._noun, self._ward, self._inherited = noun, Ward(listed=listed), frozenset(owed)
+        self._policy, self._backend, self._on_change, self._on_owed = policy, backend, on_change, on_owed
+        self._noun, self._state, self._inherited = (
+            noun,
+            HealerState(externally_managed=externally_managed),
+            frozenset(needs_resume),
+        )
         self._changed = threading.Condition()
         self._stopped = False
         self._failing: bool | None = None  # None until the first poll has ended
@@ -56,7 +61,7 @@ class Healer:
         self._thread = threading.Thread(target=self._keep_time, name="elastic-fsm healer", daemon=True)
 
     def __enter__(self) -> "Healer":
-        self._step(healing.Inherited(self._inherited))
+        self._step(healing.FoundSuspended(self._inherited))
         self._thread.start()
         return self
 
@@ -67,25 +72,29 @@ class Healer:
         """Resumes what it has suspended, for up to `timeouts.drain`, and gives what is left."""
         with self._changed:
             if not self._stopped:
-                self._step(healing.Closing())
+                self._step(healing.HealerStopping())
                 patience = min(self._policy.timeouts.drain, threading.TIMEOUT_MAX)
-                self._changed.wait_for(lambda: not self._ward.owed, patience)
-                for name in self._ward.owed:
+                self._changed.wait_for(lambda: not self._state.needs_resume, patience)
+                for name in self._state.needs_resume:
                     logger.error("%s %r may still be suspended: it could not be resumed in time", self._noun, name)
             self._stopped = True
             self._changed.notify_all()
         self._thread.join()
-        return self._ward.owed
+        return self._state.needs_resume
 
     def unwell(self, patience: float = 0.0) -> frozenset[Any]:
         """The slices that must not be used. Waits up to `patience` for heals that may end at any moment."""
         with self._changed:
-            self._changed.wait_for(lambda: all(case.stage not in _BUSY for case in self._ward.cases.values()), patience)
-            return frozenset(name for name, case in self._ward.cases.items() if case.stage is not Stage.WELL)
+            self._changed.wait_for(
+                lambda: all(status.stage not in _BUSY for status in self._state.slices.values()), patience
+            )
+            return frozenset(
+                name for name, status in self._state.slices.items() if status.stage is not HealStage.HEALTHY
+            )
 
     def report_sick(self, names: Iterable[Hashable], at_start: bool = False) -> None:
         with self._changed:
-            self._step(healing.Examined(dict.fromkeys(names, False), time.monotonic(), at_start))
+            self._step(healing.HealthObserved(dict.fromkeys(names, False), time.monotonic(), at_start))
 
     def look_now(self) -> None:
         with self._changed:
@@ -93,17 +102,17 @@ class Healer:
             self._changed.notify_all()
 
     def report_progress(self, names: Iterable[Hashable], committed: bool) -> None:
-        self._step(healing.Proved(frozenset(names), committed))
+        self._step(healing.Progressed(frozenset(names), committed))
 
-    def _step(self, event: healing.Event) -> None:
+    def _step(self, event: healing.HealerEvent) -> None:
         with self._changed:
             if self._stopped:
                 return
-            before = self._ward
-            self._ward, actions = healing.step(self._policy.healing, before, replace(event, time=time.monotonic()))
-            self._announce(before, self._ward)
+            before = self._state
+            self._state, actions = healing.step(self._policy.healing, before, replace(event, time=time.monotonic()))
+            self._announce(before, self._state)
             for action in actions:
-                if isinstance(action, healing.Treat):
+                if isinstance(action, healing.Heal):
                     _spawn(self._treat, action)
                 else:
                     self._next_exam = 0.0
@@ -113,12 +122,12 @@ class Healer:
         slices = self._policy.slices
         with self._changed:
             while not self._stopped:
-                now, due = time.monotonic(), self._ward.next_deadline
+                now, due = time.monotonic(), self._state.next_deadline
                 exam = self._next_exam if self._examining is None else self._examining + slices.probe_timeout
                 if due <= now:
-                    self._step(healing.Event())
-                elif now < exam or self._ward.closing:
-                    wake = due if self._ward.closing else min(due, exam)
+                    self._step(healing.HealerEvent())
+                elif now < exam or self._state.stopping:
+                    wake = due if self._state.stopping else min(due, exam)
                     self._changed.wait(min(wake - now, threading.TIMEOUT_MAX))
                 elif self._examining is not None:
                     self._end_exam(self._examining, f"no answer within {format_duration(slices.probe_timeout)}")
@@ -131,7 +140,7 @@ class Healer:
     def _examine(self, as_of: float) -> None:
         answer: Mapping[Hashable, bool | None] | str
         try:
-            answer = _checked(self._patients.health())
+            answer = _checked(self._backend.health())
         except Exception as error:
             answer = summarize(error)
         with self._changed:
@@ -146,54 +155,28 @@ class Healer:
                 logger.warning("the health poll failed (%s); health is unknown until it answers", answer)
             self._changed.notify_all()
             return
-        if was_failing or (was_failing is None and self._ward.listed):
+        if was_failing or (was_failing is None and self._state.externally_managed):
             sick = sum(well is False for well in answer.values())
             logger.info("watching %d %ss, of which %d are sick", len(answer), self._noun, sick)
-        self._step(healing.Examined(answer, as_of, whole=True))
+        self._step(healing.HealthObserved(answer, as_of, whole=True))
 
-    def _treat(self, treatment: healing.Treat) -> None:
-        suspending = treatment.stage is Stage.SUSPENDING
+    def _treat(self, heal: healing.Heal) -> None:
+        suspending = heal.stage is HealStage.SUSPENDING
         try:
-            (self._patients.suspend if suspending else self._patients.resume)(treatment.slice)
+            (self._backend.suspend if suspending else self._backend.resume)(heal.slice)
         except Exception as error:
-            logger.warning("%s %s %r failed: %s", treatment.stage, self._noun, treatment.slice, summarize(error))
-            self._step(healing.Treated(treatment, worked=None if isinstance(error, TimeoutError) else False))
+            logger.warning("%s %s %r failed: %s", heal.stage, self._noun, heal.slice, summarize(error))
+            self._step(healing.HealAnswered(heal, worked=None if isinstance(error, TimeoutError) else False))
         else:
-            self._step(healing.Treated(treatment, worked=True))
+            self._step(healing.HealAnswered(heal, worked=True))
 
-    def _announce(self, before: Ward, ward: Ward) -> None:
-        if ward.owed != before.owed:
-            self._on_owed(ward.owed)
-        if before.alarmed_at == NEVER != ward.alarmed_at:
-            pause, limit = format_duration(self._policy.healing.hold.duration), self._policy.cite("healing.hold.above")
-            logger.warning(
-                "many %ss look sick at once (%s); holding back for %s, then healing one at a time",
-                self._noun,
-                limit,
-                pause,
-            )
-        for name, case in ward.cases.items():
-            if case.stage is not (before.cases[name].stage if name in before.cases else Stage.WELL):
-                self._describe(f"{self._noun} {name!r}", case)
-                self._on_change(name, case.stage)
-
-    def _describe(self, patient: str, case: Case) -> None:
-        length = format_duration(case.until - case.since)
-        match case.stage:
-            case Stage.QUARANTINED:
-                failures = f"{case.failed_heals} failed heals and {case.failed_starts} failed starts"
-                limit = self._policy.cite("healing.quarantine.after")
-                logger.warning("%s is quarantined after %s (%s); next try: %s", patient, failures, limit, length)
-            case Stage.BACKING_OFF:
-                logger.warning("%s has failed again; healing it in %s", patient, length)
-            case Stage.SUSPENDED:
-                logger.info("%s is suspended; resuming it in %s", patient, length)
-            case Stage.LEFT_SUSPENDED:
-                logger.warning("%s may still be suspended; resuming it again in %s", patient, length)
-            case Stage.COOLING_DOWN if self._ward.listed:
-                logger.info("%s is resumed; waiting for word of its health", patient)
-            case Stage.WELL:
-                logger.info("%s is healed", patient)
+    def _announce(self, before: HealerState, state: HealerState) -> None:
+        if state.needs_resume != before.needs_resume:
+            self._on_owed(state.needs_resume)
+        log_changes(self._policy, self._noun, before, state)
+        for name, status in state.slices.items():
+            if status.stage is not before.stage_of(name):
+                self._on_change(name, status.stage)
 
 
 def _checked(health: Mapping[Any, Any]) -> dict[Hashable, bool | None]:

@@ -23,7 +23,7 @@ def main(channel, policy, task):
         send("event", input=journal.event_fields(event), traceback="")
 
     def watch():
-        send("watch", watch={"attempt": attempt, "seconds": 600, "limit": "step"})
+        send("watch", watch={"attempt": attempt, "seconds": 600, "description": "step"})
 
     if rank == 1:
         with open(f"{folder}/victim", "w") as note:  # noqa: PTH123

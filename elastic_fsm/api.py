@@ -15,9 +15,9 @@ from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import classification
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.listeners import Audience, Listener
-from elastic_fsm.runtime.uplink import Uplink
-from elastic_fsm.training.job import Context, Job, Result
+from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
+from elastic_fsm.runtime.supervisor_client import SupervisorClient
+from elastic_fsm.training.job import Context, Result, TrainingJob
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -83,13 +83,13 @@ def run_with_policy(
         Preempted: The run was told to leave.
         Exception: Your own bug, or running out of memory, is raised unchanged.
     """
-    job = Job(step_fn, init_fn, num_steps, data, probe, mesh, shardings, on_attempt)
-    if Uplink.current:
+    job = TrainingJob(step_fn, init_fn, num_steps, data, probe, mesh, shardings, on_attempt)
+    if SupervisorClient.current:
         from elastic_fsm.training.supervised import run_supervised
 
-        if checkpoint_dir is not None and Uplink.current.assignment.rank == 0:
+        if checkpoint_dir is not None and SupervisorClient.current.assignment.rank == 0:
             logging.getLogger("elastic_fsm").warning("the script's checkpoint_dir is not used; --checkpoint-dir is")
-        return run_supervised(job, listeners, Uplink.current)
+        return run_supervised(job, listeners, SupervisorClient.current)
     folder: Path | None
     if given := Overrides.current:
         loaded, folder, slices = given.policy, given.run_dir, given.slices
@@ -104,11 +104,11 @@ def run_with_policy(
 
     from elastic_fsm.report.metrics import serve_metrics
     from elastic_fsm.training.launched import LaunchedRun
-    from elastic_fsm.training.run import Run
+    from elastic_fsm.training.run import SingleProcessRun
 
-    kind = Run if jax.process_count() == 1 else LaunchedRun
+    kind = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
     with serve_metrics(folder, metrics if jax.process_index() == 0 else None):
-        return kind(job, loaded, slices, Audience(listeners)).see_through(folder, location)
+        return kind(job, loaded, slices, ListenerDispatcher(listeners)).run(folder, location)
 
 
 def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from elastic_fsm.api import run_with_policy
+from elastic_fsm.checkpoint import tree_structure
 from elastic_fsm.policy.loader import PolicySource, load_policy, override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, Interval
 from elastic_fsm.runtime.errors import Preempted
 from elastic_fsm.runtime.signals import on_main_thread
-from elastic_fsm.training import structure
 from elastic_fsm.training.job import Context, Result
 from elastic_fsm.training.topology import group_devices
 
@@ -117,9 +117,11 @@ def assert_recovers(
 
 def _on_host(state: Any) -> dict[str, Any]:
     def fetch(leaf: Any) -> Any:
-        return np.array(None if callable(leaf) else jax.random.key_data(leaf) if structure.is_prng_key(leaf) else leaf)
+        return np.array(
+            None if callable(leaf) else jax.random.key_data(leaf) if tree_structure.is_prng_key(leaf) else leaf
+        )
 
-    paths, leaves, _ = structure.flatten(state)
+    paths, leaves, _ = tree_structure.flatten(state)
     return dict(zip(paths, map(fetch, leaves), strict=True))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from elastic_fsm import ElasticRuntimeError, load_policy
+from elastic_fsm.checkpoint.shared_memory import ShardedHostArray
 from elastic_fsm.launch.link import Link
 from elastic_fsm.launch.local import LocalPool, count_gpus, share_out_gpus
 from elastic_fsm.launch.output import Output
@@ -19,7 +20,6 @@ from elastic_fsm.launch.processes import heartbeat_seconds, silence_seconds
 from elastic_fsm.launch.pump import MAX_LINE_BYTES, Pump
 from elastic_fsm.launch.vault import Generation, Part, Vault
 from elastic_fsm.runtime.channel import Channel, SharedFile
-from elastic_fsm.training.shared import Scattered
 
 
 def holding(data):
@@ -60,7 +60,7 @@ def test_a_snapshot_outlives_one_loss_and_a_second_only_once_it_is_copied_again(
 
 def test_a_scattered_array_gives_any_part_and_never_makes_up_a_missing_one():
     whole = np.arange(24).reshape(6, 4)
-    array = Scattered((6, 4), whole.dtype, {((row, row + 2), (0, 4)): whole[row : row + 2] for row in (0, 2)})
+    array = ShardedHostArray((6, 4), whole.dtype, {((row, row + 2), (0, 4)): whole[row : row + 2] for row in (0, 2)})
     assert np.array_equal(array[slice(1, 4), slice(2, None)], whole[1:4, 2:])
     with pytest.raises(RuntimeError, match="holds 16 of the 24"):
         array[()]
@@ -82,11 +82,11 @@ def test_a_link_never_blocks_on_a_frozen_peer_and_keeps_files_with_their_message
 
 def test_the_private_names_of_jax_are_where_we_look_for_them():
     script = """
-from elastic_fsm.training import private
-assert private.cache_compilations_of_every_process()
-assert private.bind_gloo_to("127.0.0.1")
-assert private.find("jax._src.dispatch", "runtime_tokens").clear
-private.find("jax._src.distributed", "global_state").coordinator_address
+from elastic_fsm.training import jax_patches
+assert jax_patches.cache_compilations_of_every_process()
+assert jax_patches.bind_gloo_to("127.0.0.1")
+assert jax_patches.find("jax._src.dispatch", "runtime_tokens").clear
+jax_patches.find("jax._src.distributed", "global_state").coordinator_address
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

@@ -17,8 +17,8 @@ from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.report.run import RecordedRun
 from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.driver import Driver, Inbox
-from elastic_fsm.runtime.listeners import Audience
+from elastic_fsm.runtime.driver import Driver, EventQueue
+from elastic_fsm.runtime.listeners import ListenerDispatcher
 
 BOTH, FIRST, EPOCH = frozenset({0, 1}), frozenset({0}), 1_800_000_000
 WAITING = State.WAITING_FOR_SLICES
@@ -51,8 +51,8 @@ class Scripted(Driver):
     """The real driver and journal, on a clock that is set by hand. It is its own executor."""
 
     def __init__(self, folder, script, policy="pause_resume"):
-        with journal.open_folder(folder) as (history, book):
-            super().__init__(load_policy(policy), Inbox(), Audience(()), book)
+        with journal.open_run_dir(folder) as (history, journal_writer):
+            super().__init__(load_policy(policy), EventQueue(), ListenerDispatcher(()), journal_writer)
             for self.time, self.step, event in script:
                 if isinstance(event, events.Started) and history.budget:
                     event = events.Started(2, history.budget, history.outcome, history.mid_attempt)

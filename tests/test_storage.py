@@ -16,7 +16,7 @@ from support import bits, init_fn, journal, quick, step_fn
 
 from elastic_fsm import ElasticRuntimeError, run_with_policy
 from elastic_fsm.api import checkpoint_location
-from elastic_fsm.training.checkpoints import Checkpoints
+from elastic_fsm.checkpoint.store import CheckpointStore
 
 URL = "gs://bucket/run"
 MANIFEST = "elastic_fsm.json"
@@ -105,7 +105,7 @@ def original(server, tmp_path_factory):
     """The objects of a run that was completed at step 4, and its checkpoints as they read."""
     folder = tmp_path_factory.mktemp("original")
     assert run(folder, URL, 4) == [0, 1, 2, 3]
-    checkpoints = Checkpoints(folder, policy(), 0, URL)
+    checkpoints = CheckpointStore(folder, policy(), 0, URL)
     return server.objects.copy(), {step: checkpoints.read(step) for step in (2, 4)}
 
 
@@ -128,7 +128,7 @@ def held(bucket):
 
 
 def values(stored):
-    return stored.bookmark.progress.step, bits([leaf.value for leaf in stored.leaves])
+    return stored.metadata.progress.step, bits([leaf.value for leaf in stored.leaves])
 
 
 def fail_from(bucket, is_first):
@@ -224,10 +224,10 @@ class TestBucket:
     def test_a_save_that_is_cut_off_leaves_no_trace(self, bucket, original, four, tmp_path, verb, part, survivor):
         fail_from(bucket, lambda done, name: done == verb and part in name)
         with pytest.raises(OSError, match="cut off"):
-            Checkpoints(tmp_path, policy(keep=1), 2, URL).write(four, threading.Event())
+            CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(four, threading.Event())
         assert UNFINISHED in held(bucket)
         bucket.hook = lambda verb, name: None
-        checkpoints = Checkpoints(tmp_path, policy(keep=1), 2, URL)
+        checkpoints = CheckpointStore(tmp_path, policy(keep=1), 2, URL)
         assert checkpoints.is_complete(survivor)
         assert values(checkpoints.restore()) == values(original[1][survivor])
         assert all(f"run/{name}/{MANIFEST}" in bucket.objects for name in held(bucket))
@@ -238,19 +238,19 @@ class TestBucket:
         bucket.objects.clear()
         fail_from(bucket, lambda verb, name: name == f"run/4/{MANIFEST}")
         with pytest.raises(OSError, match="cut off"):
-            Checkpoints(tmp_path, policy(), 0, URL).write(four, threading.Event())
+            CheckpointStore(tmp_path, policy(), 0, URL).write(four, threading.Event())
         bucket.hook = lambda verb, name: None
-        assert Checkpoints(tmp_path, policy(), 0, URL).restore() is None
+        assert CheckpointStore(tmp_path, policy(), 0, URL).restore() is None
         assert bucket.objects == {}
 
     def test_a_save_that_is_tried_again_does_not_risk_the_one_that_is_there(self, bucket, original, tmp_path):
         fail_from(bucket, lambda verb, name: name.startswith("run/4/"))
-        Checkpoints(tmp_path, policy(keep=1), 2, URL).write(original[1][4], threading.Event())
+        CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(original[1][4], threading.Event())
         assert held(bucket) == {"4"}
 
     def test_a_stranger_s_folder_in_the_way_is_kept(self, bucket, four, tmp_path):
         bucket.objects["run/4/notes"] = b"mine"
-        checkpoints = Checkpoints(tmp_path, policy(), 2, URL)
+        checkpoints = CheckpointStore(tmp_path, policy(), 2, URL)
         checkpoints.write(four, threading.Event())
         assert [name.split("/")[1] for name, content in bucket.objects.items() if content == b"mine"] == [DAMAGED]
         assert values(checkpoints.restore()) == values(four)
@@ -258,7 +258,7 @@ class TestBucket:
     def test_a_write_given_up_during_the_copy_does_not_appear(self, bucket, four, tmp_path):
         given_up = threading.Event()
         bucket.hook = lambda verb, name: verb == "write" and name.startswith("run/4/") and given_up.set()
-        Checkpoints(tmp_path, policy(keep=1), 2, URL).write(four, given_up)
+        CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(four, given_up)
         assert (given_up.is_set(), held(bucket)) == (True, {"2"})
 
     def test_a_write_that_hangs_neither_blocks_nor_spoils_the_next_of_its_step(self, bucket, four, tmp_path):
@@ -270,7 +270,7 @@ class TestBucket:
                 released.wait(60)
 
         bucket.hook = hook
-        checkpoints = Checkpoints(tmp_path, policy(), 2, URL)
+        checkpoints = CheckpointStore(tmp_path, policy(), 2, URL)
         with ThreadPoolExecutor() as pool:
             first = pool.submit(checkpoints.write, four, given_up)
             assert hanging.wait(60)

@@ -15,14 +15,14 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import journal, signals
-from elastic_fsm.runtime.control import Control
-from elastic_fsm.runtime.driver import Driver, Inbox
-from elastic_fsm.runtime.executor import InProcess
+from elastic_fsm.runtime.command_loop import CommandLoop
+from elastic_fsm.runtime.commands import Command, CommandQueue
+from elastic_fsm.runtime.driver import Driver, EventQueue
+from elastic_fsm.runtime.driver_thread import DriverThread
+from elastic_fsm.runtime.executor import InProcessExecutor
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.hand import Hand
-from elastic_fsm.runtime.health import Health
-from elastic_fsm.runtime.listeners import Audience
-from elastic_fsm.runtime.orders import Order, Orders
+from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.probe_runner import ProbeRunner
 
 
 class ScaleUpSignalError(Exception):
@@ -30,7 +30,7 @@ class ScaleUpSignalError(Exception):
 
 
 @dataclass(frozen=True)
-class Work:
+class AttemptCallbacks:
     """The caller's side of an attempt."""
 
     probe: Callable[[Collection[int]], frozenset[int]]  # given the busy slices, names the healthy ones
@@ -40,14 +40,14 @@ class Work:
     may_be_a_loss: Callable[[BaseException], bool] | None = None  # if given, no other error is retried in doubt
 
 
-_NO_WORK = Work(probe=frozenset, begin=lambda slices: None)
+_NO_WORK = AttemptCallbacks(probe=frozenset, begin=lambda slices: None)
 
 
-class Call(Hand):
-    def __init__(self, policy: Policy, total: int, work: Work) -> None:
-        super().__init__(Orders())
-        self._policy, self._total, self._work, self._inbox = policy, total, work, Inbox()
-        self._health = Health(policy, self._probe, self._inbox)
+class FunctionCall(CommandLoop):
+    def __init__(self, policy: Policy, total: int, work: AttemptCallbacks) -> None:
+        super().__init__(CommandQueue())
+        self._policy, self._total, self._work, self._event_queue = policy, total, work, EventQueue()
+        self._probe_runner = ProbeRunner(policy, self._probe, self._event_queue)
         self._attempt = self._step = 0
         self._active = frozenset[int]()
         self._listens = self._told_to_stop = False
@@ -62,63 +62,69 @@ class Call(Hand):
     def step_seconds(self) -> float:
         return NEVER  # so the function has all the time to save in that the policy allows
 
-    def see_through(self, explain: Callable[[MachineState, BaseException], BaseException]) -> Any:
+    def run(self, explain: Callable[[MachineState, BaseException], BaseException]) -> Any:
         """With no journal, and no signal handler of ours."""
-        driver = Driver(self._policy, self._inbox, Audience(()), None)
+        driver = Driver(self._policy, self._event_queue, ListenerDispatcher(()), None)
         if error := self._serve(driver, events.Started(self._total)):
             raise explain(driver.state, error) if driver.state.ending else error
         return self._result.pop()
 
-    def see_through_in(self, run_dir: Path | None) -> Any:
+    def run_in(self, run_dir: Path | None) -> Any:
         with contextlib.ExitStack() as stack:
-            history, book = stack.enter_context(journal.open_folder(run_dir)) if run_dir else (journal.History(), None)
+            history, journal_writer = (
+                stack.enter_context(journal.open_run_dir(run_dir)) if run_dir else (journal.History(), None)
+            )
             self._step, work_left = history.stored_step, history.outcome is not Outcome.COMPLETED
             stack.enter_context(signals.report_signals((*self._policy.preemption.signals, CTRL_C), self._on_signal))
             stack.enter_context(self.interrupter.installed())
             started = events.Started(self._total, history.budget, history.outcome, history.mid_attempt, work_left)
-            if error := self._serve(Driver(self._policy, self._inbox, Audience(()), book), started):
+            if error := self._serve(
+                Driver(self._policy, self._event_queue, ListenerDispatcher(()), journal_writer), started
+            ):
                 raise error
             return self._result.pop()
 
     def report_progress(self, step: int) -> None:
         self._step = step
-        self._inbox.post(events.Committed(self._attempt, step))
-        self._inbox.deliver(events.Stored(step))
+        self._event_queue.post(events.Committed(self._attempt, step))
+        self._event_queue.deliver(events.Stored(step))
 
     def should_stop(self) -> bool:
         self._listens = True
-        self._told_to_stop |= self._orders.pending
+        self._told_to_stop |= self._commands.pending
         return self._told_to_stop
 
     def _serve(self, driver: Driver, started: events.Started) -> BaseException | None:
-        control = Control(self._policy, driver, InProcess(self, self._orders, self._inbox, self._health), self)
-        control.start(started)
+        driver_thread = DriverThread(
+            self._policy, driver, InProcessExecutor(self, self._commands, self._event_queue, self._probe_runner), self
+        )
+        driver_thread.start(started)
         try:
-            self.obey_until_closed()
+            self.run_until_closed()
         except BaseException as error:  # Ctrl-C while waiting, where it is not handled
-            self._inbox.post(replace(describe_fault(self._policy, error, None), kind=Trigger.FATAL), error)
+            self._event_queue.post(replace(describe_fault(self._policy, error, None), kind=Trigger.FATAL), error)
             raise
         finally:
             self.stopped.set()
-            control.join()
+            driver_thread.join()
             # This object lies in a cycle, and must not keep the caller's arrays until that is collected.
             self._work, self._error = _NO_WORK, None
-        return control.error
+        return driver_thread.error
 
-    def _obey(self, order: Resume | Run | Save | Abort) -> None:
-        match order:
+    def _execute(self, command: Resume | Run | Save | Abort) -> None:
+        match command:
             case Resume():
-                self._attempt, self._active, self._told_to_stop = order.attempt, frozenset(order.slices), False
+                self._attempt, self._active, self._told_to_stop = command.attempt, frozenset(command.slices), False
                 self._error = None
-                self._work.begin(order.slices)
-                self._inbox.post(events.Resumed(order.attempt, self._step))
+                self._work.begin(command.slices)
+                self._event_queue.post(events.Resumed(command.attempt, self._step))
             case Run():
-                self._run(order.attempt)
-            case Save() if not self._orders.pending:  # else the machine waits for the answer to a later order
-                self._inbox.post(events.Drained(order.attempt, saved=True))
+                self._run(command.attempt)
+            case Save() if not self._commands.pending:  # else the machine waits for the answer to a later order
+                self._event_queue.post(events.Drained(command.attempt, saved=True))
             case Abort():
-                wanted = self._work.after_event(order.attempt, self._error)
-                self._inbox.post(events.Drained(order.attempt, saved=False, retry_refused=not wanted))
+                wanted = self._work.after_event(command.attempt, self._error)
+                self._event_queue.post(events.Drained(command.attempt, saved=False, retry_refused=not wanted))
 
     def _run(self, attempt: int) -> None:
         try:
@@ -129,21 +135,21 @@ class Call(Hand):
         if self._told_to_stop:
             self._result[:] = [None]
         else:
-            self._inbox.post(events.Committed(attempt, self._step))  # the work since the last report counts too
-            self._inbox.deliver(events.Finished(attempt))
+            self._event_queue.post(events.Committed(attempt, self._step))  # the work since the last report counts too
+            self._event_queue.deliver(events.Finished(attempt))
 
-    def _report(self, order: Order, error: BaseException) -> None:
-        self._error, fault = error, describe_fault(self._policy, error, order.attempt)
+    def _report_error(self, command: Command, error: BaseException) -> None:
+        self._error, fault = error, describe_fault(self._policy, error, command.attempt)
         may_be_a_loss = self._work.may_be_a_loss
-        if isinstance(order, Abort) or not isinstance(error, Exception):
+        if isinstance(command, Abort) or not isinstance(error, Exception):
             fault = replace(fault, attempt=None, kind=Trigger.FATAL)
         elif _asks_to_grow(error):
             fault = replace(fault, kind=Trigger.TRANSIENT, rule="scale-up")
         elif fault.kind is Trigger.UNKNOWN or (fault.kind is Trigger.TRANSIENT and may_be_a_loss):
-            healthy = self._health.ask()
+            healthy = self._probe_runner.probe_now()
             is_bug = may_be_a_loss and not may_be_a_loss(error) and self._active <= (healthy or frozenset())
             fault = replace(fault, kind=Trigger.FATAL if is_bug else Trigger.UNKNOWN, healthy=healthy)
-        self._inbox.post(fault, error)
+        self._event_queue.post(fault, error)
 
     def _probe(self, busy: Collection[int]) -> frozenset[int]:
         healthy = self._work.probe(busy)
@@ -151,7 +157,7 @@ class Call(Hand):
         return healthy.intersection(busy) if busy and not self._listens else healthy
 
     def _on_signal(self, name: str) -> None:
-        self._inbox.post(events.Signalled(name))
+        self._event_queue.post(events.Signalled(name))
 
 
 def _asks_to_grow(error: BaseException) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from elastic_fsm.compat.call import Call, Work
+from elastic_fsm.compat.call import AttemptCallbacks, FunctionCall
 from elastic_fsm.compat.tables import as_pathways_error, may_be_a_loss, retry_table
 from elastic_fsm.machine.classification import classify
 from elastic_fsm.policy.vocabulary import ErrorKind
@@ -80,8 +80,8 @@ def wait_for_slices(
     total = max(len(slices), len(getattr(checker, "slice_to_devices", ())))
     policy = retry_table(len(slices) if slice_count is None else slice_count, total, poll_interval, timeout)
     found: list[int] = []
-    work = Work(lambda busy: frozenset(busy or get_active_slice_indices(slices, checker)), found.extend)
-    Call(policy, total, work).see_through(as_pathways_error)
+    work = AttemptCallbacks(lambda busy: frozenset(busy or get_active_slice_indices(slices, checker)), found.extend)
+    FunctionCall(policy, total, work).run(as_pathways_error)
     return frozenset(found)
 
 

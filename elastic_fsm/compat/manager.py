@@ -13,7 +13,7 @@ import jax
 
 from elastic_fsm.api import local_folder
 from elastic_fsm.compat import elastic
-from elastic_fsm.compat.call import Call, ScaleUpSignalError, Work
+from elastic_fsm.compat.call import AttemptCallbacks, FunctionCall, ScaleUpSignalError
 from elastic_fsm.compat.monitor import Monitor
 from elastic_fsm.compat.tables import as_pathways_error, may_be_a_loss, retry_table
 from elastic_fsm.lint.linter import require_sound
@@ -74,7 +74,7 @@ class Manager:
         self.available_inactive_slices = frozenset[int]()
         self._own_probe, self._deep_clean = probe, deep_clean
         self._monitor: Monitor | None = None
-        self._calls: list[Call] = []  # under way; they may be nested
+        self._calls: list[FunctionCall] = []  # under way; they may be nested
         self.active_slice_indices = self._healthy(self.all_slice_indices)
 
     @property
@@ -172,8 +172,8 @@ class Manager:
 
             self.start_monitoring(poll_interval)
             try:
-                call = Call(policy, total, Work(probe, begin, run, after_event, may_be_a_loss))
-                return self._during(call, lambda: call.see_through(as_pathways_error))
+                call = FunctionCall(policy, total, AttemptCallbacks(probe, begin, run, after_event, may_be_a_loss))
+                return self._during(call, lambda: call.run(as_pathways_error))
             finally:
                 self.close()
 
@@ -217,8 +217,8 @@ class Manager:
             return True
 
         def retry(run: Callable[[], Any]) -> Any:
-            call = Call(loaded, self.total_slice_count, Work(probe, self._begin, run, after_event))
-            return self._during(call, lambda: call.see_through_in(folder))
+            call = FunctionCall(loaded, self.total_slice_count, AttemptCallbacks(probe, self._begin, run, after_event))
+            return self._during(call, lambda: call.run_in(folder))
 
         def decorate(function: _F) -> _F:
             if any(is_lazy(function) for is_lazy in _LAZY):
@@ -251,10 +251,10 @@ class Manager:
 
         return decorate
 
-    def _during(self, call: Call, see_through: Callable[[], Any]) -> Any:
+    def _during(self, call: FunctionCall, run: Callable[[], Any]) -> Any:
         self._calls.append(call)
         try:
-            return see_through()
+            return run()
         finally:
             self._calls.remove(call)
 

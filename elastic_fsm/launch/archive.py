@@ -16,7 +16,7 @@ from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.channel import Message
-from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.driver import EventQueue
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -28,10 +28,10 @@ class StorageError(WorkerError):
 
 
 class Archive:
-    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, plan: Plan, stored_step: int) -> None:
+    def __init__(self, policy: Policy, pool: Pool, event_queue: EventQueue, plan: Plan, stored_step: int) -> None:
         self._policy = policy
         self._pool = pool
-        self._inbox = inbox
+        self._event_queue = event_queue
         self._plan = plan
         self.stored_step = stored_step  # the newest that there has been
         self._on_disk: int | None = None  # the newest that is known to be whole
@@ -51,7 +51,7 @@ class Archive:
                 if generation and generation.step != self._on_disk:
                     await self._ask("write", generation.files(), digests=generation.versions)
                     self._on_disk = self.stored_step = generation.step
-                    self._inbox.post(events.Stored(generation.step))
+                    self._event_queue.post(events.Stored(generation.step))
         finally:
             if generation:
                 self._wanted.remove(generation)

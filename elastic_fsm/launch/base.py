@@ -10,7 +10,7 @@ from elastic_fsm.launch.tasks import Tasks
 from elastic_fsm.launch.vault import Vault
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.driver import EventQueue
 from elastic_fsm.runtime.faults import describe_fault
 from elastic_fsm.runtime.watchdog import Watchdog
 
@@ -19,7 +19,7 @@ from elastic_fsm.runtime.watchdog import Watchdog
 class Base:
     policy: Policy
     pool: Pool
-    inbox: Inbox
+    event_queue: EventQueue
     vault: Vault
     archive: Archive
     healer: Healer
@@ -38,4 +38,4 @@ class Base:
 
     def report(self, error: BaseException) -> None:
         """A fault of the supervisor's own must not leave the machine waiting."""
-        self.inbox.post(describe_fault(self.policy, error, attempt=None), error)
+        self.event_queue.post(describe_fault(self.policy, error, attempt=None), error)

@@ -16,8 +16,8 @@ from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.channel import Message
-from elastic_fsm.runtime.meetings import Chair
-from elastic_fsm.runtime.watchdog import Watch
+from elastic_fsm.runtime.step_sync import SyncLeader
+from elastic_fsm.runtime.watchdog import TimeLimit
 
 HEARSAY_SECONDS = 0.1
 """How long an error waits for word of a death that would explain it."""
@@ -31,7 +31,7 @@ class Command(Protocol):
     def on_event(self, event: events.Event) -> None: ...
     def on_snapshot(self, generation: Generation, seconds: float) -> None: ...
     def on_request(self, message: Message) -> None: ...
-    def on_watch(self, watch: Watch | None) -> None: ...
+    def on_watch(self, watch: TimeLimit | None) -> None: ...
     def on_breakdown(self, cause: Evidence, lost: set[int]) -> None: ...
 
 
@@ -42,7 +42,7 @@ class Member:
     process: Process
     heard_at: float
     progress: tuple[int, ...] = ()  # the step, and the markers passed
-    watch: Watch | None = None
+    watch: TimeLimit | None = None
 
     def __str__(self) -> str:
         return f"rank {self.rank} on slice {self.slice}"
@@ -53,12 +53,12 @@ class Crew:
         self.attempt = attempt
         self.members = [Member(rank, *worker, heard_at=time.monotonic()) for rank, worker in enumerate(workers)]
         self.slices = sorted({member.slice for member in self.members})
-        self.chair = Chair(len(workers), self.tell)
+        self.chair = SyncLeader(len(workers), self.tell)
         self.started = False  # every worker has finished a step
         self.reporting = True
         self._command = command
         self._reports: dict[str, dict[int, Any]] = collections.defaultdict(dict)
-        self._watches = collections.Counter[Watch | None]()  # how many members are under each
+        self._watches = collections.Counter[TimeLimit | None]()  # how many members are under each
         self._errors: dict[Member, Evidence] = {}
         self._trouble: list[tuple[Member, bool]] = []  # in the order of arrival, and whether it is a death
         self._inquest: asyncio.Task[None] | None = None
@@ -129,7 +129,7 @@ class Crew:
         elif kind in ("wish", "bound"):
             self.chair.hear(message)
         elif kind == "watch":
-            self._set_watch(member, message["watch"] and Watch(**message["watch"]))
+            self._set_watch(member, message["watch"] and TimeLimit(**message["watch"]))
         elif kind == "share":
             if shares := self._collect(kind, member, message):
                 self._assemble(shares)
@@ -165,7 +165,7 @@ class Crew:
             return None
         return [report for _, report in sorted(self._reports.pop(kind).items())]
 
-    def _set_watch(self, member: Member, watch: Watch | None) -> None:
+    def _set_watch(self, member: Member, watch: TimeLimit | None) -> None:
         """All wait for the one that was allowed longest, such as the only rank that evaluates."""
         self._watches[member.watch] -= 1
         self._watches[watch] += 1

@@ -23,10 +23,10 @@ from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
-from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.driver import EventQueue
 from elastic_fsm.runtime.journal import History
 from elastic_fsm.runtime.listeners import Transition
-from elastic_fsm.runtime.watchdog import Watch, Watchdog
+from elastic_fsm.runtime.watchdog import TimeLimit, Watchdog
 
 COURTESY_SECONDS = 2.0
 """How long idle workers have for their listeners and their scripts' `finally` blocks."""
@@ -36,16 +36,16 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Fleet:
-    def __init__(self, policy: Policy, pool: Pool, inbox: Inbox, history: History, plan: Plan) -> None:
+    def __init__(self, policy: Policy, pool: Pool, event_queue: EventQueue, history: History, plan: Plan) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_exception_handler(self._on_own_fault)
         healer = Healer(policy, pool, self.from_any_thread(self._on_healing))
         self.base = Base(
             policy=policy,
             pool=pool,
-            inbox=inbox,
+            event_queue=event_queue,
             vault=Vault(),
-            archive=Archive(policy, pool, inbox, plan, history.stored_step),
+            archive=Archive(policy, pool, event_queue, plan, history.stored_step),
             healer=healer,
             lookout=Lookout(policy, plan.slices, healer, pool),
             watchdog=Watchdog(self._progress, self.from_any_thread(self._on_hang)),
@@ -80,7 +80,7 @@ class Fleet:
     def on_hosts(self, index: int, present: bool) -> None:
         if present:
             self.base.healer.look_now()
-            self.base.inbox.post(events.Replaced(frozenset({index})))
+            self.base.event_queue.post(events.Replaced(frozenset({index})))
             self._answer_unasked()
         else:
             self.base.vault.lose({index})  # its workers' deaths, if it had any, tell the machine
@@ -126,7 +126,7 @@ class Fleet:
             self._clear()
 
     async def _answer(self, attempt: int, phase: State) -> None:
-        self.base.inbox.post(events.Polled(attempt, phase, await self.base.lookout.healthy()))
+        self.base.event_queue.post(events.Polled(attempt, phase, await self.base.lookout.healthy()))
 
     async def _start(self, resume: Resume) -> None:
         self.base.step, self.base.lookout.prober = self.step, None
@@ -135,13 +135,13 @@ class Fleet:
             await self._shift.crew.end()  # their devices must be free
         if gone := self.base.pool.absent().intersection(resume.slices):
             message, healthy = f"slice {min(gone)} went as the attempt began", self.base.lookout.healthy_now()
-            self.base.inbox.post(events.Faulted(resume.attempt, Trigger.SLICE_DOWN, message, healthy=healthy))
+            self.base.event_queue.post(events.Faulted(resume.attempt, Trigger.SLICE_DOWN, message, healthy=healthy))
         else:
             self._shift, self._clearing = Shift(self.base, resume), None
 
     async def _abort(self, attempt: int, clearing: asyncio.Task[None]) -> None:
         await clearing
-        self.base.inbox.post(events.Drained(attempt, saved=False))
+        self.base.event_queue.post(events.Drained(attempt, saved=False))
 
     def _clear(self, outcome: Outcome | None = None) -> asyncio.Task[None]:
         """Ends the newest shift, once."""
@@ -184,7 +184,7 @@ class Fleet:
         )
         await self._write_newest()
         await _within(close.patience, asyncio.shield(clearing))
-        self.base.inbox.post(events.Closed())
+        self.base.event_queue.post(events.Closed())
 
     def _plan_fallback_write(self, time_left: float) -> None:
         async def wait_and_write() -> None:
@@ -205,7 +205,7 @@ class Fleet:
         shift = self._shift
         return shift and shift.crew.progress
 
-    def _on_hang(self, watch: Watch) -> None:
+    def _on_hang(self, watch: TimeLimit) -> None:
         if self._shift:
             self._shift.on_hang(watch)
 
@@ -213,7 +213,7 @@ class Fleet:
         if stage is HealStage.SUSPENDING:
             self.base.vault.lose({index})
         elif stage is HealStage.HEALTHY:
-            self.base.inbox.post(events.Replaced(frozenset({index})))
+            self.base.event_queue.post(events.Replaced(frozenset({index})))
         if stage in (HealStage.SUSPENDING, HealStage.HEALTHY):
             self._answer_unasked()
 

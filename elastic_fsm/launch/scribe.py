@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from elastic_fsm.checkpoint import shared_memory
+from elastic_fsm.checkpoint.store import CheckpointStore
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.channel import Channel, Message, SharedFile
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.training import shared
-from elastic_fsm.training.checkpoints import Checkpoints
 
 
 def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
@@ -26,7 +26,7 @@ def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
     try:
         _serve(
             channel,
-            Checkpoints(Path(task["run_dir"]), policy, request["stored_step"], task["location"]),
+            CheckpointStore(Path(task["run_dir"]), policy, request["stored_step"], task["location"]),
             request,
             files,
         )
@@ -37,14 +37,14 @@ def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
     os._exit(0)
 
 
-def _serve(channel: Channel, checkpoints: Checkpoints, request: Message, files: list[SharedFile]) -> None:
+def _serve(channel: Channel, checkpoints: CheckpointStore, request: Message, files: list[SharedFile]) -> None:
     if request["kind"] == "write":
-        stored = shared.read(files, request["digests"])
-        checkpoints.write(replace(stored, leaves=list(map(shared.gathered, stored.leaves))), threading.Event())
+        stored = shared_memory.read(files, request["digests"])
+        checkpoints.write(replace(stored, leaves=list(map(shared_memory.gathered, stored.leaves))), threading.Event())
         channel.send("done")
     elif (newest := checkpoints.restore()) is None:
         channel.send("done")
     else:
-        share, buffer = shared.Share.of(newest), shared.Buffer()
+        share, buffer = shared_memory.LocalShards.of(newest), shared_memory.SharedMemoryBuffer()
         buffer.write(share)
-        channel.send("done", [buffer.file], step=newest.bookmark.progress.step, digest=share.digest)
+        channel.send("done", [buffer.file], step=newest.metadata.progress.step, digest=share.digest)

@@ -14,8 +14,8 @@ from elastic_fsm.machine.actions import Resume
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.runtime.channel import Message
-from elastic_fsm.runtime.meetings import Need
-from elastic_fsm.runtime.watchdog import Watch
+from elastic_fsm.runtime.step_sync import SyncRequest
+from elastic_fsm.runtime.watchdog import TimeLimit
 
 
 class Shift:
@@ -34,7 +34,7 @@ class Shift:
 
     def save(self, to_disk: bool) -> None:
         self._to_disk |= to_disk
-        self.crew.chair.call(Need.STOP)
+        self.crew.chair.call(SyncRequest.STOP)
 
     def stand_down(self) -> None:
         """From now on, what the workers report is late."""
@@ -59,21 +59,21 @@ class Shift:
             await base.archive.write(generation)
         except StorageError as error:
             base.owes_checkpoint = True
-            base.inbox.post(replace(error.fault, attempt=self.crew.attempt), error)
+            base.event_queue.post(replace(error.fault, attempt=self.crew.attempt), error)
             return False
         newest = base.vault.newest
         if base.policy.snapshot.every.never and generation and newest and newest.step == generation.step:
             base.vault.newest = None
         return True
 
-    def on_hang(self, watch: Watch) -> None:
+    def on_hang(self, watch: TimeLimit) -> None:
         if not self.crew.reporting or watch.attempt != self.crew.attempt:
             return
         silent = self.crew.silent(self._silence(watch.seconds))
         if not silent and self.crew.fail_if_some_went_on(by=0):
             return
         behind = [member for member in self.crew.members if member.progress[:1] == self.crew.progress[:1]]
-        message = f"no work finished in time: {watch.limit}"
+        message = f"no work finished in time: {watch.description}"
         if silent:
             message = f"{silent[0]} does not answer, and {message}"
         elif len(behind) < len(self.crew.members):
@@ -87,7 +87,7 @@ class Shift:
             self.crew.members[cause.rank].process.record(cause.traceback, show=False)
         healthy = base.lookout.healthy_now(lost) if lost or cause.kind is Trigger.UNKNOWN else None
         fault = events.Faulted(self.crew.attempt, cause.kind, cause.message, cause.rule, healthy)
-        base.inbox.post(fault, WorkerError(cause.message, cause.traceback, cause.rank, cause.wanted_code))
+        base.event_queue.post(fault, WorkerError(cause.message, cause.traceback, cause.rank, cause.wanted_code))
         self._lose(lost)
 
     def on_event(self, event: events.Event) -> None:
@@ -99,7 +99,7 @@ class Shift:
                 base.step = event.step
                 self._restoring = base.spawn(self._check_and_resume(event))
             case events.Stepped():
-                base.inbox.post(event)
+                base.event_queue.post(event)
                 base.healer.report_progress(self.crew.slices, committed=False)
                 if not base.is_warm:
                     self.crew.members[0].process.link.send("name_imports")
@@ -111,13 +111,13 @@ class Shift:
                 # These workers can try no size above their own.
                 larger = {size for size in base.ruled_out if size > len(self.crew.slices)}
                 base.ruled_out = event.ruled_out | larger
-                base.inbox.post(replace(event, ruled_out=base.ruled_out))
+                base.event_queue.post(replace(event, ruled_out=base.ruled_out))
             case events.Noticed():
                 self._noticed |= event.slices
-                base.inbox.post(event)
+                base.event_queue.post(event)
             case events.Finished():
                 self.finished = self._to_disk = True  # the order for this may come after the workers have stopped
-                base.inbox.post(event)
+                base.event_queue.post(event)
 
     def on_snapshot(self, generation: Generation, seconds: float) -> None:
         self._base.spawn(self._commit(generation, seconds))
@@ -135,7 +135,7 @@ class Shift:
                 base.last_checkpoint = Progress(**message["at"])
                 base.spawn(self._write_as_scheduled(base.vault.newest))
 
-    def on_watch(self, watch: Watch | None) -> None:
+    def on_watch(self, watch: TimeLimit | None) -> None:
         self._base.watchdog.watch(watch)
 
     async def _commit(self, generation: Generation, seconds: float) -> None:
@@ -147,13 +147,13 @@ class Shift:
             await asyncio.sleep(HEARSAY_SECONDS)  # word of the node's loss says more
             if self.crew.reporting:
                 message = f"the snapshot could not be copied to another slice: {error}"
-                base.inbox.post(events.Faulted(self.crew.attempt, Trigger.TRANSIENT, message), error)
+                base.event_queue.post(events.Faulted(self.crew.attempt, Trigger.TRANSIENT, message), error)
             return
         if self.crew.reporting and not base.pool.absent().intersection(self.crew.slices):
             kept = [replace(part, file=file) for part, file in zip(parts, files, strict=True)]
             older, base.vault.newest = base.vault.newest, replace(generation, parts=kept)
             base.healer.report_progress(self.crew.slices, committed=True)
-            base.inbox.post(events.Committed(self.crew.attempt, generation.step, seconds))
+            base.event_queue.post(events.Committed(self.crew.attempt, generation.step, seconds))
             self.crew.tell("committed", may_reuse=not base.archive.is_reading(older))
 
     async def _restore(self) -> None:
@@ -162,7 +162,7 @@ class Shift:
             try:
                 generation = await base.archive.read()
             except StorageError as error:
-                base.inbox.post(replace(error.fault, attempt=self.crew.attempt), error)
+                base.event_queue.post(replace(error.fault, attempt=self.crew.attempt), error)
                 return
             base.last_checkpoint = Progress(generation.step if generation else 0)
         elif base.owes_checkpoint:
@@ -176,8 +176,10 @@ class Shift:
 
     async def _check_and_resume(self, resumed: events.Resumed) -> None:
         if self._base.lookout.prober:  # the script's probe has had no say yet in this attempt's slices
-            self._base.inbox.post(events.Polled(resumed.attempt, State.RESUMING, await self._base.lookout.healthy()))
-        self._base.inbox.post(resumed)
+            self._base.event_queue.post(
+                events.Polled(resumed.attempt, State.RESUMING, await self._base.lookout.healthy())
+            )
+        self._base.event_queue.post(resumed)
 
     async def _write_as_scheduled(self, generation: Generation | None) -> None:
         if await self.write(generation):
@@ -185,7 +187,7 @@ class Shift:
 
     async def _finish_save(self, drained: events.Drained) -> None:
         if not self._to_disk or await self.write(self._base.vault.newest):
-            self._base.inbox.post(drained)
+            self._base.event_queue.post(drained)
 
     def _lose(self, slices: set[int]) -> None:
         self._base.vault.lose(slices)

@@ -16,9 +16,9 @@ from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.runtime import endings, journal, signals
-from elastic_fsm.runtime.driver import Driver, Inbox
+from elastic_fsm.runtime.driver import Driver, EventQueue
 from elastic_fsm.runtime.errors import Preempted
-from elastic_fsm.runtime.listeners import Audience
+from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.progress import progress_bar
 
 _Result = TypeVar("_Result")
@@ -28,19 +28,21 @@ def supervise(plan: Plan, policy: Policy, make_pool: Callable[[Plan, Policy], Po
     """Returns once the work is complete and every script has ended. Else raises as `run_with_policy` does."""
     require_sound(policy).sizes(plan.slices)  # refuses a policy that this job can never satisfy
     _allow_many_files()
-    inbox, told_to_leave = Inbox(), []
+    event_queue, told_to_leave = EventQueue(), []
 
     def on_signal(name: str) -> None:
-        inbox.post(events.Signalled(name))
+        event_queue.post(events.Signalled(name))
         told_to_leave.append(name)
 
     with (
-        journal.open_folder(plan.run_dir) as (history, book),
+        journal.open_run_dir(plan.run_dir) as (history, journal_writer),
         signals.report_signals((*policy.preemption.signals, CTRL_C, *signals.hang_up()), on_signal),
     ):
         (plan.run_dir / "logs").mkdir(exist_ok=True)
         try:
-            error = asyncio.run(_supervise(plan, policy, make_pool, inbox, history, book, told_to_leave))
+            error = asyncio.run(
+                _supervise(plan, policy, make_pool, event_queue, history, journal_writer, told_to_leave)
+            )
         except _ToldToLeave as leaving:
             error = leaving.args[0]
     if error:
@@ -51,15 +53,15 @@ async def _supervise(
     plan: Plan,
     policy: Policy,
     make_pool: Callable[[Plan, Policy], Pool],
-    inbox: Inbox,
+    event_queue: EventQueue,
     history: journal.History,
-    book: journal.Journal,
+    journal_writer: journal.Journal,
     told_to_leave: list[str],
 ) -> BaseException | None:
     async with contextlib.aclosing(make_pool(plan, policy)) as pool:
-        fleet = Fleet(policy, pool, inbox, history, plan)
+        fleet = Fleet(policy, pool, event_queue, history, plan)
         await _unless_told_to_leave(pool.open(fleet.on_hosts, fleet.base.report), policy, told_to_leave)
-        driver = Driver(policy, inbox, _Relay(fleet.from_any_thread(fleet.relay)), book)
+        driver = Driver(policy, event_queue, _Relay(fleet.from_any_thread(fleet.relay)), journal_writer)
         work_left = history.outcome is not Outcome.COMPLETED
         started = events.Started(
             plan.slices, history.budget, history.outcome, history.mid_attempt, work_left, supervised=True
@@ -68,7 +70,7 @@ async def _supervise(
         with fleet.base.healer, fleet.base.watchdog, bar:
             await asyncio.to_thread(driver.run, fleet, started)
         if error := endings.ending_error(policy, driver.state, driver.verdict, driver.cause):
-            endings.tell_of_unsaved_steps(fleet.step, fleet.base.archive.stored_step)
+            endings.warn_of_unsaved_steps(fleet.step, fleet.base.archive.stored_step)
             return error
         code = await _unless_told_to_leave(fleet.epilogue(), policy, told_to_leave)
         return SystemExit(code) if code else None
@@ -88,14 +90,14 @@ async def _unless_told_to_leave(work: Coroutine[Any, Any, _Result], policy: Poli
     return task.result()
 
 
-class _Relay(Audience):
+class _Relay(ListenerDispatcher):
     """The listeners are in the workers."""
 
     def __init__(self, relay: Callable[..., object]) -> None:
         super().__init__(())
         self._relay = relay
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def dispatch(self, method: str, *arguments: Any) -> None:
         self._relay(*arguments)
 
 

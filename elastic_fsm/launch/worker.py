@@ -19,15 +19,18 @@ from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.channel import Channel
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.uplink import Assignment, Uplink
-from elastic_fsm.training import private, supervised  # noqa: F401 (imported once, before the fork)
+from elastic_fsm.runtime.supervisor_client import Assignment, SupervisorClient
+from elastic_fsm.training import (
+    jax_patches,
+    supervised,  # noqa: F401 (imported once, before the fork)
+)
 
 
 def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
     assignment = Assignment(
         task["attempt"], task["rank"], [*map(int, task["slice_of_rank"].split())], task["total_slices"]
     )
-    uplink = Uplink.current = Uplink(channel, policy, assignment, warmth.worth_importing)
+    uplink = SupervisorClient.current = SupervisorClient(channel, policy, assignment, warmth.worth_importing)
     module = new_main(assignment.attempt, assignment.rank, assignment.slice_of_rank[assignment.rank])
     os.register_at_fork(after_in_child=channel.connection.close)  # its closing tells of this process's death
     with signals.report_signals(policy.preemption.signals, uplink.report_notice):
@@ -47,7 +50,7 @@ def main(channel: Channel, policy: Policy, task: Mapping[str, Any]) -> None:
             uplink.leave()
 
 
-def _beat(uplink: Uplink, script: types.ModuleType) -> None:
+def _beat(uplink: SupervisorClient, script: types.ModuleType) -> None:
     """Holds on to `script`: at exit, Python closes a module's files only if the module itself is still alive."""
     while True:
         uplink.send("beat")
@@ -77,8 +80,8 @@ def _join(assignment: Assignment, task: Mapping[str, Any]) -> None:
 def _configure(task: Mapping[str, Any]) -> None:
     update: Any = jax.config.update
     update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    private.bind_gloo_to(task["host"])
-    private.cache_compilations_of_every_process()
+    jax_patches.bind_gloo_to(task["host"])
+    jax_patches.cache_compilations_of_every_process()
     if not jax.config.values["jax_compilation_cache_dir"]:
         update("jax_compilation_cache_dir", task["cache"])
         update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -30,9 +30,9 @@ def is_journal(path: Path) -> bool:
 class RecordedRun:
     def __init__(self, path: Path) -> None:
         self.path = journal_at(path)
-        self._reader = journal.Reader(self.path)
+        self._reader = journal.JournalReader(self.path)
         likely = self.path.is_file() and (self.path.name == journal.FILE_NAME or is_journal(self.path))
-        first = next(iter(journal.Reader(self.path)), None) if likely else None
+        first = next(iter(journal.JournalReader(self.path)), None) if likely else None
         if first is None:
             fault = "holds no line of a journal" if self.path.exists() else "does not exist"
             raise ElasticRuntimeError(f"{self.path} {fault}; name the run_dir of a run that has started")

@@ -17,7 +17,7 @@ _COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget
 def verify(path: Path) -> int:
     """The number of decisions. Raises `ElasticRuntimeError` at the first line that the machine does not repeat."""
     machine, state, decisions = None, MachineState(), 0
-    for entry in journal.Reader(path):
+    for entry in journal.JournalReader(path):
         place = f"{path}:{entry.number}"
         try:
             if isinstance(entry.input, events.Started):

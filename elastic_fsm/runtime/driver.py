@@ -18,7 +18,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.listeners import Audience, Transition
+from elastic_fsm.runtime.listeners import ListenerDispatcher, Transition
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -37,60 +37,66 @@ class Executor(Protocol):
         """Must not block. `time_left` is what the machine allows for it."""
 
 
-class Postbox(Protocol):
-    """`Inbox`, or what leads to one in another process."""
+class EventSink(Protocol):
+    """`EventQueue`, or what leads to one in another process."""
 
     def post(self, event: events.Event, cause: BaseException | None = None) -> None: ...
     def deliver(self, event: events.Event | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
-class _Letter:
+class _QueuedEvent:
     event: events.Event | None
     cause: BaseException | None = None
     handled: "threading.Event | None" = None
 
 
-class Inbox:
+class EventQueue:
     """The only way to the machine, for every thread and signal handler."""
 
     def __init__(self) -> None:
-        self._letters: queue.SimpleQueue[_Letter] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_QueuedEvent] = queue.SimpleQueue()
         self._open = True
 
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
-        self._letters.put(_Letter(event, cause))
+        self._queue.put(_QueuedEvent(event, cause))
 
     def deliver(self, event: events.Event | None = None) -> None:
         """Posts, and waits until the machine has answered this and all before it."""
         handled = threading.Event()
-        self._letters.put(_Letter(event, handled=handled))
+        self._queue.put(_QueuedEvent(event, handled=handled))
         if self._open:
             handled.wait()
 
-    def take(self, seconds: float) -> _Letter | None:
+    def get(self, seconds: float) -> _QueuedEvent | None:
         try:
-            return self._letters.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+            return self._queue.get(timeout=min(seconds, threading.TIMEOUT_MAX))
         except queue.Empty:
             return None
 
     def close(self) -> None:
         self._open = False
-        while letter := self.take(0):
-            if letter.handled:
-                letter.handled.set()
+        while queued := self.get(0):
+            if queued.handled:
+                queued.handled.set()
 
 
 class Driver:
-    def __init__(self, policy: Policy, inbox: Inbox, audience: Audience, book: journal.Journal | None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        event_queue: EventQueue,
+        listeners: ListenerDispatcher,
+        journal_writer: journal.Journal | None,
+    ) -> None:
         self.state = MachineState()
         self.cause: BaseException | None = None  # the newest error that no progress has followed
         self.verdict = ""  # why the run ended
         self._policy = policy
         self._machine = Machine(policy)
-        self._inbox = inbox
-        self._audience = audience
-        self._journal = book
+        self._event_queue = event_queue
+        self._listeners = listeners
+        self._journal = journal_writer
         self._last_poll: float | None = None
         self._polling: Poll | None = None
         self._epoch = time.time() - time.monotonic()
@@ -106,7 +112,7 @@ class Driver:
             while not self.state.closed:
                 self._turn(executor)
         finally:
-            self._inbox.close()
+            self._event_queue.close()
 
     def _turn(self, executor: Executor) -> None:
         now = self.now()
@@ -116,13 +122,13 @@ class Driver:
         elif poll_at <= now:
             self._last_poll, self._polling = now, schedule.poll(self.state)
             executor.carry_out(self._polling, self._policy.slices.probe_timeout)
-        elif letter := self._inbox.take(min(poll_at, self.state.next_deadline) - now):
+        elif queued := self._event_queue.get(min(poll_at, self.state.next_deadline) - now):
             try:
-                if letter.event:
-                    self._handle(executor, letter.event, letter.cause)
+                if queued.event:
+                    self._handle(executor, queued.event, queued.cause)
             finally:
-                if letter.handled:
-                    letter.handled.set()
+                if queued.handled:
+                    queued.handled.set()
 
     def _handle(self, executor: Executor, event: events.Event, cause: BaseException | None = None) -> None:
         if is_late(self.state, event):
@@ -162,4 +168,4 @@ class Driver:
             return
         logger.log(level, "%s -> %s at step %d: %s", decision.source, decision.to, step, message)
         transition = Transition(time, decision.trigger, decision.source, decision.to, step, decision.outcome, message)
-        self._audience.tell("on_transition", transition)
+        self._listeners.dispatch("on_transition", transition)

@@ -41,7 +41,7 @@ def ending_error(
     return error
 
 
-def tell_of_unsaved_steps(reached: int, on_disk: int) -> None:
+def warn_of_unsaved_steps(reached: int, on_disk: int) -> None:
     if reached > on_disk:
         message = "the run ends at step %d, with %d steps on disk; the next call repeats the other %d"
         logging.getLogger("elastic_fsm").warning(message, reached, on_disk, reached - on_disk)

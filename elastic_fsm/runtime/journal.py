@@ -13,7 +13,7 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.state import Budget, Decision, MachineState
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.lock import lock_folder
+from elastic_fsm.runtime.lock import lock_run_dir
 
 VERSION = 1
 FILE_NAME = "journal.jsonl"
@@ -80,17 +80,17 @@ class History:
 
 
 @contextlib.contextmanager
-def open_folder(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
+def open_run_dir(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
     """Holds the folder's lock."""
-    with lock_folder(run_dir):
+    with lock_run_dir(run_dir):
         history = read_history(run_dir / FILE_NAME)
-        with contextlib.closing(Journal(run_dir / FILE_NAME)) as book:
-            yield history, book
+        with contextlib.closing(Journal(run_dir / FILE_NAME)) as journal_writer:
+            yield history, journal_writer
 
 
 def read_history(path: Path) -> History:
     history = History()
-    for entry in Reader(path):
+    for entry in JournalReader(path):
         saved_at = None if entry.state is State.RUNNING else history.saved_at
         saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
         history = History(entry.budget, entry.outcome, bool(entry.slices), entry.step, saved_at)
@@ -125,7 +125,7 @@ class Entry:
         return cls(number, event, line["step"], State(line["state"]), slices, budget, outcome, line)
 
 
-class Reader:
+class JournalReader:
     """Each pass goes on where the last one ended. Skips a torn last line, and warns of other damage."""
 
     def __init__(self, path: Path) -> None:

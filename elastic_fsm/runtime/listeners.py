@@ -40,7 +40,7 @@ class Listener:
 _METHODS = [name for name in vars(Listener) if name.startswith("on_")]
 
 
-class Audience:
+class ListenerDispatcher:
     def __init__(self, listeners: Iterable[Listener]) -> None:
         self._listeners = list(listeners) if isinstance(listeners, Iterable) else [listeners]
         for listener in self._listeners:
@@ -56,20 +56,20 @@ class Audience:
     def start(self) -> None:
         self._thread.start()
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def dispatch(self, method: str, *arguments: Any) -> None:
         if self._listeners:
             self._calls.put((method, arguments))
 
-    def catch_up(self, patience: float) -> None:
+    def flush(self, timeout: float) -> None:
         """Waits up to `patience` seconds for the listeners to hear all that they have been told so far."""
         if self._listeners:
             self._calls.put(heard := threading.Event())
-            heard.wait(patience)
+            heard.wait(timeout)
 
-    def dismiss(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         """As `catch_up`, for the last time."""
         self._calls.put(None)
-        self._thread.join(min(patience, threading.TIMEOUT_MAX))
+        self._thread.join(min(timeout, threading.TIMEOUT_MAX))
         if self._thread.is_alive():
             logger.warning("the listeners are out of time, with about %d calls unheard", self._calls.qsize())
 

@@ -20,7 +20,7 @@ _held_guard = threading.Lock()
 
 
 @contextlib.contextmanager
-def lock_folder(folder: Path) -> Iterator[None]:
+def lock_run_dir(folder: Path) -> Iterator[None]:
     """Creates the folder if need be. Raises `ElasticRuntimeError` if another run holds it."""
     path = folder.resolve() / "lock"
     with contextlib.ExitStack() as stack:

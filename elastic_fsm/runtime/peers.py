@@ -51,8 +51,8 @@ class Links:
         for spoke in self.spokes:
             spoke.send(kind, **fields)
 
-    def outlast_peers(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
+    def outlast_peers(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         for reader in self._readers[1:]:
             reader.join(max(0.0, deadline - time.monotonic()))
 

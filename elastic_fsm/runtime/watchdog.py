@@ -14,18 +14,18 @@ _LONGEST_NAP = 1.0
 
 
 @dataclass(frozen=True)
-class Watch:
+class TimeLimit:
     attempt: int
     seconds: float
-    limit: str  # names the limit, for the message
+    description: str  # names the limit, for the message
 
 
 class Watchdog:
-    def __init__(self, progress: Callable[[], object], bark: Callable[[Watch], None]) -> None:
+    def __init__(self, progress: Callable[[], object], bark: Callable[[TimeLimit], None]) -> None:
         """Calls `bark` when `progress()` has stood still for as long as the current watch allows."""
         self._progress = progress
         self._bark = bark
-        self._watch: Watch | None = None
+        self._watch: TimeLimit | None = None
         self._since = 0.0
         self._stopped = False
         self._changed = threading.Condition()
@@ -41,7 +41,7 @@ class Watchdog:
             self._changed.notify()
         self._thread.join()
 
-    def watch(self, watch: Watch | None) -> None:
+    def watch(self, watch: TimeLimit | None) -> None:
         """Starts the clock afresh under this limit. None turns it off."""
         with self._changed:
             self._watch, self._since = watch, time.monotonic()

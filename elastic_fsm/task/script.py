@@ -12,7 +12,7 @@ from elastic_fsm.runtime.errors import Preempted
 from elastic_fsm.runtime.listeners import Listener, Transition
 from elastic_fsm.task.arguments import Task
 from elastic_fsm.task.ledger import Ledger
-from elastic_fsm.training import private
+from elastic_fsm.training import jax_patches
 
 
 class _Witness(Listener):
@@ -49,7 +49,7 @@ def _code(error: BaseException) -> int:
 def _join(task: Task) -> None:
     if task.workers > 1:
         jax.config.update("jax_enable_preemption_service", False)  # it would sit on SIGTERM until a step has ended
-        private.cache_compilations_of_every_process()
+        jax_patches.cache_compilations_of_every_process()
         jax.distributed.initialize(
             task.coordinator,
             num_processes=task.workers,

@@ -6,36 +6,37 @@ from typing import Any
 
 import jax
 
+from elastic_fsm.checkpoint import snapshot, tree_structure
+from elastic_fsm.checkpoint.layout import ActiveMesh
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import Progress, next_save
 from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
-from elastic_fsm.runtime.meetings import Need
-from elastic_fsm.runtime.watchdog import Watch
-from elastic_fsm.training import restore, snapshot, structure
+from elastic_fsm.runtime.step_sync import SyncRequest
+from elastic_fsm.runtime.watchdog import TimeLimit
+from elastic_fsm.training import restore
+from elastic_fsm.training.inflight import InflightLimiter
 from elastic_fsm.training.job import Context
-from elastic_fsm.training.layout import Site
-from elastic_fsm.training.metrics import Metrics
-from elastic_fsm.training.pacer import Pacer
-from elastic_fsm.training.workshop import Workshop
+from elastic_fsm.training.metrics import LoggedValues
+from elastic_fsm.training.run_context import RunContext
 
 
 class Attempt:
-    def __init__(self, shop: Workshop, number: int, slices: tuple[int, ...], mesh: jax.sharding.Mesh) -> None:
-        topology = shop.topology
+    def __init__(self, run: RunContext, number: int, slices: tuple[int, ...], mesh: jax.sharding.Mesh) -> None:
+        topology = run.topology
         self.ctx = Context(0, number, slices, topology.total, topology.devices(slices), mesh, None, self)
         self.state: Any = None
-        self.pacer = Pacer(None)
-        self.metrics = Metrics(shop.audience, number)
-        self._shop = shop
+        self.limiter = InflightLimiter(None)
+        self.logged_values = LoggedValues(run.listeners, number)
+        self._run = run
         self._finishing = False
         self._unusual_step = True  # under a limit of its own, as the first is
-        self._checkpoint_interval = shop.policy.checkpoint.every if shop.saves.has_disk else Interval()
+        self._checkpoint_interval = run.policy.checkpoint.every if run.snapshot_store.has_disk else Interval()
 
-    def begin(self, start: restore.Start) -> None:
-        self.state, self._bookmark, self._layout = start.state, start.bookmark, start.layout
-        self.ctx.step, self._seconds = start.bookmark.progress.step, start.bookmark.progress.seconds
-        self._finishing = start.bookmark.is_complete(self._shop.job.num_steps)
-        self.pacer = Pacer(self.state)
+    def begin(self, start: restore.InitialState) -> None:
+        self.state, self._metadata, self._layout = start.state, start.metadata, start.layout
+        self.ctx.step, self._seconds = start.metadata.progress.step, start.metadata.progress.seconds
+        self._finishing = start.metadata.is_complete(self._run.job.num_steps)
+        self.limiter = InflightLimiter(self.state)
 
     @property
     def work_left(self) -> bool:
@@ -43,141 +44,141 @@ class Attempt:
 
     def keep_start(self) -> None:
         """`init_fn` may hand out objects that steps then change or donate, so it is not asked twice."""
-        if self._shop.saves.wants_start:
+        if self._run.snapshot_store.wants_start:
             self._take_snapshot()
 
     def release(self) -> None:
         """Lets go of the devices' memory at once, even if the user has kept `ctx`."""
         self.state = self.ctx.data = None
-        self.pacer, self.metrics = Pacer(None), Metrics(self._shop.audience, self.ctx.attempt)
+        self.limiter, self.logged_values = InflightLimiter(None), LoggedValues(self._run.listeners, self.ctx.attempt)
 
     def finish(self) -> None:
-        self._finishing = self._shop.orders.bell.rung = True
+        self._finishing = self._run.commands.interrupt.is_set = True
 
     def allow(self, seconds: float, giver: str = "ctx.allow") -> None:
-        self._shop.watchdog.watch(Watch(self.ctx.attempt, seconds, f"{giver} gave it {format_duration(seconds)}"))
-        self._unusual_step = self._shop.orders.bell.rung = True
+        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, f"{giver} gave it {format_duration(seconds)}"))
+        self._unusual_step = self._run.commands.interrupt.is_set = True
 
     def log(self, values: dict[str, Any]) -> None:
-        self.metrics.add(self.ctx.step, values)
+        self.logged_values.add(self.ctx.step, values)
 
     def notice(self, index: int) -> None:
-        self._shop.inbox.deliver(events.Noticed(frozenset({index})))
+        self._run.event_queue.deliver(events.Noticed(frozenset({index})))
 
     def run(self) -> None:
         """Steps until the work is done or there is another order."""
-        shop, ctx, orders, team = self._shop, self.ctx, self._shop.orders, self._shop.team
-        start, last = ctx.step, NEVER if shop.job.num_steps is None else shop.job.num_steps
+        run, ctx, commands, step_sync = self._run, self.ctx, self._run.commands, self._run.step_sync
+        start, last = ctx.step, NEVER if run.job.num_steps is None else run.job.num_steps
         self._watch("first_step")
         self._plan_saves()
         with jax.set_mesh(ctx.mesh):
             while not self._finishing and ctx.step < last:
-                if orders.bell.rung:
-                    orders.bell.rung = False
-                    shop.inbox.deliver()  # a signal rings before the machine has heard of it
-                need = team.agree(ctx.step, self._due(self._seconds, self._due_seconds))
-                if need is Need.STOP:
+                if commands.interrupt.is_set:
+                    commands.interrupt.is_set = False
+                    run.event_queue.deliver()  # a signal rings before the machine has heard of it
+                need = step_sync.agree(ctx.step, self._due(self._seconds, self._due_seconds))
+                if need is SyncRequest.STOP:
                     return
                 if self._save_as_scheduled(max(need, self._due(ctx.step, self._due_steps))):
                     continue
                 first, started = ctx.step, time.monotonic()
                 self._step_until(
-                    int(max(first + 1, min(first + self.pacer.stride, *self._due_steps, team.horizon, last)))
+                    int(max(first + 1, min(first + self.limiter.stride, *self._due_steps, step_sync.horizon, last)))
                 )
                 self._keep_pace(ctx.step - first)
                 self._seconds += time.monotonic() - started
                 if first == start:
-                    shop.inbox.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
-        shop.inbox.deliver(events.Finished(ctx.attempt))
+                    run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
+        run.event_queue.deliver(events.Finished(ctx.attempt))
 
     def save(self, to_disk: bool) -> None:
         """Returns once the save is whole."""
-        saves = self._shop.saves
-        if not saves.has_disk and (self._finishing or self.ctx.step == self._shop.job.num_steps):
+        snapshot_store = self._run.snapshot_store
+        if not snapshot_store.has_disk and (self._finishing or self.ctx.step == self._run.job.num_steps):
             self._settle()  # the result is the state itself; nothing would ever read a copy
         else:
             self._commit(to_disk)
         if to_disk:
-            saves.wait()
-        self._shop.watchdog.watch(None)
+            snapshot_store.wait()
+        self._run.watchdog.watch(None)
 
     def _step_until(self, end: int) -> None:
-        step_fn, ctx, bell = self._shop.job.step_fn, self.ctx, self._shop.orders.bell
+        step_fn, ctx, interrupt = self._run.job.step_fn, self.ctx, self._run.commands.interrupt
         state, self.state = self.state, None
         had_state = state is not None
         for completed in range(ctx.step + 1, end + 1):
             state = step_fn(state, ctx)
             ctx.step = completed
-            if bell.rung:
+            if interrupt.is_set:
                 break
         if had_state and state is None:
             raise TypeError("step_fn returned None; it must return the new state")
         self.state = state
 
     def _keep_pace(self, steps: int) -> None:
-        self.pacer.pace(self.state, steps)
+        self.limiter.after_steps(self.state, steps)
         if self._unusual_step:
             self._settle()
-            snapshot.require_saveable(*structure.flatten(self.state)[:2])  # now, and not at the first save
+            snapshot.require_saveable(*tree_structure.flatten(self.state)[:2])  # now, and not at the first save
             self._unusual_step = False
             self._watch("step")
-        self.metrics.deliver(wait=False)
-        self._shop.saves.check()
+        self.logged_values.deliver(wait=False)
+        self._run.snapshot_store.check()
 
     def _settle(self) -> None:
         """Waits for all the work of the steps so far, and raises any error in it."""
-        self.pacer.catch_up()
+        self.limiter.wait_for_marker()
         jax.block_until_ready([leaf for leaf in jax.tree.leaves(self.state) if isinstance(leaf, jax.Array)])
-        self.metrics.deliver(wait=True)
+        self.logged_values.deliver(wait=True)
 
     def _plan_saves(self) -> None:
-        snapshot_due = next_save(self._shop.policy.snapshot.every, self._bookmark.progress)
-        checkpoint_due = next_save(self._checkpoint_interval, self._shop.saves.last_checkpoint)
+        snapshot_due = next_save(self._run.policy.snapshot.every, self._metadata.progress)
+        checkpoint_due = next_save(self._checkpoint_interval, self._run.snapshot_store.last_checkpoint)
         self._due_steps, self._due_seconds = zip(snapshot_due, checkpoint_due, strict=True)
 
-    def _due(self, reached: float, marks: tuple[float, ...]) -> Need:
+    def _due(self, reached: float, marks: tuple[float, ...]) -> SyncRequest:
         """What a count of steps or seconds calls for. Counts agree between processes, and clocks do not."""
-        if reached < min(marks) or self.ctx.step == self._bookmark.progress.step:
-            return Need.NOTHING
-        return Need.CHECKPOINT if reached >= marks[1] else Need.SNAPSHOT
+        if reached < min(marks) or self.ctx.step == self._metadata.progress.step:
+            return SyncRequest.NOTHING
+        return SyncRequest.CHECKPOINT if reached >= marks[1] else SyncRequest.SNAPSHOT
 
-    def _save_as_scheduled(self, need: Need) -> bool:
-        if not need or (need is Need.SNAPSHOT and self._shop.saves.would_wait):
+    def _save_as_scheduled(self, need: SyncRequest) -> bool:
+        if not need or (need is SyncRequest.SNAPSHOT and self._run.snapshot_store.would_wait):
             return False
-        self._commit(to_disk=need is Need.CHECKPOINT)
+        self._commit(to_disk=need is SyncRequest.CHECKPOINT)
         self._plan_saves()
         self._watch("step")
         return True
 
     def _commit(self, to_disk: bool) -> None:
-        shop, ctx = self._shop, self.ctx
+        run, ctx = self._run, self.ctx
         started = time.monotonic()
         self._settle()
         self._seconds += time.monotonic() - started
         self._watch("save")
-        if not shop.saves.holds(ctx.step):
+        if not run.snapshot_store.holds(ctx.step):
             self._take_snapshot()
-            shop.audience.tell("on_commit", ctx.step)
-            shop.inbox.deliver(events.Committed(ctx.attempt, ctx.step, self._seconds))
+            run.listeners.dispatch("on_commit", ctx.step)
+            run.event_queue.deliver(events.Committed(ctx.attempt, ctx.step, self._seconds))
         if to_disk:
-            shop.saves.wait()
-            shop.saves.begin_write()
+            run.snapshot_store.wait()
+            run.snapshot_store.begin_write()
 
     def _take_snapshot(self) -> None:
-        shop, ctx = self._shop, self.ctx
-        self._bookmark = replace(
-            self._bookmark,
+        run, ctx = self._run, self.ctx
+        self._metadata = replace(
+            self._metadata,
             progress=Progress(ctx.step, self._seconds),
             position=restore.data_position(ctx),
-            finished_within=(shop.job.num_steps or ctx.step) if self._finishing else None,
+            finished_within=(run.job.num_steps or ctx.step) if self._finishing else None,
         )
-        site = Site(ctx.mesh, ctx.devices)
+        active_mesh = ActiveMesh(ctx.mesh, ctx.devices)
         with jax.set_mesh(None):
-            surveyed = snapshot.survey(self.state, self._bookmark, self._layout, site)
-            shop.saves.take(surveyed)
-        self._layout = surveyed.layout
+            flattened = snapshot.flatten_state(self.state, self._metadata, self._layout, active_mesh)
+            run.snapshot_store.take(flattened)
+        self._layout = flattened.layout
 
     def _watch(self, limit: str) -> None:
-        policy = self._shop.policy
+        policy = self._run.policy
         seconds = getattr(policy.timeouts, limit)
-        self._shop.watchdog.watch(Watch(self.ctx.attempt, seconds, policy.cite(f"timeouts.{limit}")))
+        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, policy.cite(f"timeouts.{limit}")))

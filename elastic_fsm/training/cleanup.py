@@ -6,14 +6,14 @@ import traceback
 import jax
 
 from elastic_fsm.policy.model import Cleanup
-from elastic_fsm.training import private
+from elastic_fsm.training import jax_patches
 
 
 def clean_up(options: Cleanup, error: BaseException | None) -> None:
     with contextlib.suppress(Exception):  # it raises if there is no trace, or if the trace's devices are gone
         jax.profiler.stop_trace()
     _release_frames(error)
-    private.forget_effect_tokens()
+    jax_patches.forget_effect_tokens()
     if options.clear_caches:
         jax.clear_caches()
     if options.delete_live_arrays:

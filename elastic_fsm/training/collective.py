@@ -11,16 +11,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from elastic_fsm.checkpoint import json_values, serialization
+from elastic_fsm.checkpoint.layout import may_differ
+from elastic_fsm.checkpoint.serialization import SerializedSnapshot
+from elastic_fsm.checkpoint.snapshot import StateSnapshot
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.training import plain, stored
-from elastic_fsm.training.layout import may_differ
-from elastic_fsm.training.saves import Saves
-from elastic_fsm.training.snapshot import Snapshot
-from elastic_fsm.training.stored import Stored
+from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 
 if TYPE_CHECKING:
-    from elastic_fsm.training.checkpoints import Checkpoints
+    from elastic_fsm.checkpoint.store import CheckpointStore
 
 
 def gather(value: Any) -> list[Any]:
@@ -47,7 +47,7 @@ def from_leader(work: Callable[[], Any]) -> Any:
     return gather([result, None])[0][0]
 
 
-class CollectiveSaves(Saves):
+class CollectiveSaves(LocalSnapshotStore):
     """Every process makes the same calls at the same steps. All but process 0 keep only a snapshot's step."""
 
     @property
@@ -58,34 +58,34 @@ class CollectiveSaves(Saves):
     def would_wait(self) -> bool:
         return False  # only process 0 knows, and none may skip what the others begin
 
-    def _read(self, checkpoints: "Checkpoints") -> Stored | None:
-        found: list[Stored | None] = []
+    def _read(self, checkpoints: "CheckpointStore") -> SerializedSnapshot | None:
+        found: list[SerializedSnapshot | None] = []
 
         def choose() -> int | None:
             found.append(newest := checkpoints.restore())
-            return newest.bookmark.progress.step if newest else None
+            return newest.metadata.progress.step if newest else None
 
         step = from_leader(choose)
         return found[0] if found else None if step is None else checkpoints.read(step)
 
-    def _capture(self, surveyed: Snapshot, donor: Snapshot | None) -> Snapshot:
+    def _capture(self, flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
         leads, leaves, own = jax.process_index() == 0, [], {}
-        for leaf in surveyed.leaves:
+        for leaf in flattened.leaves:
             value = leaf.value
             if isinstance(value, jax.Array) and not may_differ(value):
                 whole = _replicated(value).addressable_data(0).block_until_ready()  # one leaf at a time
                 value = np.array(whole) if leads else None
             elif not callable(value):
                 value = np.array(value) if may_differ(value) else value
-                own[leaf.path] = plain.encode(value)
+                own[leaf.path] = json_values.encode(value)
             leaves.append(replace(leaf, value=value))
-        by_process = gather({"position": surveyed.bookmark.position, "leaves": own})
-        bookmark, leaves = stored.join(surveyed.bookmark, leaves, by_process)
-        return replace(surveyed, bookmark=bookmark, leaves=leaves)
+        by_process = gather({"position": flattened.metadata.position, "leaves": own})
+        metadata, leaves = serialization.join(flattened.metadata, leaves, by_process)
+        return replace(flattened, metadata=metadata, leaves=leaves)
 
-    def _put_on_disk(self, checkpoints: "Checkpoints", snapshot: Snapshot, given_up: threading.Event) -> None:
+    def _put_on_disk(self, checkpoints: "CheckpointStore", snapshot: StateSnapshot, cancelled: threading.Event) -> None:
         if jax.process_index() == 0:
-            super()._put_on_disk(checkpoints, snapshot, given_up)
+            super()._put_on_disk(checkpoints, snapshot, cancelled)
 
 
 def _replicated(array: jax.Array) -> jax.Array:

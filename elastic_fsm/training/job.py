@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import jax
 
 
-class Controls(Protocol):
+class StepControls(Protocol):
     """What a step may ask of its attempt."""
 
     def finish(self) -> None: ...
@@ -33,7 +33,7 @@ class Context:
     devices: list[Any]
     mesh: jax.sharding.Mesh
     data: Any
-    _controls: Controls
+    _controls: StepControls
 
     def finish(self) -> None:
         """Makes this step the last."""
@@ -64,7 +64,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """The user's code. `run_with_policy` explains each part."""
 
     step_fn: Callable[[Any, Context], Any]

@@ -25,19 +25,19 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import endings, journal
 from elastic_fsm.runtime.channel import Message
-from elastic_fsm.runtime.executor import COURTESY_SECONDS, InProcess
-from elastic_fsm.runtime.listeners import Audience
-from elastic_fsm.runtime.meetings import Chair, Delegate, Team
+from elastic_fsm.runtime.executor import GRACE_PERIOD_SECONDS, InProcessExecutor
+from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.peers import Links
-from elastic_fsm.training import collective, private
-from elastic_fsm.training.job import Context, Job, Result
-from elastic_fsm.training.run import Run
-from elastic_fsm.training.saves import Saves
+from elastic_fsm.runtime.step_sync import StepSync, SyncFollower, SyncLeader
+from elastic_fsm.training import collective, jax_patches
+from elastic_fsm.training.job import Context, Result, TrainingJob
+from elastic_fsm.training.run import SingleProcessRun
+from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 from elastic_fsm.training.worker import Worker
-from elastic_fsm.training.workshop import Workshop
 
 if TYPE_CHECKING:
-    from elastic_fsm.training.checkpoints import Checkpoints
+    from elastic_fsm.checkpoint.store import CheckpointStore
 
 LINGER_SECONDS = 3.0
 """JAX aborts every process soon after process 0 has gone, so that one lets the others exit first."""
@@ -46,22 +46,22 @@ _FIXED_SIZE = {"slices": {"min": "all", "max": "all", "sizes": "any"}}
 _sync_points = itertools.count()  # JAX misses a notice unless these start at 0 and skip none
 
 
-class LaunchedRun(Run):
-    def __init__(self, job: Job, policy: Policy, slices: int | None, audience: Audience) -> None:
-        super().__init__(job, override(policy, _FIXED_SIZE, origin="the launcher"), slices, audience)
+class LaunchedRun(SingleProcessRun):
+    def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
+        super().__init__(job, override(policy, _FIXED_SIZE, origin="the launcher"), slices, listeners)
         self._leads = jax.process_index() == 0
-        self._links = Links(jax.process_index(), jax.process_count(), private.coordinator_host(), _share)
-        self._chair = Chair(jax.process_count(), self._links.broadcast)
-        self._delegate = Delegate(self._orders, self._links.hub.send, self._step_begun, self._leads)
+        self._links = Links(jax.process_index(), jax.process_count(), jax_patches.coordinator_host(), _share)
+        self._sync_leader = SyncLeader(jax.process_count(), self._links.broadcast)
+        self._sync_follower = SyncFollower(self._commands, self._links.hub.send, self._step_begun, self._leads)
         self._broken, self._leader_done = threading.Event(), threading.Event()
         self._goodbyes = self._signals_sent = self._signals_heard = 0
         if "SIGTERM" in self._signals and _jax_has_sigterm():
             self._signals = tuple(name for name in self._signals if name != "SIGTERM")
             self._job = replace(job, step_fn=functools.partial(self._step, job.step_fn))
 
-    def see_through(self, run_dir: Path | None, location: str | None) -> Result:
+    def run(self, run_dir: Path | None, location: str | None) -> Result:
         try:
-            return super().see_through(run_dir, location)
+            return super().run(run_dir, location)
         finally:
             if not self._broken.is_set():  # else the others wait for this process's exit to break them
                 self._links.close()
@@ -69,21 +69,21 @@ class LaunchedRun(Run):
     def _step(self, step_fn: Callable[[Any, Context], Any], state: Any, ctx: Context) -> Any:
         state = step_fn(state, ctx)
         if reached_preemption_sync_point(next(_sync_points)):
-            self._delegate.stop()
-            self._inbox.deliver(events.Signalled("SIGTERM"))
+            self._sync_follower.stop()
+            self._event_queue.deliver(events.Signalled("SIGTERM"))
         return state
 
     def _step_begun(self) -> int:
         return self._worker.step if self._worker.progress() else 0
 
-    def _open_folder(
+    def _open_run_dir(
         self, run_dir: Path, stack: contextlib.ExitStack
     ) -> tuple[journal.History, journal.Journal | None]:
-        books = []
+        journal_writers = []
 
         def open_here() -> dict[str, Any]:
-            history, book = stack.enter_context(journal.open_folder(run_dir))
-            books.append(book)
+            history, journal_writer = stack.enter_context(journal.open_run_dir(run_dir))
+            journal_writers.append(journal_writer)
             return asdict(history)
 
         fields = collective.from_leader(open_here)
@@ -91,19 +91,19 @@ class LaunchedRun(Run):
             fields["budget"] and Budget(**fields["budget"]),
             fields["outcome"] and Outcome(fields["outcome"]),
         )
-        return journal.History(**fields | {"budget": budget, "outcome": outcome}), next(iter(books), None)
+        return journal.History(**fields | {"budget": budget, "outcome": outcome}), next(iter(journal_writers), None)
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         return lambda busy: frozenset(self._topology.slices)  # the links tell of a loss
 
-    def _make_saves(self, checkpoints: "Checkpoints | None") -> Saves:
-        return collective.CollectiveSaves(self._policy, checkpoints, self._inbox)
+    def _make_snapshot_store(self, checkpoints: "CheckpointStore | None") -> LocalSnapshotStore:
+        return collective.CollectiveSaves(self._policy, checkpoints, self._event_queue)
 
-    def _make_team(self) -> Team:
-        return self._delegate
+    def _make_step_sync(self) -> StepSync:
+        return self._sync_follower
 
-    def _make_executor(self, shop: Workshop) -> InProcess:
-        return _Stranding(shop, self._saves, self._worker, self._report_loss, self._broken)
+    def _make_executor(self, run: RunContext) -> InProcessExecutor:
+        return _Stranding(run, self._snapshot_store, self._worker, self._report_loss, self._broken)
 
     def _serve(self) -> Result:
         self._links.listen(self._hear_at_hub, self._hear)
@@ -116,7 +116,7 @@ class LaunchedRun(Run):
     def _hear_at_hub(self, message: Message) -> None:
         match message["kind"]:
             case "wish" | "bound":
-                self._chair.hear(message)
+                self._sync_leader.hear(message)
             case "signal":
                 self._links.broadcast("signal", name=message["name"], count=message["count"])
             case "goodbye":
@@ -129,7 +129,7 @@ class LaunchedRun(Run):
     def _hear(self, message: Message) -> None:
         match message["kind"]:
             case "hold" | "meet":
-                self._delegate.hear(message)
+                self._sync_follower.hear(message)
             case "signal":
                 # A launcher signals every process, and one Ctrl-C in each must not count as a second one.
                 if message["count"] > self._signals_heard:
@@ -145,7 +145,7 @@ class LaunchedRun(Run):
     def _report_loss(self) -> None:
         message = "another process of the job has died or given up"
         fault = events.Faulted(self._driver.state.budget.attempt, Trigger.SLICE_DOWN, message)
-        self._inbox.post(fault, ConnectionError(message))
+        self._event_queue.post(fault, ConnectionError(message))
 
     def _wind_down(self) -> None:
         ending = self._driver.state.ending
@@ -154,29 +154,36 @@ class LaunchedRun(Run):
             if self._leads:
                 self._links.broadcast("done")
             self._leader_done.wait()  # the save is over only when process 0 has written it
-            if self._broken.is_set() and self._control.error is None:
-                self._control.error = SystemExit(self._policy.exit_codes.restart)
+            if self._broken.is_set() and self._driver_thread.error is None:
+                self._driver_thread.error = SystemExit(self._policy.exit_codes.restart)
         else:
             self._broken.set()
             self._links.hub.send("lost")
         if self._broken.is_set():
             self._links.outlast_peers(LINGER_SECONDS)
-            if isinstance(self._control.error, SystemExit):
-                self._audience.dismiss(COURTESY_SECONDS / 10)
-                endings.exit_now(endings.exit_code(self._control.error))
-            endings.exit_despite(lambda: True, endings.exit_code(self._control.error))  # JAX would wait for the others
+            if isinstance(self._driver_thread.error, SystemExit):
+                self._listeners.close(GRACE_PERIOD_SECONDS / 10)
+                endings.exit_now(endings.exit_code(self._driver_thread.error))
+            endings.exit_despite(
+                lambda: True, endings.exit_code(self._driver_thread.error)
+            )  # JAX would wait for the others
 
 
-class _Stranding(InProcess):
+class _Stranding(InProcessExecutor):
     def __init__(
-        self, shop: Workshop, saves: Saves, worker: Worker, report_loss: Callable[[], None], broken: threading.Event
+        self,
+        run: RunContext,
+        snapshot_store: LocalSnapshotStore,
+        worker: Worker,
+        report_loss: Callable[[], None],
+        broken: threading.Event,
     ) -> None:
-        super().__init__(worker, shop.orders, shop.inbox, shop.health, saves)
+        super().__init__(worker, run.commands, run.event_queue, run.probe_runner, snapshot_store)
         self._report_loss, self._broken = report_loss, broken
 
     def carry_out(self, action: Action, time_left: float) -> None:
         if isinstance(action, Abort):
-            self._inbox.post(events.Stranded(action.attempt))
+            self._event_queue.post(events.Stranded(action.attempt))
         elif isinstance(action, Resume) and self._broken.is_set():
             self._report_loss()  # it came before there was an attempt to lose
         else:

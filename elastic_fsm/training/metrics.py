@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from elastic_fsm.runtime.listeners import Audience
-from elastic_fsm.training.structure import is_prng_key
+from elastic_fsm.checkpoint.tree_structure import is_prng_key
+from elastic_fsm.runtime.listeners import ListenerDispatcher
 
 _copy = jax.jit(jnp.copy)
 
 
-class Metrics:
-    def __init__(self, audience: Audience, attempt: int) -> None:
-        self._audience = audience
+class LoggedValues:
+    def __init__(self, listeners: ListenerDispatcher, attempt: int) -> None:
+        self._listeners = listeners
         self._attempt = attempt
         self._pending: collections.deque[tuple[int, list[str], list[Any], Any]] = collections.deque()
 
     def add(self, step: int, values: dict[str, Any]) -> None:
-        if self._audience:
+        if self._listeners:
             leaves, treedef = jax.tree.flatten(list(values.values()))
             if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                 raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
@@ -34,7 +34,7 @@ class Metrics:
             if not wait and not all(leaf.is_ready() for leaf in leaves if hasattr(leaf, "is_ready")):
                 return
             values = treedef.unflatten(map(_on_host, leaves))
-            self._audience.tell("on_log", step, self._attempt, dict(zip(names, values, strict=True)))
+            self._listeners.dispatch("on_log", step, self._attempt, dict(zip(names, values, strict=True)))
             self._pending.popleft()
 
 

@@ -9,131 +9,133 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from elastic_fsm.checkpoint.resharding import Resharder
 from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import endings, journal, signals
-from elastic_fsm.runtime.control import Control
-from elastic_fsm.runtime.driver import Driver, Inbox
-from elastic_fsm.runtime.executor import COURTESY_SECONDS, InProcess
-from elastic_fsm.runtime.health import Health
-from elastic_fsm.runtime.listeners import Audience
-from elastic_fsm.runtime.meetings import Solo, Team
-from elastic_fsm.runtime.orders import Orders
+from elastic_fsm.runtime.commands import CommandQueue
+from elastic_fsm.runtime.driver import Driver, EventQueue
+from elastic_fsm.runtime.driver_thread import DriverThread
+from elastic_fsm.runtime.executor import GRACE_PERIOD_SECONDS, InProcessExecutor
+from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.progress import progress_bar
-from elastic_fsm.runtime.watchdog import Watch, Watchdog, format_stacks
-from elastic_fsm.training.fitting import Fitting
-from elastic_fsm.training.job import Job, Result
+from elastic_fsm.runtime.step_sync import SingleProcessSync, StepSync
+from elastic_fsm.runtime.watchdog import TimeLimit, Watchdog, format_stacks
+from elastic_fsm.training.job import Result, TrainingJob
 from elastic_fsm.training.probe import DeviceProbe, UserProbe
-from elastic_fsm.training.saves import Saves
+from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 from elastic_fsm.training.topology import Topology, group_devices
 from elastic_fsm.training.worker import Worker
-from elastic_fsm.training.workshop import Workshop
 
 if TYPE_CHECKING:
-    from elastic_fsm.training.checkpoints import Checkpoints
+    from elastic_fsm.checkpoint.store import CheckpointStore
 
 logger = logging.getLogger("elastic_fsm")
 
 
-class Run:
-    def __init__(self, job: Job, policy: Policy, slices: int | None, audience: Audience) -> None:
+class SingleProcessRun:
+    def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
         self._job = job
         self._policy = policy
-        self._audience = audience
+        self._listeners = listeners
         self._topology = Topology(group_devices(jax.devices(), slices), job.mesh)
         self._sizes = policy.sizes(self._topology.total)  # refuses a policy that this job can never satisfy
-        self._inbox, self._orders = Inbox(), Orders()
+        self._event_queue, self._commands = EventQueue(), CommandQueue()
         self._signals = (*policy.preemption.signals, CTRL_C)
         self._caller = threading.get_ident()
 
-    def see_through(self, run_dir: Path | None, location: str | None) -> Result:
+    def run(self, run_dir: Path | None, location: str | None) -> Result:
         with contextlib.ExitStack() as stack:
             self._assemble(run_dir, location, stack)
             return self._serve()
 
     def _assemble(self, run_dir: Path | None, location: str | None, stack: contextlib.ExitStack) -> None:
         job, policy, topology = self._job, self._policy, self._topology
-        history, book, checkpoints = journal.History(), None, None
+        history, journal_writer, checkpoints = journal.History(), None, None
         if run_dir:
-            from elastic_fsm.training.checkpoints import Checkpoints  # Orbax takes seconds to import
+            from elastic_fsm.checkpoint.store import CheckpointStore  # Orbax takes seconds to import
 
-            history, book = self._open_folder(run_dir, stack)
-            checkpoints = Checkpoints(run_dir, policy, history.stored_step, location)
+            history, journal_writer = self._open_run_dir(run_dir, stack)
+            checkpoints = CheckpointStore(run_dir, policy, history.stored_step, location)
         probe = UserProbe(job.probe, topology.slices, policy.slices.probe_timeout) if job.probe else self._probe()
-        self._saves = self._make_saves(checkpoints)
+        self._snapshot_store = self._make_snapshot_store(checkpoints)
         self._watchdog = Watchdog(lambda: self._worker.progress(), self._on_hang)
-        shop = Workshop(
+        run = RunContext(
             job=job,
             policy=policy,
             topology=topology,
-            fitting=Fitting(topology, self._sizes, job.shardings),
-            health=Health(policy, probe, self._inbox),
-            saves=self._saves,
-            inbox=self._inbox,
-            orders=self._orders,
-            team=self._make_team(),
-            audience=self._audience,
+            resharder=Resharder(topology, self._sizes, job.shardings),
+            probe_runner=ProbeRunner(policy, probe, self._event_queue),
+            snapshot_store=self._snapshot_store,
+            event_queue=self._event_queue,
+            commands=self._commands,
+            step_sync=self._make_step_sync(),
+            listeners=self._listeners,
             watchdog=self._watchdog,
         )
-        self._worker: Worker = Worker(shop, history.step, history.saved_at)
-        self._driver = Driver(policy, self._inbox, self._audience, book)
-        self._control = Control(policy, self._driver, self._make_executor(shop), self._worker)
+        self._worker: Worker = Worker(run, history.step, history.saved_at)
+        self._driver = Driver(policy, self._event_queue, self._listeners, journal_writer)
+        self._driver_thread = DriverThread(policy, self._driver, self._make_executor(run), self._worker)
         work_left = not (checkpoints and checkpoints.is_complete(job.num_steps))
         self._started = events.Started(topology.total, history.budget, history.outcome, history.mid_attempt, work_left)
 
-    def _open_folder(
+    def _open_run_dir(
         self, run_dir: Path, stack: contextlib.ExitStack
     ) -> tuple[journal.History, journal.Journal | None]:
-        return stack.enter_context(journal.open_folder(run_dir))
+        return stack.enter_context(journal.open_run_dir(run_dir))
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         return DeviceProbe(self._topology.slices, self._policy.slices.probe_timeout)
 
-    def _make_saves(self, checkpoints: "Checkpoints | None") -> Saves:
-        return Saves(self._policy, checkpoints, self._inbox)
+    def _make_snapshot_store(self, checkpoints: "CheckpointStore | None") -> LocalSnapshotStore:
+        return LocalSnapshotStore(self._policy, checkpoints, self._event_queue)
 
-    def _make_team(self) -> Team:
-        return Solo(self._orders)
+    def _make_step_sync(self) -> StepSync:
+        return SingleProcessSync(self._commands)
 
-    def _make_executor(self, shop: Workshop) -> InProcess:
-        return InProcess(self._worker, shop.orders, shop.inbox, shop.health, self._saves)
+    def _make_executor(self, run: RunContext) -> InProcessExecutor:
+        return InProcessExecutor(self._worker, run.commands, run.event_queue, run.probe_runner, self._snapshot_store)
 
     def _serve(self) -> Result:
-        worker, audience, control = self._worker, self._audience, self._control
+        worker, listeners, driver_thread = self._worker, self._listeners, self._driver_thread
         with (
             signals.report_signals(self._signals, self._on_signal),
             worker.interrupter.installed(),
             self._watchdog,
             progress_bar(lambda: (worker.step, self._job.num_steps, self._driver.state)),
         ):
-            audience.start()
-            control.start(self._started, self._wind_down)
+            listeners.start()
+            driver_thread.start(self._started, self._wind_down)
             state = worker.serve()
-            control.join()
-        if control.error is None and not self._saves.has_disk:
-            audience.tell("on_commit", worker.step)
-        elif self._saves.has_disk:
-            endings.tell_of_unsaved_steps(worker.step, self._saves.stored_step or self._driver.state.budget.stored_step)
+            driver_thread.join()
+        if driver_thread.error is None and not self._snapshot_store.has_disk:
+            listeners.dispatch("on_commit", worker.step)
+        elif self._snapshot_store.has_disk:
+            endings.warn_of_unsaved_steps(
+                worker.step, self._snapshot_store.stored_step or self._driver.state.budget.stored_step
+            )
         time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
-        audience.dismiss(max(COURTESY_SECONDS, time_left))
-        if self._saves.is_stuck():
-            endings.exit_despite(self._saves.is_stuck, endings.exit_code(control.error))
-        if control.error is not None:
-            raise control.error
+        listeners.close(max(GRACE_PERIOD_SECONDS, time_left))
+        if self._snapshot_store.is_stuck():
+            endings.exit_despite(self._snapshot_store.is_stuck, endings.exit_code(driver_thread.error))
+        if driver_thread.error is not None:
+            raise driver_thread.error
         return Result(state, worker.step)
 
     def _wind_down(self) -> None:
         """Runs on the driver's thread once the run has closed."""
 
     def _on_signal(self, name: str) -> None:
-        self._inbox.post(events.Signalled(name))
-        self._orders.bell.rung = True
+        self._event_queue.post(events.Signalled(name))
+        self._commands.interrupt.is_set = True
 
-    def _on_hang(self, watch: Watch) -> None:
-        message = f"no work finished in time: {watch.limit}"
+    def _on_hang(self, watch: TimeLimit) -> None:
+        message = f"no work finished in time: {watch.description}"
         logger.warning(
             "at step %d, %s. The threads are at:\n%s", self._worker.step, message, format_stacks(self._caller)
         )
-        self._inbox.post(events.Faulted(watch.attempt, Trigger.HANG, message), TimeoutError(message))
+        self._event_queue.post(events.Faulted(watch.attempt, Trigger.HANG, message), TimeoutError(message))

@@ -10,24 +10,24 @@ import jax
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Abort, Resume, Run, Save
 from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.runtime.command_loop import CommandLoop
+from elastic_fsm.runtime.commands import Command
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.hand import Hand
-from elastic_fsm.runtime.orders import Order
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.cleanup import clean_up
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.restore import Restorer, is_indivisible
-from elastic_fsm.training.workshop import Workshop
+from elastic_fsm.training.run_context import RunContext
 
 logger = logging.getLogger("elastic_fsm")
 
 
-class Worker(Hand):
-    def __init__(self, shop: Workshop, step: int, saved_at: int | None) -> None:
+class Worker(CommandLoop):
+    def __init__(self, run: RunContext, step: int, saved_at: int | None) -> None:
         """`saved_at` is the step at which the last attempt stopped and saved, if it did."""
-        super().__init__(shop.orders)
-        self._shop = shop
-        self._restorer = Restorer(shop)
+        super().__init__(run.commands)
+        self._run = run
+        self._restorer = Restorer(run)
         self._attempt: Attempt | None = None
         self._step = step
         self.saved_at = saved_at
@@ -41,16 +41,16 @@ class Worker(Hand):
     @property
     def step_seconds(self) -> float:
         attempt = self._attempt
-        return attempt.pacer.step_seconds if attempt else 0.0
+        return attempt.limiter.step_seconds if attempt else 0.0
 
     def progress(self) -> object:
         attempt = self._attempt
-        return attempt and (attempt.ctx.step, attempt.pacer.markers_passed)
+        return attempt and (attempt.ctx.step, attempt.limiter.markers_passed)
 
     def serve(self) -> Any:
         """Returns the state, once the run is closed."""
         try:
-            self.obey_until_closed()
+            self.run_until_closed()
             return self._attempt and self._attempt.state
         finally:
             self._drop_attempt()
@@ -58,61 +58,61 @@ class Worker(Hand):
 
     def cancel(self, attempt: int) -> None:
         super().cancel(attempt)
-        self._shop.watchdog.watch(None)
+        self._run.watchdog.watch(None)
 
-    def _obey(self, order: Resume | Run | Save | Abort) -> None:
-        shop = self._shop
-        match order:
+    def _execute(self, command: Resume | Run | Save | Abort) -> None:
+        run = self._run
+        match command:
             case Resume():
-                self._resume(order)
+                self._resume(command)
             case Run() if self._attempt:
                 self._attempt.run()
             case Save() if self._attempt:
-                self._attempt.save(order.to_disk)
+                self._attempt.save(command.to_disk)
                 self.saved_at = self.step
-                if not shop.orders.pending:  # else the machine waits for the answer to a later order
-                    shop.inbox.post(events.Drained(order.attempt, saved=True))
+                if not run.commands.pending:  # else the machine waits for the answer to a later order
+                    run.event_queue.post(events.Drained(command.attempt, saved=True))
             case Abort():
                 self._drop_attempt()
                 error, self._error = self._error, None
-                clean_up(shop.policy.cleanup, error)
-                shop.inbox.post(events.Drained(order.attempt, saved=False))
+                clean_up(run.policy.cleanup, error)
+                run.event_queue.post(events.Drained(command.attempt, saved=False))
 
-    def _resume(self, order: Resume) -> None:
-        shop = self._shop
+    def _resume(self, command: Resume) -> None:
+        run = self._run
         self._drop_attempt()
-        if (mesh := self._restorer.mesh(order.attempt, order.slices)) is None:
+        if (mesh := self._restorer.mesh(command.attempt, command.slices)) is None:
             return
-        attempt = Attempt(shop, order.attempt, order.slices, mesh)
+        attempt = Attempt(run, command.attempt, command.slices, mesh)
         ctx = attempt.ctx
         if (start := self._restorer.restore(ctx)) is None:
             return
         attempt.begin(start)
         if ctx.step != self.saved_at:
-            shop.audience.tell("on_rollback", ctx.step)
+            run.listeners.dispatch("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
-            self._restorer.open_data(ctx, start.bookmark)
+            self._restorer.open_data(ctx, start.metadata)
             attempt.keep_start()
-            if shop.job.on_attempt:
-                shop.job.on_attempt(ctx)
+            if run.job.on_attempt:
+                run.job.on_attempt(ctx)
         self._attempt, self.saved_at = attempt, None
-        shop.inbox.post(events.Resumed(order.attempt, ctx.step, attempt.work_left))
+        run.event_queue.post(events.Resumed(command.attempt, ctx.step, attempt.work_left))
 
-    def _report(self, order: Order, error: BaseException) -> None:
-        shop = self._shop
+    def _report_error(self, command: Command, error: BaseException) -> None:
+        run = self._run
         if self._attempt:
             with contextlib.suppress(Exception):  # what was logged just before a bug helps to find it
-                self._attempt.metrics.deliver(wait=False)
+                self._attempt.logged_values.deliver(wait=False)
             _advise(error, self._attempt.ctx)
         self._drop_attempt()
         self._error = error
-        fault = describe_fault(shop.policy, error, None if isinstance(order, Abort) else order.attempt)
+        fault = describe_fault(run.policy, error, None if isinstance(command, Abort) else command.attempt)
         if fault.kind is Trigger.UNKNOWN:
-            fault = replace(fault, healthy=shop.health.ask())
-        shop.inbox.post(fault, error)
+            fault = replace(fault, healthy=run.probe_runner.probe_now())
+        run.event_queue.post(fault, error)
 
     def _drop_attempt(self) -> None:
-        self._shop.watchdog.watch(None)
+        self._run.watchdog.watch(None)
         if attempt := self._attempt:
             self._step, self._attempt = self.step, None
             attempt.release()

@@ -15,12 +15,12 @@ SMALL_ARRAY_BYTES = 1024
 logger = logging.getLogger("elastic_fsm")
 
 
-class MisfitError(ValueError):
+class IndivisibleError(ValueError):
     """A leaf cannot be placed on a mesh."""
 
 
 @dataclass(frozen=True)
-class OwnMesh:
+class CustomMesh:
     """A mesh that the job made itself, with its devices as places in `ctx.devices`."""
 
     names: tuple[str, ...]
@@ -30,7 +30,7 @@ class OwnMesh:
     out_of: int
 
     @classmethod
-    def of(cls, mesh: Mesh, devices: Sequence[Any]) -> "OwnMesh":
+    def of(cls, mesh: Mesh, devices: Sequence[Any]) -> "CustomMesh":
         place = {device: index for index, device in enumerate(devices)}
         if not place.keys() >= set(mesh.devices.flat):
             raise ValueError("the state lies on devices of inactive slices; place it on ctx.mesh")
@@ -40,13 +40,13 @@ class OwnMesh:
 
     def on(self, devices: Sequence[Any]) -> Mesh:
         if len(devices) != self.out_of:
-            raise MisfitError("lies on a mesh of the job's own, which only a `mesh=` builder can resize")
+            raise IndivisibleError("lies on a mesh of the job's own, which only a `mesh=` builder can resize")
         grid = np.array([devices[place] for place in self.places], dtype=object).reshape(self.shape)
         return Mesh(grid, self.names, axis_types=tuple(AxisType[name] for name in self.types))
 
 
 @dataclass(frozen=True)
-class Site:
+class ActiveMesh:
     """An attempt's mesh, and all of its devices."""
 
     mesh: Mesh
@@ -58,10 +58,10 @@ class Placement:
     shape: tuple[int, ...]
     spec: tuple[Any, ...] = ()
     memory_kind: str | None = None  # None for the devices' default
-    own_mesh: OwnMesh | None = None
+    own_mesh: CustomMesh | None = None
 
-    def sharding(self, site: Site) -> NamedSharding:
-        mesh = self.own_mesh.on(site.devices) if self.own_mesh else site.mesh
+    def sharding(self, active_mesh: ActiveMesh) -> NamedSharding:
+        mesh = self.own_mesh.on(active_mesh.devices) if self.own_mesh else active_mesh.mesh
         return checked(mesh, PartitionSpec(*self.spec), self.shape, self.memory_kind)
 
 
@@ -70,9 +70,9 @@ def checked(mesh: Mesh, spec: Any, shape: tuple[int, ...], memory_kind: str | No
     for length, entry in zip(shape, spec, strict=False):
         axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if missing := set(axes) - set(mesh.axis_names):
-            raise MisfitError(f"is sharded over {sorted(missing)}, but the mesh has the axes {mesh.axis_names}")
+            raise IndivisibleError(f"is sharded over {sorted(missing)}, but the mesh has the axes {mesh.axis_names}")
         if length % (parts := math.prod(mesh.shape[axis] for axis in axes)):
-            raise MisfitError(f"has a dimension of {length}, which cannot be split in {parts}")
+            raise IndivisibleError(f"has a dimension of {length}, which cannot be split in {parts}")
     return NamedSharding(mesh, spec, memory_kind=memory_kind)
 
 
@@ -86,16 +86,16 @@ class Layout:
     devices: int = 0
     placements: dict[str, Placement] = field(default_factory=dict)
 
-    def seen(self, paths: Sequence[str], leaves: Sequence[Any], site: Site) -> "Layout":
+    def seen(self, paths: Sequence[str], leaves: Sequence[Any], active_mesh: ActiveMesh) -> "Layout":
         """The layout after seeing these leaves on this site."""
         arrays: dict[str, Any] = {
             path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.Array)
         }
         meshes: set[Any] = {leaf.sharding.mesh for leaf in arrays.values() if _has_spec(leaf)}
-        own = {mesh: OwnMesh.of(mesh, site.devices) for mesh in meshes if mesh != site.mesh}
+        own = {mesh: CustomMesh.of(mesh, active_mesh.devices) for mesh in meshes if mesh != active_mesh.mesh}
         # Arrays that merely sit on a device are replicated beside the rest, wherever that is.
-        home = None if site.mesh in meshes else next(iter(own.values()), None)
-        default_memory = site.devices[0].default_memory().kind
+        home = None if active_mesh.mesh in meshes else next(iter(own.values()), None)
+        default_memory = active_mesh.devices[0].default_memory().kind
         placements = {}
         for path, leaf in arrays.items():
             sharding, known = leaf.sharding, self.placements.get(path)
@@ -106,17 +106,17 @@ class Layout:
                 now = Placement(leaf.shape, (), memory_kind, home)
                 if known != now and not sharding.is_fully_replicated:
                     logger.warning("%s has no PartitionSpec, so a restore replicates it; pass shardings=", path)
-            placements[path] = known if known and self._still_holds(known, now, leaf, site) else now
-        return Layout(max(self.devices, len(site.devices)), placements)
+            placements[path] = known if known and self._still_holds(known, now, leaf, active_mesh) else now
+        return Layout(max(self.devices, len(active_mesh.devices)), placements)
 
-    def _still_holds(self, known: Placement, now: Placement, leaf: jax.Array, site: Site) -> bool:
+    def _still_holds(self, known: Placement, now: Placement, leaf: jax.Array, active_mesh: ActiveMesh) -> bool:
         if (known.shape, known.memory_kind, known.own_mesh) != (now.shape, now.memory_kind, now.own_mesh):
             return False
-        if known == now or len(site.devices) < self.devices:
+        if known == now or len(active_mesh.devices) < self.devices:
             return True
         try:
-            return bool(known.sharding(site).is_equivalent_to(leaf.sharding, leaf.ndim))
-        except MisfitError:
+            return bool(known.sharding(active_mesh).is_equivalent_to(leaf.sharding, leaf.ndim))
+        except IndivisibleError:
             return False
 
     def to_json(self) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Layout:
     def from_json(cls, data: dict[str, Any]) -> "Layout":
         placements = {}
         for path, fields in data["placements"].items():
-            own_mesh = fields["own_mesh"] and OwnMesh(**_tuples(fields["own_mesh"]))
+            own_mesh = fields["own_mesh"] and CustomMesh(**_tuples(fields["own_mesh"]))
             placements[path] = Placement(**_tuples(fields) | {"own_mesh": own_mesh})
         return cls(data["devices"], placements)
 

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from elastic_fsm.checkpoint import json_values, transfer
+from elastic_fsm.checkpoint.layout import ActiveMesh, Layout
+from elastic_fsm.checkpoint.tree_aliases import TreeAliases
+from elastic_fsm.checkpoint.tree_structure import Signature, describe_leaf, flatten, is_prng_key
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.training import plain, transfer
-from elastic_fsm.training.layout import Layout, Site
-from elastic_fsm.training.quirks import Quirks
-from elastic_fsm.training.structure import Signature, describe_leaf, flatten, is_prng_key
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,24 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class CheckpointMetadata:
     """All that a run needs, beside its state, to go on from a step."""
 
     progress: Progress
     position: Any  # of the data iterator, encoded, in a list: one for all processes, or one each; else None
     finished_within: int | None  # the `num_steps` under which a step called `ctx.finish()`
     first_signature: Signature
-    quirks: Quirks = field(default_factory=Quirks)
+    aliases: TreeAliases = field(default_factory=TreeAliases)
 
     def to_json(self) -> dict[str, Any]:
         """Without the stepping time, which counts only within one call."""
         plain_fields = {name: getattr(self, name) for name in ("position", "finished_within", "first_signature")}
-        return {"step": self.progress.step, **plain_fields, "quirks": vars(self.quirks)}
+        return {"step": self.progress.step, **plain_fields, "quirks": vars(self.aliases)}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], seconds: float = 0.0) -> "Bookmark":
-        progress, quirks = Progress(data["step"], seconds), Quirks(**data.get("quirks", {}))
-        return cls(progress, data["position"], data["finished_within"], data["first_signature"], quirks)
+    def from_json(cls, data: dict[str, Any], seconds: float = 0.0) -> "CheckpointMetadata":
+        progress, aliases = Progress(data["step"], seconds), TreeAliases(**data.get("quirks", {}))
+        return cls(progress, data["position"], data["finished_within"], data["first_signature"], aliases)
 
     def is_complete(self, num_steps: int | None) -> bool:
         if num_steps is None:
@@ -57,15 +57,15 @@ class Bookmark:
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    bookmark: Bookmark
+class StateSnapshot:
+    metadata: CheckpointMetadata
     layout: Layout
     treedef: Any
     leaves: Sequence[Leaf]
 
     @property
     def step(self) -> int:
-        return self.bookmark.progress.step
+        return self.metadata.progress.step
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +89,7 @@ def require_saveable(paths: Sequence[str], leaves: Sequence[Any]) -> None:
         if isinstance(leaf, jax.Array) or _is_function(leaf):
             continue
         try:
-            plain.encode(np.empty(0, leaf.dtype) if type(leaf) is np.ndarray else leaf)
+            json_values.encode(np.empty(0, leaf.dtype) if type(leaf) is np.ndarray else leaf)
         except TypeError as error:
             raise TypeError(f"{path}: {error}; keep arrays, numbers and text in the state") from None
 
@@ -99,13 +99,15 @@ def _is_function(leaf: Any) -> bool:
     return isinstance(leaf, functools.partial) or (callable(leaf) and hasattr(leaf, "__name__"))
 
 
-def survey(state: Any, bookmark: Bookmark, layout: Layout, site: Site) -> Snapshot:
+def flatten_state(state: Any, metadata: CheckpointMetadata, layout: Layout, active_mesh: ActiveMesh) -> StateSnapshot:
     """A snapshot whose arrays are still on the devices, ready to be copied. Raises any error that one carries."""
     paths, values, treedef = flatten(state)
     require_saveable(paths, values)
     leaves = list(map(_leaf, paths, values))
     jax.block_until_ready([leaf.value for leaf in leaves if isinstance(leaf.value, jax.Array)])
-    return Snapshot(replace(bookmark, quirks=Quirks.of(state)), layout.seen(paths, values, site), treedef, leaves)
+    return StateSnapshot(
+        replace(metadata, aliases=TreeAliases.of(state)), layout.seen(paths, values, active_mesh), treedef, leaves
+    )
 
 
 def _leaf(path: str, value: Any) -> Leaf:
@@ -116,14 +118,14 @@ def _leaf(path: str, value: Any) -> Leaf:
     return Leaf(path, value, describe_leaf(value), value.weak_type)
 
 
-def capture(surveyed: Snapshot, donor: Snapshot | None) -> Snapshot:
+def capture(flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
     """Copies the arrays into `donor`'s buffers, where they fit."""
-    spare = {leaf.path: leaf.value for leaf in donor.leaves} if donor else {}
-    arrays = {leaf.path: leaf.value for leaf in surveyed.leaves if isinstance(leaf.value, jax.Array)}
+    spare = {leaf.path: leaf.value for leaf in reusable.leaves} if reusable else {}
+    arrays = {leaf.path: leaf.value for leaf in flattened.leaves if isinstance(leaf.value, jax.Array)}
     buffers = {path: _buffer_for(array, spare.pop(path, None)) for path, array in arrays.items()}
     transfer.to_host(list(arrays.values()), list(buffers.values()))
     return replace(
-        surveyed, leaves=[replace(leaf, value=buffers.get(leaf.path, leaf.value)) for leaf in surveyed.leaves]
+        flattened, leaves=[replace(leaf, value=buffers.get(leaf.path, leaf.value)) for leaf in flattened.leaves]
     )
 
 
@@ -136,13 +138,13 @@ def _private(value: Any) -> Any:
     return value if callable(value) else copy.deepcopy(value)
 
 
-def place(snapshot: Snapshot, shardings: Mapping[str, NamedSharding]) -> Any:
+def place(snapshot: StateSnapshot, shardings: Mapping[str, NamedSharding]) -> Any:
     """The state, back on the devices."""
     on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings]
     arrays = transfer.to_devices([leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices])
     placed = {leaf.path: _retyped(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
     leaves = [placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves]
-    return snapshot.bookmark.quirks.restore(snapshot.treedef.unflatten(leaves))
+    return snapshot.metadata.aliases.restore(snapshot.treedef.unflatten(leaves))
 
 
 def _retyped(leaf: Leaf, array: jax.Array) -> Any:

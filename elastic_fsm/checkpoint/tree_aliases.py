@@ -6,34 +6,34 @@ from typing import Any
 import jax
 import numpy as np
 
-from elastic_fsm.training.structure import key_name, one_level
+from elastic_fsm.checkpoint.tree_structure import key_name, one_level
 
 
 @dataclass(frozen=True)
-class Quirks:
+class TreeAliases:
     """Both go by the node's path."""
 
     ties: dict[str, str] = field(default_factory=dict)  # such as tied NNX weights: to the first of them
     orders: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, state: Any) -> "Quirks":
-        quirks = cls()
+    def of(cls, state: Any) -> "TreeAliases":
+        aliases = cls()
         first: dict[int, tuple[Any, Any]] = {}  # holds each node, so that no other takes its id
 
         def visit(path: Any, node: Any) -> bool:
             if not _can_change_in_place(node):
                 return False
             if id(node) in first:
-                quirks.ties[_name(path)] = _name(first[id(node)][0])
+                aliases.ties[_name(path)] = _name(first[id(node)][0])
                 return True
             first[id(node)] = path, node
             if type(node) is dict and list(node) != sorted(node):
-                quirks.orders[_name(path)] = list(map(str, node))
+                aliases.orders[_name(path)] = list(map(str, node))
             return False
 
         jax.tree.flatten_with_path(state, visit, is_leaf_takes_path=True)
-        return quirks
+        return aliases
 
     def restore(self, state: Any) -> Any:
         named = {*self.ties, *self.ties.values(), *self.orders}

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 MAX_STRIDE = 64
 MAX_CPU_MESH_STRIDE = 4  # CPU collectives deadlock past 32 computations in flight, and a step may have several
 STRIDE_SECONDS = 0.1
-MAX_CHECKS_BETWEEN_SURVEYS = 1024
+MAX_CHECKS_BETWEEN_SCANS = 1024
 
 # Its result is ready when its argument is, carries that argument's error, and outlives its donation.
 _marker_of = jax.jit(lambda array: jnp.zeros((), bool), keep_unused=True)
 
 
-class Pacer:
+class InflightLimiter:
     def __init__(self, state: Any) -> None:
         self.stride = 1
         self.step_seconds = 0.0
@@ -25,26 +25,26 @@ class Pacer:
         self._marker: jax.Array | None = None
         self._path: tuple[Any, ...] | None = None
         self._seen: dict[tuple[Any, ...], weakref.ref[jax.Array]] = {}
-        self._checks = self._next_survey = 0
-        self._survey(state)
+        self._checks = self._next_scan = 0
+        self._scan_state(state)
         self._lap = time.monotonic()
 
-    def pace(self, state: Any, steps: int) -> None:
+    def after_steps(self, state: Any, steps: int) -> None:
         """After `steps` more steps: marks the newest, and waits for the previous mark."""
         leaf = self._changed_leaf(state)
         if self._on_cpu_mesh:
             # These devices share the host's cores, so running ahead of them gains nothing.
             self._marker, longest = leaf, MAX_CPU_MESH_STRIDE
-            self.catch_up()
+            self.wait_for_marker()
         else:
             marker, longest = _mark(leaf), MAX_STRIDE
-            self.catch_up()
+            self.wait_for_marker()
             self._marker = marker
         now = time.monotonic()
         self.step_seconds, self._lap = (now - self._lap) / steps, now
         self.stride = max(1, min(longest, 2 * self.stride, int(STRIDE_SECONDS / (self.step_seconds + 1e-9))))
 
-    def catch_up(self) -> None:
+    def wait_for_marker(self) -> None:
         """Waits for the newest mark, and raises the error that it carries."""
         if self._marker is not None:
             self._marker.block_until_ready()
@@ -59,12 +59,12 @@ class Pacer:
             if isinstance(leaf, jax.Array) and leaf is not self._seen[self._path]():
                 self._seen[self._path] = weakref.ref(leaf)
                 return leaf
-        elif self._checks < self._next_survey:
+        elif self._checks < self._next_scan:
             return None
-        self._next_survey = self._checks + min(self._checks, MAX_CHECKS_BETWEEN_SURVEYS)
-        return self._survey(state)
+        self._next_scan = self._checks + min(self._checks, MAX_CHECKS_BETWEEN_SCANS)
+        return self._scan_state(state)
 
-    def _survey(self, state: Any) -> jax.Array | None:
+    def _scan_state(self, state: Any) -> jax.Array | None:
         arrays = {path: leaf for path, leaf in jax.tree.leaves_with_path(state) if isinstance(leaf, jax.Array)}
         changed = [path for path, leaf in arrays.items() if path not in self._seen or self._seen[path]() is not leaf]
         self._on_cpu_mesh = any(_spans_cpu_devices(arrays[path]) for path in changed)

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 from etils.epath.backend import fsspec_backend
 
-from elastic_fsm.training.checkpoint_format import MANIFEST, Folder
+from elastic_fsm.checkpoint.disk_format import MANIFEST, Folder
 
 UNFINISHED = "elastic-fsm-unfinished"
 DAMAGED = "elastic-fsm-damaged"
@@ -20,7 +20,7 @@ DAMAGED = "elastic-fsm-damaged"
 _SEALS = (MANIFEST, "commit_success.txt")  # they say "whole", to us and to plain Orbax: last in, first out
 
 
-class Disk:
+class FileStorage:
     """A mounted file system, where one rename does it."""
 
     turn = contextlib.nullcontext()
@@ -37,7 +37,7 @@ class Disk:
         return [entry.name for entry in self.root.glob("*")]
 
     @contextlib.contextmanager
-    def scratch(self) -> Iterator[Folder]:
+    def staging_dir(self) -> Iterator[Folder]:
         folder = self._staging / uuid.uuid4().hex
         try:
             yield folder / "step"
@@ -46,19 +46,19 @@ class Disk:
             with contextlib.suppress(OSError):
                 self._staging.rmdir()
 
-    def move(self, source: Folder, target: Folder, given_up: threading.Event) -> bool:
+    def move(self, source: Folder, target: Folder, cancelled: threading.Event) -> bool:
         target.parent.mkdir(exist_ok=True)
         source.rename(target)
         return True
 
     def discard(self, folder: Folder) -> None:
         # Moved first, so that a death in the middle leaves no damaged checkpoint behind.
-        with self.scratch() as scratch:
-            scratch.parent.mkdir(parents=True)
-            folder.rename(scratch)
+        with self.staging_dir() as staging_dir:
+            staging_dir.parent.mkdir(parents=True)
+            folder.rename(staging_dir)
 
 
-class Bucket:
+class BucketStorage:
     """An object store, where a folder comes and goes one object at a time, and only its manifest makes it count.
 
     Meanwhile an empty object in the staging folder, a claim, has its name. That tells what we left half done
@@ -69,7 +69,7 @@ class Bucket:
         self.root = epath.Path(url)
         self.damaged, self._staging = self.root / DAMAGED, self.root / UNFINISHED
         self.turn = threading.RLock()  # the last request of a write that was given up must not land in the next
-        self._drafts: set[str] = set()
+        self._staged_names: set[str] = set()
 
     def check(self) -> None:
         self._sweep()
@@ -81,23 +81,23 @@ class Bucket:
         return [name for name in self._list(self.root) if name not in cut_off]
 
     @contextlib.contextmanager
-    def scratch(self) -> Iterator[Folder]:
+    def staging_dir(self) -> Iterator[Folder]:
         self._sweep()
         folder = self._staging / f"draft-{uuid.uuid4().hex}"
-        self._drafts.add(folder.name)
+        self._staged_names.add(folder.name)
         try:
             yield folder
         finally:
-            self._drafts.remove(folder.name)
+            self._staged_names.remove(folder.name)
             with contextlib.suppress(Exception):  # the next sweep will have it
                 self._erase(folder)
 
-    def move(self, source: Folder, target: Folder, given_up: threading.Event) -> bool:
+    def move(self, source: Folder, target: Folder, cancelled: threading.Event) -> bool:
         """False if it was given up. The store does the copying, so no data passes through this process."""
         with self._claim(target.name):
             keys = [f"gs://{key}" for key in self._client().find(str(source)) if not key.endswith("/")]
             for key in sorted(keys, key=lambda key: [key == f"{source}/{seal}" for seal in _SEALS]):
-                if given_up.is_set():
+                if cancelled.is_set():
                     self._erase(target)
                     return False
                 self._client().cp_file(key, key.replace(str(source), str(target), 1))
@@ -124,7 +124,7 @@ class Bucket:
 
     def _sweep(self) -> None:
         with self.turn:
-            left = [name for name in self._list(self._staging) if name not in self._drafts]
+            left = [name for name in self._list(self._staging) if name not in self._staged_names]
             for name in self._cut_off(left):
                 self._erase(self.root / name)
             for name in left:
@@ -148,10 +148,10 @@ class Bucket:
         return client
 
 
-def open_storage(run_dir: Path, location: str | None) -> Disk | Bucket:
+def open_storage(run_dir: Path, location: str | None) -> FileStorage | BucketStorage:
     if location is None:
-        return Disk(run_dir / "checkpoints", run_dir / "unfinished", run_dir / "damaged")
+        return FileStorage(run_dir / "checkpoints", run_dir / "unfinished", run_dir / "damaged")
     if location.startswith("gs://"):
-        return Bucket(location)
+        return BucketStorage(location)
     # A rename cannot leave its file system, so all three are in the location.
-    return Disk(Path(location), Path(location, UNFINISHED), Path(location, DAMAGED))
+    return FileStorage(Path(location), Path(location, UNFINISHED), Path(location, DAMAGED))

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
+from elastic_fsm.checkpoint import json_values, tree_structure
+from elastic_fsm.checkpoint.layout import Layout
+from elastic_fsm.checkpoint.snapshot import CheckpointMetadata, Leaf, StateSnapshot
+from elastic_fsm.checkpoint.tree_structure import StructureError, Template
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.training import plain, structure
-from elastic_fsm.training.layout import Layout
-from elastic_fsm.training.snapshot import Bookmark, Leaf, Snapshot
-from elastic_fsm.training.structure import StructureError, Template
 
 MAX_DIFFERENCES_NAMED = 10
 
@@ -20,19 +20,19 @@ OwnValues = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stored:
+class SerializedSnapshot:
     """A function's place among the leaves holds None."""
 
-    bookmark: Bookmark
+    metadata: CheckpointMetadata
     layout: Layout
-    outline: Any
+    structure: Any
     leaves: Sequence[Leaf]
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> "Stored":
-        outline = structure.outline(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
+    def of(cls, snapshot: StateSnapshot) -> "SerializedSnapshot":
+        structure = tree_structure.encode_structure(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
         leaves = [replace(leaf, value=None) if callable(leaf.value) else leaf for leaf in snapshot.leaves]
-        return cls(snapshot.bookmark, snapshot.layout, outline, leaves)
+        return cls(snapshot.metadata, snapshot.layout, structure, leaves)
 
 
 def describe(leaf: Leaf) -> dict[str, Any]:
@@ -40,23 +40,25 @@ def describe(leaf: Leaf) -> dict[str, Any]:
     return {name: value for name, value in vars(leaf).items() if name != "value"}
 
 
-def described(entry: dict[str, Any], value: Any) -> Leaf:
+def leaf_from_description(entry: dict[str, Any], value: Any) -> Leaf:
     return Leaf(
         entry["path"], value, entry["description"], entry["weak_type"], entry["key_impl"], entry.get("variants")
     )
 
 
-def join(bookmark: Bookmark, leaves: Sequence[Leaf], by_process: Sequence[OwnValues]) -> tuple[Bookmark, list[Leaf]]:
+def join(
+    metadata: CheckpointMetadata, leaves: Sequence[Leaf], by_process: Sequence[OwnValues]
+) -> tuple[CheckpointMetadata, list[Leaf]]:
     """Adds each process's version of whatever they do not all agree on."""
 
     def differ(values: list[Any]) -> bool:
         return len(set(map(json.dumps, values))) > 1
 
     if differ(positions := [own["position"] for own in by_process]):
-        bookmark = replace(bookmark, position=[position for [position] in positions])
+        metadata = replace(metadata, position=[position for [position] in positions])
     versions = {path: [own["leaves"][path] for own in by_process] for path in by_process[0]["leaves"]}
     variants = {path: values for path, values in versions.items() if differ(values)}
-    return bookmark, [replace(leaf, variants=variants[leaf.path]) if leaf.path in variants else leaf for leaf in leaves]
+    return metadata, [replace(leaf, variants=variants[leaf.path]) if leaf.path in variants else leaf for leaf in leaves]
 
 
 def own_version(versions: Sequence[Any], what: str) -> Any:
@@ -66,16 +68,16 @@ def own_version(versions: Sequence[Any], what: str) -> Any:
             f"{what} differs between the {len(versions)} processes that saved it, so it cannot be shared out among "
             f"{jax.process_count()}. Run on {len(versions)} again, and to resize make it the same in every process."
         )
-    return plain.decode(versions[jax.process_index() % len(versions)])
+    return json_values.decode(versions[jax.process_index() % len(versions)])
 
 
-def fit(stored: Stored, template: Template | None, name: str) -> Snapshot:
+def deserialize(serialized: SerializedSnapshot, template: Template | None, name: str) -> StateSnapshot:
     """Gives the leaves their classes back. Raises `ElasticRuntimeError` if they are not those of `init_fn`."""
-    saved = {leaf.path: leaf.description for leaf in stored.leaves}
-    problems = template.differences(saved, stored.bookmark.first_signature) if template else []
+    saved = {leaf.path: leaf.description for leaf in serialized.leaves}
+    problems = template.differences(saved, serialized.metadata.first_signature) if template else []
     if not problems:
         try:
-            return _reassemble(stored, template)
+            return _reassemble(serialized, template)
         except StructureError as error:
             problems = [str(error)]
     if (more := len(problems) - MAX_DIFFERENCES_NAMED) > 0:
@@ -87,18 +89,20 @@ def fit(stored: Stored, template: Template | None, name: str) -> Snapshot:
     )
 
 
-def _reassemble(stored: Stored, template: Template | None) -> Snapshot:
-    slots = [None if leaf.value is None else _own(leaf) for leaf in stored.leaves]
-    tree = structure.rebuild(stored.outline, slots, template and template.tree, strict=template is not None)
+def _reassemble(serialized: SerializedSnapshot, template: Template | None) -> StateSnapshot:
+    slots = [None if leaf.value is None else _own(leaf) for leaf in serialized.leaves]
+    tree = tree_structure.decode_structure(
+        serialized.structure, slots, template and template.tree, strict=template is not None
+    )
     # Without init_fn a class comes back as a dict, which changes its leaves' paths.
-    paths, found, treedef = structure.flatten(tree)
+    paths, found, treedef = tree_structure.flatten(tree)
     leaves, placements = [], {}
     for path, leaf in zip(paths, found, strict=True):
         is_saved = isinstance(leaf, Leaf)
-        leaves.append(replace(leaf, path=path) if is_saved else Leaf(path, leaf, structure.describe_leaf(leaf)))
-        if is_saved and leaf.path in stored.layout.placements:
-            placements[path] = stored.layout.placements[leaf.path]
-    return Snapshot(stored.bookmark, replace(stored.layout, placements=placements), treedef, leaves)
+        leaves.append(replace(leaf, path=path) if is_saved else Leaf(path, leaf, tree_structure.describe_leaf(leaf)))
+        if is_saved and leaf.path in serialized.layout.placements:
+            placements[path] = serialized.layout.placements[leaf.path]
+    return StateSnapshot(serialized.metadata, replace(serialized.layout, placements=placements), treedef, leaves)
 
 
 def _own(leaf: Leaf) -> Leaf:

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from elastic_fsm.machine import events
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime import endings
+from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.driver import Driver
-from elastic_fsm.runtime.executor import COURTESY_SECONDS, InProcess
-from elastic_fsm.runtime.hand import Hand
+from elastic_fsm.runtime.executor import GRACE_PERIOD_SECONDS, InProcessExecutor
 
 logger = logging.getLogger("elastic_fsm")
 
 
-class Control:
-    def __init__(self, policy: Policy, driver: Driver, executor: InProcess, hand: Hand) -> None:
+class DriverThread:
+    def __init__(self, policy: Policy, driver: Driver, executor: InProcessExecutor, command_loop: CommandLoop) -> None:
         self.error: BaseException | None = None  # what the call must raise
-        self._policy, self._driver, self._executor, self._hand = policy, driver, executor, hand
+        self._policy, self._driver, self._executor, self._command_loop = policy, driver, executor, command_loop
 
     def start(self, started: events.Started, at_the_end: Callable[[], None] = lambda: None) -> None:
         arguments = (started, at_the_end)
@@ -29,19 +29,19 @@ class Control:
         self._thread.join()
 
     def _run(self, started: events.Started, at_the_end: Callable[[], None]) -> None:
-        driver, hand = self._driver, self._hand
+        driver, command_loop = self._driver, self._command_loop
         try:
             driver.run(self._executor, started)
             self.error = endings.ending_error(self._policy, driver.state, driver.verdict, driver.cause)
         except BaseException as error:  # a fault of our own must not leave the caller waiting for orders
             self.error = error
-        self._executor.stand_down()
+        self._executor.stop()
         at_the_end()
-        hand.cancel(driver.state.budget.attempt)
-        hand.interrupter.interrupt(hand.order)
+        command_loop.cancel(driver.state.budget.attempt)
+        command_loop.interrupter.interrupt(command_loop.command)
         # At a prompt or in a notebook, Ctrl-C must not cost the interpreter.
         at_a_prompt = isinstance(self.error, KeyboardInterrupt) and hasattr(sys, "ps1")
-        if not hand.stopped.wait(COURTESY_SECONDS) and not at_a_prompt:
+        if not command_loop.stopped.wait(GRACE_PERIOD_SECONDS) and not at_a_prompt:
             code = endings.exit_code(self.error)
             logger.critical("the step cannot be interrupted, so the process exits %d", code)
             endings.exit_now(code)

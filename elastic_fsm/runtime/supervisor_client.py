@@ -14,7 +14,7 @@ from elastic_fsm.machine import events
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.channel import Channel, SharedFile
-from elastic_fsm.runtime.watchdog import Watch
+from elastic_fsm.runtime.watchdog import TimeLimit
 
 MAX_TRACEBACK = 100_000
 
@@ -27,8 +27,8 @@ class Assignment:
     total_slices: int
 
 
-class Uplink:
-    current: ClassVar["Uplink | None"] = None
+class SupervisorClient:
+    current: ClassVar["SupervisorClient | None"] = None
     """Set in a worker, before its script starts."""
 
     def __init__(self, channel: Channel, policy: Policy, assignment: Assignment, imports: Callable[[], object]) -> None:
@@ -56,7 +56,7 @@ class Uplink:
         if event:
             self.post(event)
 
-    def watch(self, watch: Watch | None) -> None:
+    def watch(self, watch: TimeLimit | None) -> None:
         self.send("watch", watch=watch and asdict(watch))
 
     def report_notice(self, signal_name: str) -> None:

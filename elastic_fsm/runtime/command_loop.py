@@ -5,16 +5,16 @@ import threading
 from abc import ABC, abstractmethod
 
 from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
+from elastic_fsm.runtime.commands import Command, CommandQueue
 from elastic_fsm.runtime.interrupter import Interrupted, Interrupter
-from elastic_fsm.runtime.orders import Order, Orders
 
 
-class Hand(ABC):
-    def __init__(self, orders: Orders) -> None:
+class CommandLoop(ABC):
+    def __init__(self, commands: CommandQueue) -> None:
         self.interrupter = Interrupter()
-        self.order: Order | None = None
+        self.command: Command | None = None
         self.stopped = threading.Event()
-        self._orders = orders
+        self._commands = commands
         self._cancelled = 0  # the newest attempt whose remaining orders are void
 
     @property
@@ -28,27 +28,27 @@ class Hand(ABC):
     def cancel(self, attempt: int) -> None:
         self._cancelled = attempt
 
-    def obey_until_closed(self) -> None:
-        while not isinstance(order := self._orders.take(), Close):
-            self.order = order
-            if isinstance(order, Abort) or order.attempt > self._cancelled:
-                self._carry_out(order)
+    def run_until_closed(self) -> None:
+        while not isinstance(command := self._commands.get(), Close):
+            self.command = command
+            if isinstance(command, Abort) or command.attempt > self._cancelled:
+                self._execute_interruptibly(command)
 
-    def _carry_out(self, order: Resume | Run | Save | Abort) -> None:
+    def _execute_interruptibly(self, command: Resume | Run | Save | Abort) -> None:
         try:
-            self.interrupter.run(order, functools.partial(self._obey, order))
+            self.interrupter.run(command, functools.partial(self._execute, command))
         except Interrupted:
-            if self.interrupter.target is not order:  # it is for a call that this one lies within
+            if self.interrupter.target is not command:  # it is for a call that this one lies within
                 raise
             self._drop_attempt()
         except BaseException as error:
-            self._report(order, error)
+            self._report_error(command, error)
 
     def _drop_attempt(self) -> None:  # noqa: B027 (not all have something to let go of)
         pass
 
     @abstractmethod
-    def _obey(self, order: Resume | Run | Save | Abort) -> None: ...
+    def _execute(self, command: Resume | Run | Save | Abort) -> None: ...
 
     @abstractmethod
-    def _report(self, order: Order, error: BaseException) -> None: ...
+    def _report_error(self, command: Command, error: BaseException) -> None: ...

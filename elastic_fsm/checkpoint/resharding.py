@@ -1,57 +1,67 @@
 """The shardings of a state on a mesh, and the numbers of slices on which there are none."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from elastic_fsm.checkpoint.layout import ActiveMesh, IndivisibleError, Layout, Placement, checked
+from elastic_fsm.checkpoint.tree_structure import flatten
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.training.layout import Layout, MisfitError, Placement, Site, checked
-from elastic_fsm.training.structure import flatten
-from elastic_fsm.training.topology import Topology
 
 MAX_LEAVES_NAMED = 5
 
 logger = logging.getLogger("elastic_fsm")
 
 
-class Fitting:
-    def __init__(self, topology: Topology, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None) -> None:
+class MeshSource(Protocol):
+    """The job's slices, and a way to build the mesh over any of them. `Topology` implements it."""
+
+    @property
+    def slices(self) -> Mapping[int, Sequence[Any]]: ...
+    def devices(self, indices: Iterable[int]) -> list[Any]: ...
+    def mesh(self, indices: Sequence[int]) -> Mesh: ...
+
+
+class Resharder:
+    def __init__(self, topology: MeshSource, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None) -> None:
         self._topology = topology
         self._sizes = sizes
         self._hook = hook
         self._measured: Layout | None = None
-        self._misfits: dict[int, str] = {}
+        self._indivisible: dict[int, str] = {}
         self._refused: dict[int, str] = {}
 
-    def shardings(self, layout: Layout, shapes: Any, site: Site) -> dict[str, NamedSharding]:
+    def shardings(self, layout: Layout, shapes: Any, active_mesh: ActiveMesh) -> dict[str, NamedSharding]:
         """By path. `shapes` is the state with a `ShapeDtypeStruct` for each array."""
-        chosen = self._chosen_by_hook(shapes, site.mesh)
-        shardings, misfits = {}, []
+        chosen = self._chosen_by_hook(shapes, active_mesh.mesh)
+        shardings, indivisible = {}, []
         alike: dict[Placement, NamedSharding] = {}
         for path, placement in layout.placements.items():
             try:
                 if (choice := chosen.get(path)) is not None:
-                    shardings[path] = _from_choice(choice, placement, site.mesh)
+                    shardings[path] = _from_choice(choice, placement, active_mesh.mesh)
                 else:
-                    shardings[path] = alike[placement] = alike.get(placement) or placement.sharding(site)
-            except MisfitError as error:
-                misfits.append(f"{path} {error}")
-        if misfits:
-            more = len(misfits) - MAX_LEAVES_NAMED
-            raise MisfitError("; ".join(misfits[:MAX_LEAVES_NAMED]) + (f"; and {more} more" if more > 0 else ""))
+                    shardings[path] = alike[placement] = alike.get(placement) or placement.sharding(active_mesh)
+            except IndivisibleError as error:
+                indivisible.append(f"{path} {error}")
+        if indivisible:
+            more = len(indivisible) - MAX_LEAVES_NAMED
+            raise IndivisibleError(
+                "; ".join(indivisible[:MAX_LEAVES_NAMED]) + (f"; and {more} more" if more > 0 else "")
+            )
         return shardings
 
     def measure(self, layout: Layout, shapes: Any) -> frozenset[int]:
         """The sizes to rule out. Each is logged once, with its leaves."""
         if layout != self._measured:
-            misfits = {size: why for size in self._sizes if (why := self._misfit(layout, shapes, size))}
-            for size in sorted(misfits.keys() - self._misfits.keys()):
-                logger.warning("%d slices are ruled out: %s", size, misfits[size])
-            self._measured, self._misfits = layout, misfits
+            indivisible = {size: why for size in self._sizes if (why := self._why_indivisible(layout, shapes, size))}
+            for size in sorted(indivisible.keys() - self._indivisible.keys()):
+                logger.warning("%d slices are ruled out: %s", size, indivisible[size])
+            self._measured, self._indivisible = layout, indivisible
         return self._ruled_out()
 
     def refuse(self, size: int, error: Exception) -> frozenset[int]:
@@ -60,10 +70,10 @@ class Fitting:
         logger.warning("%d slices are ruled out: %s", size, self._refused[size])
         return self._ruled_out()
 
-    def warn_of_lost_axes(self, layout: Layout, site: Site) -> None:
+    def warn_of_lost_axes(self, layout: Layout, active_mesh: ActiveMesh) -> None:
         one_slice = len(next(iter(self._topology.slices.values())))
         sharded = any(any(placement.spec) for placement in layout.placements.values())
-        if layout.devices == one_slice < len(site.devices) and sharded and not self._hook:
+        if layout.devices == one_slice < len(active_mesh.devices) and sharded and not self._hook:
             logger.warning(
                 "this run has only been on one slice, where jit drops the slice axis from a PartitionSpec: "
                 "leaves that init_fn did not place with jax.device_put may now be replicated across slices; "
@@ -71,7 +81,7 @@ class Fitting:
             )
 
     def _ruled_out(self) -> frozenset[int]:
-        reasons = self._misfits | self._refused
+        reasons = self._indivisible | self._refused
         if reasons.keys() >= set(self._sizes):
             size = self._sizes[-1]
             raise ElasticRuntimeError(
@@ -79,7 +89,7 @@ class Fitting:
             )
         return frozenset(reasons)
 
-    def _misfit(self, layout: Layout, shapes: Any, size: int) -> str | None:
+    def _why_indivisible(self, layout: Layout, shapes: Any, size: int) -> str | None:
         indices = list(self._topology.slices)[:size]
         if len(indices) < size:  # without the devices, only trying that size can tell
             return None
@@ -88,8 +98,8 @@ class Fitting:
         except (ValueError, AssertionError) as error:
             return f"the mesh builder raised {summarize(error)}"
         try:
-            self.shardings(layout, shapes, Site(mesh, self._topology.devices(indices)))
-        except MisfitError as error:
+            self.shardings(layout, shapes, ActiveMesh(mesh, self._topology.devices(indices)))
+        except IndivisibleError as error:
             return str(error)
         return None
 

@@ -15,11 +15,11 @@ import ml_dtypes
 import numpy as np
 from etils import epath
 
+from elastic_fsm.checkpoint import json_values
+from elastic_fsm.checkpoint.layout import Layout
+from elastic_fsm.checkpoint.serialization import SerializedSnapshot, describe, leaf_from_description
+from elastic_fsm.checkpoint.snapshot import CheckpointMetadata, Leaf
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.training import plain
-from elastic_fsm.training.layout import Layout
-from elastic_fsm.training.snapshot import Bookmark, Leaf
-from elastic_fsm.training.stored import Stored, describe, described
 
 VERSION = 1
 MANIFEST = "elastic_fsm.json"
@@ -48,16 +48,16 @@ with _root_logger_kept():
     import orbax.checkpoint as ocp
 
 
-def write(snapshot: Stored, folder: Folder) -> None:
+def write(snapshot: SerializedSnapshot, folder: Folder) -> None:
     tree, addresses = _orbax_tree(snapshot)
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     with _root_logger_kept(), _checkpointer() as checkpointer:
         checkpointer.save(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, chunked)}))
     manifest = {
         "version": VERSION,
-        **snapshot.bookmark.to_json(),
+        **snapshot.metadata.to_json(),
         "layout": snapshot.layout.to_json(),
-        "outline": snapshot.outline,
+        "outline": snapshot.structure,
         "leaves": [_entry(leaf, address) for leaf, address in zip(snapshot.leaves, addresses, strict=True)],
     }
     with (folder / MANIFEST).open("w") as file:
@@ -67,17 +67,19 @@ def write(snapshot: Stored, folder: Folder) -> None:
             os.fsync(file.fileno())
 
 
-def read_bookmark(folder: Folder) -> Bookmark:
-    return Bookmark.from_json(_read_manifest(folder))
+def read_metadata(folder: Folder) -> CheckpointMetadata:
+    return CheckpointMetadata.from_json(_read_manifest(folder))
 
 
-def read(folder: Folder) -> Stored:
+def read(folder: Folder) -> SerializedSnapshot:
     """Raises if any part is missing or differs from what was written."""
     manifest = _read_manifest(folder)
     with _root_logger_kept(), _checkpointer() as checkpointer:
         tree = checkpointer.restore(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeRestore()}))[_ITEM]
     leaves = [_leaf(entry, tree) for entry in manifest["leaves"]]
-    return Stored(Bookmark.from_json(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves)
+    return SerializedSnapshot(
+        CheckpointMetadata.from_json(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves
+    )
 
 
 def _checkpointer() -> Any:
@@ -120,7 +122,7 @@ def _for_orbax(value: Any) -> Any:
     return value if type(value) is float or (isinstance(value, int) and abs(value) < 2**63) else None
 
 
-def _orbax_tree(snapshot: Stored) -> tuple[Any, list[list[str]]]:
+def _orbax_tree(snapshot: SerializedSnapshot) -> tuple[Any, list[list[str]]]:
     """The tree to give Orbax, and each leaf's keys in it: the user's own, wherever Orbax can take them."""
     values = [_for_orbax(leaf.value) for leaf in snapshot.leaves]
     addresses: list[list[str]] = []
@@ -136,11 +138,11 @@ def _orbax_tree(snapshot: Stored) -> tuple[Any, list[list[str]]]:
         children = {key: build(child, [*address, key]) for key, child in zip(keys, shape["children"], strict=True)}
         return children if "keys" in shape else list(children.values())
 
-    tree = build(snapshot.outline, [])
+    tree = build(snapshot.structure, [])
     names = {".".join(address) for address in addresses}
     if len(names) == len(addresses) and all(map(_SAFE_KEY.fullmatch, names)) and any(v is not None for v in values):
         return tree, addresses
-    return {"step": snapshot.bookmark.progress.step, "leaves": values}, [
+    return {"step": snapshot.metadata.progress.step, "leaves": values}, [
         ["leaves", str(index)] for index in range(len(values))
     ]
 
@@ -149,7 +151,7 @@ def _entry(leaf: Leaf, address: list[str]) -> dict[str, Any]:
     entry = describe(leaf)
     if _is_bulk(leaf.value):
         return entry | {"address": address, "dtype": leaf.value.dtype.name, "crc32": _array_crc(leaf.value)}
-    return entry | {"value": plain.encode(leaf.value)}
+    return entry | {"value": json_values.encode(leaf.value)}
 
 
 def _leaf(entry: dict[str, Any], tree: Any) -> Leaf:
@@ -160,8 +162,8 @@ def _leaf(entry: dict[str, Any], tree: Any) -> Leaf:
         if _array_crc(value) != entry["crc32"]:
             raise ValueError(f"{entry['path']} does not match its checksum")
     else:
-        value = plain.decode(entry["value"])
-    return described(entry, value)
+        value = json_values.decode(entry["value"])
+    return leaf_from_description(entry, value)
 
 
 def _array_crc(array: Any) -> int:

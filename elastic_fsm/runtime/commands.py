@@ -5,28 +5,28 @@ from dataclasses import dataclass
 
 from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
 
-Order = Resume | Run | Save | Abort | Close
+Command = Resume | Run | Save | Abort | Close
 
 
 @dataclass(slots=True)
-class Bell:
+class InterruptFlag:
     """Rung to make the step loop look up. Reading it is all that a healthy step pays for being stoppable."""
 
-    rung: bool = False
+    is_set: bool = False
 
 
-class Orders:
+class CommandQueue:
     def __init__(self) -> None:
-        self.bell = Bell()
-        self._queue: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self.interrupt = InterruptFlag()
+        self._queue: queue.SimpleQueue[Command] = queue.SimpleQueue()
 
     @property
     def pending(self) -> bool:
         return not self._queue.empty()
 
-    def give(self, order: Order) -> None:
-        self._queue.put(order)
-        self.bell.rung = True
+    def put(self, command: Command) -> None:
+        self._queue.put(command)
+        self.interrupt.is_set = True
 
-    def take(self) -> Order:
+    def get(self) -> Command:
         return self._queue.get()

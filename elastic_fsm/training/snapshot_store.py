@@ -7,17 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from elastic_fsm.checkpoint.serialization import SerializedSnapshot, deserialize
+from elastic_fsm.checkpoint.snapshot import StateSnapshot, capture
+from elastic_fsm.checkpoint.tree_structure import Template
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.driver import Inbox
+from elastic_fsm.runtime.driver import EventQueue
 from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.training.snapshot import Snapshot, capture
-from elastic_fsm.training.stored import Stored, fit
-from elastic_fsm.training.structure import Template
 
 if TYPE_CHECKING:
-    from elastic_fsm.training.checkpoints import Checkpoints
+    from elastic_fsm.checkpoint.store import CheckpointStore
 
 SMALL_STATE_BYTES = 128 * 2**20
 """Up to this size, a third host copy is cheaper than a snapshot put off."""
@@ -27,21 +27,21 @@ logger = logging.getLogger("elastic_fsm")
 
 @dataclass
 class _Write:
-    snapshot: Snapshot
+    snapshot: StateSnapshot
     deadline: float
     done: threading.Event = field(default_factory=threading.Event)
-    given_up: threading.Event = field(default_factory=threading.Event)
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
-class Saves:
-    def __init__(self, policy: Policy, checkpoints: "Checkpoints | None", inbox: Inbox) -> None:
-        self.newest: Snapshot | None = None
+class LocalSnapshotStore:
+    def __init__(self, policy: Policy, checkpoints: "CheckpointStore | None", event_queue: EventQueue) -> None:
+        self.newest: StateSnapshot | None = None
         self.last_checkpoint = Progress()
         self._policy = policy
         self._checkpoints = checkpoints
-        self._inbox = inbox
+        self._event_queue = event_queue
         self._lock = threading.Lock()
-        self._spare: Snapshot | None = None  # the one before the newest, kept for its buffers
+        self._spare: StateSnapshot | None = None  # the one before the newest, kept for its buffers
         self._write: _Write | None = None
         self._abandoned: list[threading.Event] = []
         self.stored_step: int | None = None
@@ -73,13 +73,13 @@ class Saves:
         """Whether a write that was given up still holds its threads."""
         return not all(done.is_set() for done in self._abandoned)
 
-    def load(self, learn_template: Callable[[], Template | None]) -> Snapshot | None:
+    def load(self, learn_template: Callable[[], Template | None]) -> StateSnapshot | None:
         """The newest whole copy: from memory, else from disk."""
         snapshot = self.newest
-        if snapshot is None and self._checkpoints and (stored := self._read(self._checkpoints)):
-            name = f"the checkpoint {self._checkpoints.folder(stored.bookmark.progress.step)}"
-            snapshot = fit(stored, learn_template(), name)
-            self.stored_step, self.last_checkpoint = snapshot.step, snapshot.bookmark.progress
+        if snapshot is None and self._checkpoints and (serialized := self._read(self._checkpoints)):
+            name = f"the checkpoint {self._checkpoints.folder(serialized.metadata.progress.step)}"
+            snapshot = deserialize(serialized, learn_template(), name)
+            self.stored_step, self.last_checkpoint = snapshot.step, snapshot.metadata.progress
             self.newest = None if self._policy.snapshot.every.never else snapshot
         if self._owes_checkpoint:
             self.begin_write()
@@ -89,15 +89,15 @@ class Saves:
         newest = self.newest
         return step == (newest.step if newest else self.stored_step)
 
-    def take(self, surveyed: Snapshot) -> None:
+    def take(self, flattened: StateSnapshot) -> None:
         """Makes a copy the newest snapshot. The one before stays whole until then."""
         if not self._has_room:
             self.wait()
         with self._lock:
-            donor, self._spare = self._spare, None
-            if self._write and self._write.snapshot is donor:
-                donor = None
-        snapshot = self._capture(surveyed, donor)
+            reusable, self._spare = self._spare, None
+            if self._write and self._write.snapshot is reusable:
+                reusable = None
+        snapshot = self._capture(flattened, reusable)
         with self._lock:
             self._spare, self.newest = self.newest, snapshot
 
@@ -113,7 +113,7 @@ class Saves:
                 or snapshot.step in (0, self.stored_step)
             ):
                 return
-            self.last_checkpoint, self._owes_checkpoint = snapshot.bookmark.progress, False
+            self.last_checkpoint, self._owes_checkpoint = snapshot.metadata.progress, False
             write = self._write = _Write(snapshot, time.monotonic() + self._policy.timeouts.save)
             threading.Thread(target=self._store, args=(write,), name="elastic-fsm checkpoint", daemon=True).start()
 
@@ -152,18 +152,18 @@ class Saves:
                 self._give_up()
             self._closed, self.newest, self._spare = True, None, None
 
-    def _read(self, checkpoints: "Checkpoints") -> Stored | None:
+    def _read(self, checkpoints: "CheckpointStore") -> SerializedSnapshot | None:
         return checkpoints.restore()
 
-    def _capture(self, surveyed: Snapshot, donor: Snapshot | None) -> Snapshot:
-        return capture(surveyed, donor)
+    def _capture(self, flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
+        return capture(flattened, reusable)
 
-    def _put_on_disk(self, checkpoints: "Checkpoints", snapshot: Snapshot, given_up: threading.Event) -> None:
-        checkpoints.write(Stored.of(snapshot), given_up)
+    def _put_on_disk(self, checkpoints: "CheckpointStore", snapshot: StateSnapshot, cancelled: threading.Event) -> None:
+        checkpoints.write(SerializedSnapshot.of(snapshot), cancelled)
 
     def _give_up(self) -> None:
         assert self._write
-        self._write.given_up.set()
+        self._write.cancelled.set()
         self._abandoned.append(self._write.done)
         self._write = None
 
@@ -171,7 +171,7 @@ class Saves:
         assert self._checkpoints
         failure = None
         try:
-            self._put_on_disk(self._checkpoints, write.snapshot, write.given_up)
+            self._put_on_disk(self._checkpoints, write.snapshot, write.cancelled)
         except Exception as error:
             failure = error
         with self._lock:
@@ -181,8 +181,8 @@ class Saves:
                     self._note_stored(write.snapshot)
         write.done.set()
 
-    def _note_stored(self, snapshot: Snapshot) -> None:
+    def _note_stored(self, snapshot: StateSnapshot) -> None:
         self.stored_step = snapshot.step
-        self._inbox.post(events.Stored(snapshot.step))
+        self._event_queue.post(events.Stored(snapshot.step))
         if self._policy.snapshot.every.never and self.newest is snapshot:
             self.newest = self._spare = None

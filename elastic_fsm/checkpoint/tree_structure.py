@@ -59,7 +59,7 @@ def key_name(key: Any) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def outline(tree: Any, numbers: Iterator[int] | None = None) -> Any:
+def encode_structure(tree: Any, numbers: Iterator[int] | None = None) -> Any:
     """A leaf becomes its number; a node, its kind and its children."""
     numbers = numbers or itertools.count()
     if tree is None:
@@ -67,7 +67,7 @@ def outline(tree: Any, numbers: Iterator[int] | None = None) -> Any:
     if jax.tree_util.all_leaves([tree]):
         return next(numbers)
     keyed, _ = one_level(tree)
-    children = [outline(child, numbers) for _, child in keyed]
+    children = [encode_structure(child, numbers) for _, child in keyed]
     if type(tree) in (list, tuple):
         return {"kind": type(tree).__name__, "children": children}
     if type(tree) is dict and all(type(key) in (str, int) for key in tree):
@@ -81,7 +81,7 @@ class StructureError(ValueError):
     pass
 
 
-def rebuild(shape: Any, leaves: Sequence[Any], template: Any, strict: bool, path: str = "state") -> Any:
+def decode_structure(shape: Any, leaves: Sequence[Any], template: Any, strict: bool, path: str = "state") -> Any:
     """The reverse of `outline`. A class that `template` lacks is an error if `strict`, else it becomes a dict."""
     if shape is None:
         return None
@@ -93,7 +93,7 @@ def rebuild(shape: Any, leaves: Sequence[Any], template: Any, strict: bool, path
     known = {key_name(key): child for key, child in keyed}
     keys = shape.get("keys") or range(len(shape["children"]))
     children = [
-        rebuild(child, leaves, known.get(str(key)), strict, f"{path}[{key!r}]")
+        decode_structure(child, leaves, known.get(str(key)), strict, f"{path}[{key!r}]")
         for key, child in zip(keys, shape["children"], strict=True)
     ]
     if treedef and template is not None and list(known) == list(map(str, keys)):

@@ -5,20 +5,20 @@ import threading
 import uuid
 from pathlib import Path
 
+from elastic_fsm.checkpoint import disk_format
+from elastic_fsm.checkpoint.disk_format import MANIFEST, Folder
+from elastic_fsm.checkpoint.serialization import SerializedSnapshot
+from elastic_fsm.checkpoint.storage import open_storage
 from elastic_fsm.machine.classification import classify
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.training import checkpoint_format
-from elastic_fsm.training.checkpoint_format import MANIFEST, Folder
-from elastic_fsm.training.storage import open_storage
-from elastic_fsm.training.stored import Stored
 
 logger = logging.getLogger("elastic_fsm")
 
 
-class Checkpoints:
+class CheckpointStore:
     def __init__(self, run_dir: Path, policy: Policy, stored_step: int, location: str | None = None) -> None:
         """`stored_step` is the newest checkpoint that the journal knows of. `checkpoint_location` gives `location`."""
         self._storage = open_storage(run_dir, location)
@@ -26,13 +26,13 @@ class Checkpoints:
         self._policy = policy
         self._stored_step = stored_step
 
-    def write(self, snapshot: Stored, given_up: threading.Event) -> None:
+    def write(self, snapshot: SerializedSnapshot, cancelled: threading.Event) -> None:
         """Each write has a draft of its own, so one that was given up cannot spoil the next of the same step."""
-        step = snapshot.bookmark.progress.step
-        with self._storage.scratch() as draft:
-            checkpoint_format.write(snapshot, draft)
+        step = snapshot.metadata.progress.step
+        with self._storage.staging_dir() as staged:
+            disk_format.write(snapshot, staged)
             with self._storage.turn:
-                if given_up.is_set() or not self._publish(draft, self.folder(step), given_up):
+                if cancelled.is_set() or not self._publish(staged, self.folder(step), cancelled):
                     return
             self._stored_step = step
             folders, keep = self._newest_first(), self._policy.checkpoint.keep
@@ -43,16 +43,16 @@ class Checkpoints:
     def folder(self, step: int) -> Folder:
         return self._storage.root / str(step)
 
-    def read(self, step: int) -> Stored:
-        return checkpoint_format.read(self.folder(step))
+    def read(self, step: int) -> SerializedSnapshot:
+        return disk_format.read(self.folder(step))
 
     def is_complete(self, num_steps: int | None) -> bool:
         try:
-            return checkpoint_format.read_bookmark(self._newest_first()[0]).is_complete(num_steps)
+            return disk_format.read_metadata(self._newest_first()[0]).is_complete(num_steps)
         except Exception:  # the restore will say what is wrong
             return False
 
-    def restore(self) -> Stored | None:
+    def restore(self) -> SerializedSnapshot | None:
         """The newest whole checkpoint, or None if there has never been one."""
         self._check_location()
         folders = self._newest_first()
@@ -61,27 +61,27 @@ class Checkpoints:
         faults: dict[Folder, Exception] = {}
         for folder in folders:
             try:
-                stored = checkpoint_format.read(folder)
+                serialized = disk_format.read(folder)
             except Exception as error:
                 # Storage that is only unwell must not cost a good checkpoint: the policy decides on that.
                 if self._is_no_verdict(error):
                     raise
                 faults[folder] = error
             else:
-                self._fall_back(faults, stored.bookmark.progress.step)
-                return stored
+                self._fall_back(faults, serialized.metadata.progress.step)
+                return serialized
         raise self._unreadable(faults) from next(iter(faults.values()), None)
 
-    def _publish(self, draft: Folder, final: Folder, given_up: threading.Event) -> bool:
+    def _publish(self, staged: Folder, final: Folder, cancelled: threading.Event) -> bool:
         if final.exists():
             if not (final / MANIFEST).exists():
                 moved = self._set_aside(final)
                 logger.warning("%s was in the way and is not a checkpoint of ours; keeping it in %s", final, moved)
-            elif self._location and (final / MANIFEST).read_bytes() == (draft / MANIFEST).read_bytes():
+            elif self._location and (final / MANIFEST).read_bytes() == (staged / MANIFEST).read_bytes():
                 return True  # an earlier try failed only in tidying up, and this may be the only one left
             else:
                 self._storage.discard(final)
-        return self._storage.move(draft, final, given_up)
+        return self._storage.move(staged, final, cancelled)
 
     def _check_location(self) -> None:
         """Else the first checkpoint would be the first to find out."""

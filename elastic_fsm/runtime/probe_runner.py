@@ -8,25 +8,27 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Poll
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import State, Trigger
-from elastic_fsm.runtime.driver import Postbox
+from elastic_fsm.runtime.driver import EventSink
 from elastic_fsm.runtime.faults import describe_fault
 
 logger = logging.getLogger("elastic_fsm")
 
 
-class Health:
-    def __init__(self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], inbox: Postbox) -> None:
+class ProbeRunner:
+    def __init__(
+        self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], event_queue: EventSink
+    ) -> None:
         self._policy = policy
         self._probe = probe
-        self._inbox = inbox
+        self._event_queue = event_queue
         self._has_worked = False
         self._error: Exception | None = None
 
-    def answer(self, poll: Poll) -> None:
+    def start_poll(self, poll: Poll) -> None:
         """Does not block."""
-        threading.Thread(target=self._answer, args=(poll,), name="elastic-fsm poll", daemon=True).start()
+        threading.Thread(target=self._poll, args=(poll,), name="elastic-fsm poll", daemon=True).start()
 
-    def ask(self, busy: Collection[int] = ()) -> frozenset[int] | None:
+    def probe_now(self, busy: Collection[int] = ()) -> frozenset[int] | None:
         """The healthy slices, or None if the probe gave no answer."""
         try:
             healthy = self._probe(busy)
@@ -36,17 +38,17 @@ class Health:
         self._has_worked, self._error = True, None
         return healthy
 
-    def _answer(self, poll: Poll) -> None:
-        healthy = self.ask(poll.busy)
+    def _poll(self, poll: Poll) -> None:
+        healthy = self.probe_now(poll.busy)
         # If the wait runs out, the probe's error is why.
         cause = self._error if healthy is None and poll.phase is State.WAITING_FOR_SLICES else None
-        self._inbox.post(events.Polled(poll.attempt, poll.phase, healthy), cause)
+        self._event_queue.post(events.Polled(poll.attempt, poll.phase, healthy), cause)
 
     def _report(self, error: Exception) -> None:
         fault = describe_fault(self._policy, error, attempt=None)
         # A probe that has never worked has a bug. One that stops working says nothing about the slices.
         if fault.kind is Trigger.FATAL and not self._has_worked:
-            self._inbox.post(fault, error)
+            self._event_queue.post(fault, error)
         elif self._error is None:
             logger.warning("the probe failed (%s); health is unknown until it answers again", fault.message)
         self._error = error

@@ -1,0 +1,57 @@
+"""What all the attempts of a run share. A supervised worker has stand-ins for the parts that are protocols."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from elastic_fsm.checkpoint.resharding import Resharder
+from elastic_fsm.checkpoint.snapshot import StateSnapshot
+from elastic_fsm.checkpoint.tree_structure import Template
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.commands import CommandQueue
+from elastic_fsm.runtime.driver import EventSink
+from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.probe_runner import ProbeRunner
+from elastic_fsm.runtime.step_sync import StepSync
+from elastic_fsm.runtime.watchdog import TimeLimit
+from elastic_fsm.training.job import TrainingJob
+from elastic_fsm.training.topology import Topology
+
+
+class SnapshotStore(Protocol):
+    """`LocalSnapshotStore` explains each member."""
+
+    last_checkpoint: Progress
+
+    @property
+    def has_disk(self) -> bool: ...
+    @property
+    def wants_start(self) -> bool: ...
+    @property
+    def would_wait(self) -> bool: ...
+    def load(self, learn_template: Callable[[], Template | None]) -> StateSnapshot | None: ...
+    def holds(self, step: int) -> bool: ...
+    def take(self, flattened: StateSnapshot) -> None: ...
+    def begin_write(self) -> None: ...
+    def wait(self) -> None: ...
+    def check(self) -> None: ...
+
+
+class HangDetector(Protocol):
+    def watch(self, watch: TimeLimit | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class RunContext:
+    job: TrainingJob
+    policy: Policy
+    topology: Topology
+    resharder: Resharder
+    probe_runner: ProbeRunner
+    snapshot_store: SnapshotStore
+    event_queue: EventSink
+    commands: CommandQueue
+    step_sync: StepSync
+    listeners: ListenerDispatcher
+    watchdog: HangDetector

@@ -75,5 +75,5 @@ def test_a_run_cannot_share_its_folder_with_another_in_the_same_process(tmp_path
 
 def test_a_run_folder_that_is_a_file_is_named(tmp_path):
     (tmp_path / "run").touch()
-    with pytest.raises(ElasticRuntimeError, match=r"cannot use .*run as the run folder"):
+    with pytest.raises(ElasticRuntimeError, match=r"cannot use .*run as the run directory"):
         run_with_policy(count, quick(), num_steps=1, run_dir=tmp_path / "run")

@@ -1,1 +1,1 @@
-"""Runs the machine against the real clock, signals and disk. No JAX."""
+"""Runs the state machine against the real clock, signals and disk. Nothing here imports JAX."""

@@ -1,4 +1,4 @@
-"""The queue from the driver to the thread that trains."""
+"""The queue of commands from the driver to the thread that trains."""
 
 import queue
 from dataclasses import dataclass
@@ -6,27 +6,36 @@ from dataclasses import dataclass
 from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
 
 Command = Resume | Run | Save | Abort | Close
+"""Those of the state machine's actions that the training thread executes."""
 
 
 @dataclass(slots=True)
 class InterruptFlag:
-    """Rung to make the step loop look up. Reading it is all that a healthy step pays for being stoppable."""
+    """Set to make the step loop pause after the current step and check for commands and signals.
+
+    It is a plain attribute and not a `threading.Event`, because the loop reads it after every step.
+    """
 
     is_set: bool = False
 
 
 class CommandQueue:
+    """Commands waiting for the training thread. Any thread may put one."""
+
     def __init__(self) -> None:
         self.interrupt = InterruptFlag()
         self._queue: queue.SimpleQueue[Command] = queue.SimpleQueue()
 
     @property
     def pending(self) -> bool:
+        """Whether a command is waiting."""
         return not self._queue.empty()
 
     def put(self, command: Command) -> None:
+        """Queues the command, and makes the step loop check for it after the current step."""
         self._queue.put(command)
         self.interrupt.is_set = True
 
     def get(self) -> Command:
+        """Waits for the next command."""
         return self._queue.get()

@@ -1,4 +1,4 @@
-"""How each outcome reaches the caller, or the scheduler."""
+"""Turns a run's outcome into an exception for the caller, or an exit code for the scheduler."""
 
 import contextlib
 import logging
@@ -23,7 +23,11 @@ _SHOW_CURSOR = b"\x1b[?25h"  # the progress bar hides it
 def ending_error(
     policy: Policy, state: MachineState, verdict: str, cause: BaseException | None
 ) -> BaseException | None:
-    """What the call raises; None if the work is complete."""
+    """Returns the exception that an ended run must raise, or None if its work is complete.
+
+    `verdict` says in words why the run ended. `cause` is the last error, if no progress followed it. The user's own
+    bug and an out-of-memory error are returned unchanged, so that they keep their tracebacks.
+    """
     assert state.ending
     match state.ending.outcome:
         case Outcome.PREEMPTED:
@@ -42,12 +46,14 @@ def ending_error(
 
 
 def warn_of_unsaved_steps(reached: int, on_disk: int) -> None:
+    """Logs a warning if the run ends past its newest checkpoint."""
     if reached > on_disk:
-        message = "the run ends at step %d, with %d steps on disk; the next call repeats the other %d"
+        message = "the run ends at step %d, with %d steps on disk; the next launch will repeat the %d unsaved steps"
         logging.getLogger("elastic_fsm").warning(message, reached, on_disk, reached - on_disk)
 
 
 def exit_code(error: BaseException | None) -> int:
+    """Returns the code with which Python would exit if `error` were not caught."""
     if error is None:
         return 0
     if isinstance(error, KeyboardInterrupt):
@@ -56,24 +62,28 @@ def exit_code(error: BaseException | None) -> int:
 
 
 def exit_despite(is_stuck: Callable[[], bool], code: int) -> None:
-    """Python waits at exit for a thread pool's threads, even those stuck in storage. This ends that wait."""
+    """Makes sure that the process can exit, although some of its threads may never return.
 
-    def leave_soon() -> None:
+    At exit Python joins the threads of every thread pool, even one that is blocked on storage. If `is_stuck()` is
+    true at that time, the process is ended with `code` shortly afterwards.
+    """
+
+    def on_interpreter_exit() -> None:
         if is_stuck():
             exiting.set()
 
-    def leave() -> None:
+    def force_exit() -> None:
         exiting.wait()
         time.sleep(_EXIT_SECONDS)
         exit_now(code)
 
     exiting = threading.Event()
-    threading.Thread(target=leave, name="elastic-fsm exit", daemon=True).start()
-    threading._register_atexit(leave_soon)  # type: ignore[attr-defined]  # `atexit` runs only after that wait
+    threading.Thread(target=force_exit, name="elastic-fsm exit", daemon=True).start()
+    threading._register_atexit(on_interpreter_exit)  # type: ignore[attr-defined]  # plain `atexit` runs too late
 
 
 def exit_now(code: int) -> NoReturn:
-    """Ends the process from any thread, whatever the others are doing."""
+    """Flushes the logs and ends the process at once, from any thread. No `finally` or `atexit` code runs."""
     if sys.__stderr__ and sys.__stderr__.isatty():
         os.write(2, _SHOW_CURSOR)
     for stream in (*logging.getLogger().handlers, sys.stdout, sys.stderr):

@@ -2,8 +2,8 @@
 
 
 class ElasticRuntimeError(RuntimeError):
-    """The run cannot go on: the policy's retries or time are used up, or its run folder cannot be used."""
+    """The run cannot go on: the policy's retries or time are used up, or its run directory cannot be used."""
 
 
 class Preempted(SystemExit):
-    """The run was told to leave. Call again with the same run folder to continue it."""
+    """A signal told the run to stop. Call again with the same run directory to continue it."""

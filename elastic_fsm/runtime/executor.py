@@ -1,4 +1,4 @@
-"""Carries out the machine's actions in one process, without ever blocking the driver."""
+"""Carries out the state machine's actions when it shares a process with the training loop."""
 
 import threading
 from collections.abc import Callable
@@ -15,11 +15,11 @@ from elastic_fsm.runtime.driver import EventSink
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 
 GRACE_PERIOD_SECONDS = 1.0
-"""How long a step may take to end by itself before an exception is thrown into it."""
+"""How long a step that must stop may take to return, before `Interrupted` is raised inside it."""
 
 
 class CheckpointFlusher(Protocol):
-    """Gets the newest snapshot onto disk."""
+    """The part of a snapshot store that gets its newest snapshot onto disk, without the training thread's help."""
 
     def begin_write(self) -> None: ...
     def flush(self) -> None: ...
@@ -27,7 +27,7 @@ class CheckpointFlusher(Protocol):
 
 
 class _NoCheckpoints:
-    """For a function that keeps its own checkpoints."""
+    """Takes the flusher's place for a function that writes its own checkpoints."""
 
     def begin_write(self) -> None:
         pass
@@ -36,6 +36,11 @@ class _NoCheckpoints:
 
 
 class InProcessExecutor:
+    """Queues the driver's actions as commands for the training thread, and interrupts that thread if it is late.
+
+    No method blocks the driver: whatever has to wait runs on a timer or a thread of its own.
+    """
+
     def __init__(
         self,
         command_loop: CommandLoop,
@@ -44,21 +49,21 @@ class InProcessExecutor:
         probe_runner: ProbeRunner,
         snapshot_store: CheckpointFlusher | None = None,
     ) -> None:
-        self._command_loop, self._commands, self._event_queue, self._probe_runner = (
-            command_loop,
-            commands,
-            event_queue,
-            probe_runner,
-        )
+        self._command_loop = command_loop
+        self._commands = commands
+        self._event_queue = event_queue
+        self._probe_runner = probe_runner
         self._snapshot_store = snapshot_store or _NoCheckpoints()
-        self._hung = self._saving = False
-        self._timer: threading.Timer | None = None
+        self._hung = False  # the last decision was about a hang, so the step will not end by itself
+        self._saving = False  # the last command was a `Save`
+        self._timer: threading.Timer | None = None  # the one pending interrupt or fallback write
 
     @property
     def step(self) -> int:
         return self._command_loop.step
 
     def carry_out(self, action: Action, time_left: float) -> None:
+        """Starts the action. `time_left` is the seconds until the state machine's current timeout."""
         if not isinstance(action, Decision | Poll):
             self._saving = isinstance(action, Save)
         match action:
@@ -81,7 +86,7 @@ class InProcessExecutor:
                 self._commands.put(action)
 
     def stop(self) -> None:
-        """The driver has stopped, perhaps with no `Close`."""
+        """Releases the training thread after the driver has stopped, even if the driver never sent `Close`."""
         self._cancel_timer()
         self._commands.put(Close(0, salvage=False, patience=0))
         self._snapshot_store.close()
@@ -91,41 +96,48 @@ class InProcessExecutor:
             self._timer.cancel()
 
     def _plan_fallback_write(self, time_left: float) -> None:
+        """If the step is slow to finish, writes the previous snapshot while there is still time to."""
         self._after(schedule.fallback_write(time_left), self._snapshot_store.begin_write)
 
     def _stop_attempt(self, attempt: int, time_left: float) -> None:
+        """Interrupts the attempt: at once if it hangs, else after a grace period."""
         self._command_loop.cancel(attempt)
         self._interrupt_after(0 if self._hung else min(GRACE_PERIOD_SECONDS, time_left / 2), attempt)
 
     def _close(self, close: Close, time_left: float) -> None:
+        """Ends the training thread's work. With `close.salvage`, lets it finish its step and take a last snapshot."""
         timeout = min(close.patience, time_left)
         if close.salvage and not self._hung:
             grace_period = max(GRACE_PERIOD_SECONDS, 3 * self._command_loop.step_seconds)
-            self._interrupt_after(min(grace_period, timeout / 2), close.attempt, spare=Save)
+            self._interrupt_after(min(grace_period, timeout / 2), close.attempt, unless=Save)
             self._commands.put(Save(close.attempt, to_disk=False))
         else:
             self._stop_attempt(close.attempt, timeout)
         self._commands.put(close)
         if time_left > 0:
             arguments = (close.salvage, timeout)
-            threading.Thread(target=self._wind_up, args=arguments, name="elastic-fsm close", daemon=True).start()
+            threading.Thread(target=self._finish_closing, args=arguments, name="elastic-fsm close", daemon=True).start()
 
-    def _wind_up(self, salvage: bool, timeout: float) -> None:
+    def _finish_closing(self, salvage: bool, timeout: float) -> None:
+        """Waits for the training thread to stop, writes the newest snapshot to disk, and posts `Closed`."""
         if not salvage:
             self._snapshot_store.begin_write()
         self._command_loop.stopped.wait(min(timeout, threading.TIMEOUT_MAX))
         self._snapshot_store.flush()
         self._event_queue.post(events.Closed())
 
-    def _interrupt_after(self, seconds: float, attempt: int, spare: type = Abort) -> None:
+    def _interrupt_after(self, seconds: float, attempt: int, unless: type = Abort) -> None:
+        """After `seconds`, interrupts this attempt's current command, unless that is of the type `unless`."""
+
         def interrupt() -> None:
             command = self._command_loop.command
-            if command and command.attempt <= attempt and not isinstance(command, spare):
+            if command and command.attempt <= attempt and not isinstance(command, unless):
                 self._command_loop.interrupter.interrupt(command)
 
         self._after(seconds, interrupt)
 
     def _after(self, seconds: float, work: Callable[[], None]) -> None:
+        """Calls `work` after `seconds`, in place of whatever was scheduled before."""
         self._cancel_timer()
         if seconds != NEVER:
             self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), work)

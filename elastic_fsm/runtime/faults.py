@@ -1,4 +1,4 @@
-"""Turns an exception into an event."""
+"""Turns an exception into an event for the state machine."""
 
 import traceback
 
@@ -11,12 +11,13 @@ MAX_SUMMARY = 300
 
 
 def describe_fault(policy: Policy, error: BaseException, attempt: int | None) -> Faulted:
+    """Classifies the error by the policy's rules. `attempt` is None for an error that belongs to no attempt."""
     found = classify(error, policy.errors)
     return Faulted(attempt, Trigger(found.kind), summarize(error), found.rule)
 
 
 def summarize(error: BaseException) -> str:
-    """The error's type and message, on one short line that cannot drive a terminal."""
+    """Returns the error's type and message on one short line, with no terminal control characters."""
     text = " ".join("".join(traceback.format_exception_only(error))[: 4 * MAX_SUMMARY].split())
     text = "".join(character if character.isprintable() else "?" for character in text)
     return text if len(text) <= MAX_SUMMARY else f"{text[:MAX_SUMMARY]}..."

@@ -1,4 +1,4 @@
-"""Breaks a thread out of the user's code."""
+"""Raises an exception in another thread, to get it out of the user's code."""
 
 import contextlib
 import ctypes
@@ -9,47 +9,49 @@ from collections.abc import Callable, Iterator
 
 from elastic_fsm.runtime import signals
 
-# Ignored by default, so a late one is harmless; and schedulers and profilers leave it alone.
+# SIGURG is ignored by default, so one that arrives late is harmless. Schedulers and profilers do not use it.
 _SIGNAL = signal.SIGURG
 
 
 class Interrupted(BaseException):
-    """Raised inside a step that must stop. Not an `Exception`, so that `except Exception` lets it out."""
+    """Raised inside a step that must stop. It is no `Exception`, so the user's `except Exception` cannot catch it."""
 
 
 class Interrupter:
-    """Made on the thread that it will interrupt.
+    """Lets other threads raise `Interrupted` in the thread that created this object.
 
-    The main thread is reached by a signal, which also ends sleeps and waits on devices. Any other
-    thread is reached only while it runs Python code.
+    The main thread is interrupted by a signal, which also ends sleeps and waits on devices. Any other thread can be
+    interrupted only while it runs Python code.
     """
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._by_signal = signals.on_main_thread()
         self._lock = threading.Lock()
-        self._task: object | None = None
-        self.target: object | None = None
+        self._task: object | None = None  # what `run` is running now
+        self.target: object | None = None  # the task that was interrupted last
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Installs the signal handler for the length of the block, if this is the main thread."""
         with signals.handlers({_SIGNAL: self._on_signal} if self._by_signal else {}):
             yield
 
     def run(self, task: object, work: Callable[[], None]) -> None:
-        """Calls `work`, which `interrupt(task)` may end with `Interrupted`, once."""
+        """Calls `work`. Until it returns, `interrupt(task)` raises `Interrupted` inside it, at most once."""
         try:
             self._task = task
             work()
         finally:
             self._task = None
             if not self._by_signal:
-                # One that is on its way arrives here. Withdrawing it would leave Python 3.11 spinning under a tracer.
+                # Let an exception that was already sent arrive here, and not in the caller's later code.
+                # Cancelling it instead would leave Python 3.11 spinning when a tracer is installed.
                 with self._lock:
                     time.sleep(0)
 
     def interrupt(self, task: object) -> None:
-        """Does nothing unless `task` is being run."""
+        """Interrupts `task` if it is running, and otherwise does nothing."""
         with self._lock:
             if task is None or self._task is not task:
                 return

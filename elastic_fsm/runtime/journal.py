@@ -1,4 +1,7 @@
-"""`journal.jsonl`: every event that changed the machine or timed the work, and what was decided."""
+"""Reads and writes `journal.jsonl`, the record of a run's events and of the decisions made on them.
+
+A later launch continues from it, with the same retry budgets, and `elastic-fsm report` is computed from it.
+"""
 
 import contextlib
 import dataclasses
@@ -36,7 +39,7 @@ _FIELD_TYPES: dict[str, Any] = {
 
 
 def describe(event: events.Event, state: MachineState, decision: Decision | None, step: int) -> Line:
-    """The line for an event that led to `state`."""
+    """Builds the journal line for an event. `state` is the state machine's state after that event."""
     fields = event_fields(event)
     line = {"version": VERSION, "time": event.time, "event": decision.trigger if decision else fields["type"]}
     if decision and (decision.outcome or (decision.row and decision.row.to)):
@@ -50,13 +53,13 @@ def describe(event: events.Event, state: MachineState, decision: Decision | None
 
 
 def event_fields(event: events.Event) -> dict[str, Any]:
-    """All but its time."""
+    """Returns the event's type and its fields, except for its time."""
     fields = {name: value for name, value in dataclasses.asdict(event).items() if name != "time"}
     return {"type": type(event).__name__.lower(), **fields}
 
 
 def recorded_event(line: Line) -> events.Event:
-    """The event that a line was written for, ready to feed the machine again."""
+    """Rebuilds the event that a line records, so that it can be replayed through the state machine."""
     fields = dict(line["input"])
     kind = _EVENT_TYPES[fields.pop("type")]
     for name in fields.keys() & _FIELD_TYPES.keys():
@@ -66,22 +69,23 @@ def recorded_event(line: Line) -> events.Event:
 
 @dataclass(frozen=True)
 class History:
-    """What the last call on a run folder left behind."""
+    """What the journal says about earlier launches in this run directory. The defaults describe a new run."""
 
     budget: Budget | None = None
     outcome: Outcome | None = None
-    mid_attempt: bool = False
-    step: int = 0
+    mid_attempt: bool = False  # the process died while an attempt was running
+    step: int = 0  # the last step recorded, saved or not
     saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
 
     @property
     def stored_step(self) -> int:
+        """The step of the newest checkpoint that the journal records, or 0."""
         return self.budget.stored_step if self.budget else 0
 
 
 @contextlib.contextmanager
 def open_run_dir(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
-    """Holds the folder's lock."""
+    """Locks the run directory for the length of the block. Yields its history, and its journal open for appending."""
     with lock_run_dir(run_dir):
         history = read_history(run_dir / FILE_NAME)
         with contextlib.closing(Journal(run_dir / FILE_NAME)) as journal_writer:
@@ -89,6 +93,7 @@ def open_run_dir(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
 
 
 def read_history(path: Path) -> History:
+    """Reads the whole journal. If there is none, returns the history of a new run."""
     history = History()
     for entry in JournalReader(path):
         saved_at = None if entry.state is State.RUNNING else history.saved_at
@@ -99,20 +104,23 @@ def read_history(path: Path) -> History:
 
 @dataclass(frozen=True)
 class Entry:
-    """A line, as far as it is the same in every journal."""
+    """A parsed journal line, with the fields that every line has."""
 
-    number: int
+    number: int  # the line number, from 1
     input: events.Event
     step: int
     state: State
     slices: tuple[int, ...]
     budget: Budget
     outcome: Outcome | None
-    line: Line
+    line: Line  # all the fields, unchecked
 
     @classmethod
     def of(cls, number: int, line: Line) -> "Entry":
-        event, budget, slices = recorded_event(line), Budget(**line["budget"]), tuple(line["slices"])
+        """Parses and checks a line. A damaged one raises `AttributeError`, `KeyError`, `TypeError` or `ValueError`."""
+        event = recorded_event(line)
+        budget = Budget(**line["budget"])
+        slices = tuple(line["slices"])
         first_start, *counts = vars(budget).values()
         counts += [line["step"], *slices, *(vars(event).get(name, 0) for name in ("step", "total_slices"))]
         counts += [index for name in ("healthy", "slices") for index in vars(event).get(name) or ()]
@@ -126,11 +134,15 @@ class Entry:
 
 
 class JournalReader:
-    """Each pass goes on where the last one ended. Skips a torn last line, and warns of other damage."""
+    """Iterates over a journal's entries. Each iteration continues after the last, so it can follow a live run.
+
+    An incomplete last line is left for the next iteration. Any other damaged line is skipped with a warning.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._offset = self._number = 0
+        self._offset = 0  # the bytes read so far
+        self._number = 0  # the lines read so far
 
     def __iter__(self) -> Iterator[Entry]:
         if not self.path.exists():
@@ -138,11 +150,13 @@ class JournalReader:
         with self.path.open("rb") as file:
             file.seek(self._offset)
             for raw in iter(lambda: file.readline(MAX_LINE_BYTES), b""):
-                line, whole = _parse(raw), raw.endswith(b"\n")
-                if line is None and not whole and len(raw) < MAX_LINE_BYTES:
+                line = _parse(raw)
+                has_newline = raw.endswith(b"\n")
+                if line is None and not has_newline and len(raw) < MAX_LINE_BYTES:
                     return
-                entry = self._read(line) if raw.strip() and (line or whole) else None
-                self._offset, self._number = self._offset + len(raw), self._number + whole
+                entry = self._read(line) if raw.strip() and (line or has_newline) else None
+                self._offset += len(raw)
+                self._number += has_newline
                 if entry:
                     yield entry
 
@@ -172,15 +186,16 @@ def _parse(raw: bytes) -> Line | None:
 
 
 class Journal:
-    """Appends whole lines. A line that cannot be written is no reason to stop training."""
+    """Appends lines to the journal. A line that cannot be written is dropped, so that training goes on."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = path.open("a+b", buffering=0)
         self._failing = False
-        self._mend_last_line()
+        self._repair_last_line()
 
     def append(self, line: Line) -> None:
+        """Writes the line, or nothing if the write fails. Warns once for each streak of failures."""
         data = json.dumps(line, default=sorted).encode() + b"\n"
         end = self._file.tell()
         try:
@@ -189,7 +204,7 @@ class Journal:
             self._failing = False
         except OSError as error:
             if not self._failing:
-                logger.warning("cannot write to %s (%s); the journal will have a gap", self._path, error)
+                logger.warning("cannot write to %s (%s); the run goes on, with a gap in its journal", self._path, error)
             self._failing = True
             with contextlib.suppress(OSError):
                 self._file.seek(self._file.truncate(end))
@@ -197,11 +212,12 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def _mend_last_line(self) -> None:
+    def _repair_last_line(self) -> None:
+        """Makes the file end at a line boundary, so that the next line does not join what a crash left."""
         size = self._file.tell()
         self._file.seek(max(0, size - MAX_LINE_BYTES))
         tail = self._file.readall().rpartition(b"\n")[2]
-        # Only half of one of our own lines is dropped; anything else is kept, on a line of its own.
+        # Drop only a line of ours that a crash cut short. Anything else is kept, and gets its newline.
         if b'{"version":'.startswith(tail[:11]) and _parse(tail) is None:
             self._file.seek(self._file.truncate(size - len(tail)))
         else:

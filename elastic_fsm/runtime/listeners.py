@@ -1,4 +1,4 @@
-"""Tells the user's listeners what happens, in order, from a thread that training never waits for."""
+"""Calls the user's listeners, in order, from a thread that training never waits for."""
 
 import logging
 import queue
@@ -12,6 +12,12 @@ logger = logging.getLogger("elastic_fsm")
 
 @dataclass(frozen=True)
 class Transition:
+    """One move of the state machine, from the state `source` to the state `to`.
+
+    `time` is Unix time, `event` is what caused the move, and `message` explains it in words. `outcome` is set only if
+    the move ends the run.
+    """
+
     time: float
     event: str
     source: str
@@ -22,25 +28,30 @@ class Transition:
 
 
 class Listener:
-    """Override what you need. An exception in a listener is logged, and the run goes on."""
+    """Receives a run's events. Override the methods that you need.
+
+    An exception in a listener is logged, and the run goes on.
+    """
 
     def on_log(self, step: int, attempt: int, values: Mapping[str, Any]) -> None:
-        """What a step gave to `ctx.log`, now on the host."""
+        """Receives the values that a step gave to `ctx.log`, copied to the host."""
 
     def on_commit(self, step: int) -> None:
-        """The first `step` steps are saved."""
+        """Called when the first `step` steps are saved."""
 
     def on_rollback(self, step: int) -> None:
-        """The steps from `step` on will run again: forget what they logged."""
+        """Called when the steps from `step` on will run again. Discard what they logged before."""
 
     def on_transition(self, transition: Transition) -> None:
-        """The machine took a row of its table."""
+        """Called each time that the state machine makes a transition."""
 
 
 _METHODS = [name for name in vars(Listener) if name.startswith("on_")]
 
 
 class ListenerDispatcher:
+    """Queues calls to the listeners, and makes them on a background thread. It is falsy if there are no listeners."""
+
     def __init__(self, listeners: Iterable[Listener]) -> None:
         self._listeners = list(listeners) if isinstance(listeners, Iterable) else [listeners]
         for listener in self._listeners:
@@ -57,21 +68,25 @@ class ListenerDispatcher:
         self._thread.start()
 
     def dispatch(self, method: str, *arguments: Any) -> None:
+        """Queues a call of this method on every listener that has it, and returns at once."""
         if self._listeners:
             self._calls.put((method, arguments))
 
     def flush(self, timeout: float) -> None:
-        """Waits up to `patience` seconds for the listeners to hear all that they have been told so far."""
+        """Waits up to `timeout` seconds for all the calls queued so far to be made."""
         if self._listeners:
-            self._calls.put(heard := threading.Event())
-            heard.wait(timeout)
+            delivered = threading.Event()
+            self._calls.put(delivered)
+            delivered.wait(timeout)
 
     def close(self, timeout: float) -> None:
-        """As `catch_up`, for the last time."""
+        """Waits up to `timeout` seconds for the queued calls, and ends the background thread."""
         self._calls.put(None)
         self._thread.join(min(timeout, threading.TIMEOUT_MAX))
         if self._thread.is_alive():
-            logger.warning("the listeners are out of time, with about %d calls unheard", self._calls.qsize())
+            logger.warning(
+                "the listeners did not finish in time; about %d calls to them may be lost", self._calls.qsize()
+            )
 
     def _deliver(self) -> None:
         for call in iter(self._calls.get, None):
@@ -87,5 +102,6 @@ class ListenerDispatcher:
                     getattr(listener, method)(*arguments)
             except Exception:
                 if (id(listener), method) not in self._failed:
-                    logger.exception("%s.%s failed; it is reported only once", type(listener).__name__, method)
+                    name = type(listener).__name__
+                    logger.exception("listener %s.%s failed; the run goes on, and repeats are not logged", name, method)
                 self._failed.add((id(listener), method))

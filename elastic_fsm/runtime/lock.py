@@ -1,4 +1,4 @@
-"""Keeps two runs out of one folder."""
+"""The lock that stops two runs from using one run directory at the same time."""
 
 import contextlib
 import fcntl
@@ -14,44 +14,47 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 logger = logging.getLogger("elastic_fsm")
 
 # A POSIX lock works over NFS, ends with its process, and is not inherited by a data loader's workers.
-# But it does not exclude its own process, so this does.
+# But a process can take the same one twice, so the locks that this process holds are also listed here.
 _held: set[Path] = set()
 _held_guard = threading.Lock()
 
 
 @contextlib.contextmanager
-def lock_run_dir(folder: Path) -> Iterator[None]:
-    """Creates the folder if need be. Raises `ElasticRuntimeError` if another run holds it."""
-    path = folder.resolve() / "lock"
+def lock_run_dir(run_dir: Path) -> Iterator[None]:
+    """Holds the run directory's lock for the length of the block, creating the directory if necessary.
+
+    Raises `ElasticRuntimeError` if another run holds the lock, or if the directory cannot be written.
+    """
+    path = run_dir.resolve() / "lock"
     with contextlib.ExitStack() as stack:
         with _held_guard:
             if path in _held:
-                raise _in_use(folder, "this process")
+                raise _in_use(run_dir, "this process")
             _held.add(path)
             stack.callback(_held.discard, path)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            run_dir.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("a+b", buffering=0))
         except OSError as error:
-            raise ElasticRuntimeError(f"cannot use {folder} as the run folder: {error}") from error
+            raise ElasticRuntimeError(f"cannot use {run_dir} as the run directory: {error}") from error
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             file.seek(0)
-            raise _in_use(folder, file.read(200).decode(errors="replace").strip()) from None
+            raise _in_use(run_dir, file.read(200).decode(errors="replace").strip()) from None
         except OSError as error:
-            logger.warning("%s cannot be locked (%s); make sure that no other run uses it", folder, error)
+            logger.warning("cannot lock %s (%s); continuing, so make sure that no other run uses it", run_dir, error)
         with contextlib.suppress(OSError):  # a full disk is reported by the first save
             file.truncate(0)
             file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         yield
 
 
-def is_locked(folder: Path) -> bool:
-    """Whether a run holds the folder now."""
-    path = folder.resolve() / "lock"
+def is_locked(run_dir: Path) -> bool:
+    """Whether a live run, in any process, holds this run directory's lock."""
+    path = run_dir.resolve() / "lock"
     with _held_guard:
-        if path in _held:  # closing the file here would let go of the lock
+        if path in _held:  # opening and closing the file here would release this process's lock
             return True
         try:
             with path.open("rb") as file:
@@ -61,7 +64,7 @@ def is_locked(folder: Path) -> bool:
     return False
 
 
-def _in_use(folder: Path, holder: str) -> ElasticRuntimeError:
+def _in_use(run_dir: Path, holder: str) -> ElasticRuntimeError:
     return ElasticRuntimeError(
-        f"{folder} is locked: it is in use by another run ({holder}); stop that run, or choose another run_dir"
+        f"{run_dir} is locked: it is in use by another run ({holder}); stop that run, or choose another run_dir"
     )

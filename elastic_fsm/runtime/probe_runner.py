@@ -1,4 +1,4 @@
-"""Answers the machine's polls."""
+"""Runs the health probe for the state machine's polls."""
 
 import logging
 import threading
@@ -15,6 +15,11 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class ProbeRunner:
+    """Calls the probe, and turns its answers and its errors into events.
+
+    The probe is given the slices that are busy training, and returns the ids of the healthy slices.
+    """
+
     def __init__(
         self, policy: Policy, probe: Callable[[Collection[int]], frozenset[int]], event_queue: EventSink
     ) -> None:
@@ -25,11 +30,11 @@ class ProbeRunner:
         self._error: Exception | None = None
 
     def start_poll(self, poll: Poll) -> None:
-        """Does not block."""
+        """Runs the probe on a new thread, which posts a `Polled` event. Returns at once."""
         threading.Thread(target=self._poll, args=(poll,), name="elastic-fsm poll", daemon=True).start()
 
     def probe_now(self, busy: Collection[int] = ()) -> frozenset[int] | None:
-        """The healthy slices, or None if the probe gave no answer."""
+        """Runs the probe on this thread. Returns the healthy slices, or None if the probe failed."""
         try:
             healthy = self._probe(busy)
         except Exception as error:
@@ -40,15 +45,17 @@ class ProbeRunner:
 
     def _poll(self, poll: Poll) -> None:
         healthy = self.probe_now(poll.busy)
-        # If the wait runs out, the probe's error is why.
+        # If the wait for slices times out, the user must see the probe's error as the cause.
         cause = self._error if healthy is None and poll.phase is State.WAITING_FOR_SLICES else None
         self._event_queue.post(events.Polled(poll.attempt, poll.phase, healthy), cause)
 
     def _report(self, error: Exception) -> None:
+        """Posts a fault if the probe has a bug. Otherwise warns, once for each streak of failures."""
         fault = describe_fault(self._policy, error, attempt=None)
-        # A probe that has never worked has a bug. One that stops working says nothing about the slices.
+        # A probe that has never worked has a bug, which must end the run.
+        # One that worked before is only unavailable, and that says nothing about the slices.
         if fault.kind is Trigger.FATAL and not self._has_worked:
             self._event_queue.post(fault, error)
         elif self._error is None:
-            logger.warning("the probe failed (%s); health is unknown until it answers again", fault.message)
+            logger.warning("the probe failed (%s); the slices' health is unknown until it works again", fault.message)
         self._error = error

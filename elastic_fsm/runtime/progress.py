@@ -10,7 +10,10 @@ from elastic_fsm.machine.state import MachineState
 
 @contextlib.contextmanager
 def progress_bar(read: Callable[[], tuple[int, int | None, MachineState]]) -> Iterator[None]:
-    """`read` gives the step, the total if it is known, and the machine's state."""
+    """Shows the bar for the length of the block, if standard error is a terminal.
+
+    `read` returns the current step, the total number of steps if it is known, and the state machine's state.
+    """
     if not (sys.stderr and sys.stderr.isatty()):
         yield
         return

@@ -1,4 +1,4 @@
-"""Notices when work stops finishing. The work itself pays nothing: the watchdog comes to look."""
+"""Detects hangs. A thread polls a progress counter, so the steps themselves do no extra work."""
 
 import sys
 import threading
@@ -9,27 +9,33 @@ from dataclasses import dataclass
 
 from elastic_fsm.policy.quantities import NEVER
 
-_LOOKS_PER_LIMIT = 10
-_LONGEST_NAP = 1.0
+_CHECKS_PER_LIMIT = 10
+_MAX_CHECK_INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
 class TimeLimit:
+    """How long an attempt may go without progress before it counts as hung."""
+
     attempt: int
     seconds: float
-    description: str  # names the limit, for the message
+    description: str  # for messages, such as "timeouts.step is 10m"
 
 
 class Watchdog:
-    def __init__(self, progress: Callable[[], object], bark: Callable[[TimeLimit], None]) -> None:
-        """Calls `bark` when `progress()` has stood still for as long as the current watch allows."""
+    """Calls `on_timeout` when the value of `progress()` has not changed for as long as the current limit.
+
+    Use it as a context manager, which starts and stops its thread.
+    """
+
+    def __init__(self, progress: Callable[[], object], on_timeout: Callable[[TimeLimit], None]) -> None:
         self._progress = progress
-        self._bark = bark
-        self._watch: TimeLimit | None = None
+        self._on_timeout = on_timeout
+        self._limit: TimeLimit | None = None
         self._since = 0.0
         self._stopped = False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._patrol, name="elastic-fsm watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._check_until_stopped, name="elastic-fsm watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
         self._thread.start()
@@ -41,30 +47,33 @@ class Watchdog:
             self._changed.notify()
         self._thread.join()
 
-    def watch(self, watch: TimeLimit | None) -> None:
-        """Starts the clock afresh under this limit. None turns it off."""
+    def watch(self, limit: TimeLimit | None) -> None:
+        """Restarts the clock under this limit. With None, nothing times out until the next call."""
         with self._changed:
-            self._watch, self._since = watch, time.monotonic()
+            self._limit = limit
+            self._since = time.monotonic()
             self._changed.notify()
 
-    def _patrol(self) -> None:
+    def _check_until_stopped(self) -> None:
         seen = self._progress()
         with self._changed:
             while not self._stopped:
-                now, progress = time.monotonic(), self._progress()
+                now = time.monotonic()
+                progress = self._progress()
                 if progress != seen:
-                    seen, self._since = progress, now
-                if self._watch and now - self._since >= self._watch.seconds:
-                    self._bark(self._watch)
+                    seen = progress
                     self._since = now
-                limit = self._watch.seconds if self._watch else NEVER
-                self._changed.wait(min(limit / _LOOKS_PER_LIMIT, _LONGEST_NAP))
-                if time.monotonic() - now > 2 * _LONGEST_NAP:  # this process was paused, which is no hang
+                if self._limit and now - self._since >= self._limit.seconds:
+                    self._on_timeout(self._limit)
+                    self._since = now
+                seconds = self._limit.seconds if self._limit else NEVER
+                self._changed.wait(min(seconds / _CHECKS_PER_LIMIT, _MAX_CHECK_INTERVAL))
+                if time.monotonic() - now > 2 * _MAX_CHECK_INTERVAL:  # the whole process was paused: not a hang
                     self._since = time.monotonic()
 
 
 def format_stacks(first: int) -> str:
-    """The stack of every thread but our own helpers, that of the thread `first` at the top."""
+    """Returns the stack of every thread except this library's own, starting with the thread whose id is `first`."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sorted(sys._current_frames().items(), key=lambda entry: entry[0] != first)
     return "".join(

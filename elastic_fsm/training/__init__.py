@@ -1,1 +1,1 @@
-"""Everything that touches JAX: the step loop, probes, snapshots and checkpoints."""
+"""The step loop, and the ways to run it: in one process, under a supervisor, or under another launcher."""

@@ -1,4 +1,4 @@
-"""One attempt, once its state is in place: stepping, and saving when a save is due or ordered."""
+"""The step loop of one attempt: it calls `step_fn`, and saves when a save is due or commanded."""
 
 import time
 from dataclasses import replace
@@ -21,43 +21,69 @@ from elastic_fsm.training.run_context import RunContext
 
 
 class Attempt:
+    """One stretch of training on a fixed set of slices, from a restore until the next fault, resize or ending.
+
+    It also implements `StepControls`, the methods behind `ctx.finish`, `ctx.allow` and `ctx.log`.
+    """
+
     def __init__(self, run: RunContext, number: int, slices: tuple[int, ...], mesh: jax.sharding.Mesh) -> None:
         topology = run.topology
-        self.ctx = Context(0, number, slices, topology.total, topology.devices(slices), mesh, None, self)
+        self.ctx = Context(
+            step=0,
+            attempt=number,
+            slices=slices,
+            total_slices=topology.total,
+            devices=topology.devices(slices),
+            mesh=mesh,
+            data=None,
+            _controls=self,
+        )
         self.state: Any = None
         self.limiter = InflightLimiter(None)
         self.logged_values = LoggedValues(run.listeners, number)
         self._run = run
-        self._finishing = False
-        self._unusual_step = True  # under a limit of its own, as the first is
+        self._finished = False  # `ctx.finish()` was called, or the restored state is already complete
+        self._has_special_limit = True  # for the first step, and for one that called `ctx.allow`
         self._checkpoint_interval = run.policy.checkpoint.every if run.snapshot_store.has_disk else Interval()
 
     def begin(self, start: restore.InitialState) -> None:
-        self.state, self._metadata, self._layout = start.state, start.metadata, start.layout
-        self.ctx.step, self._seconds = start.metadata.progress.step, start.metadata.progress.seconds
-        self._finishing = start.metadata.is_complete(self._run.job.num_steps)
+        """Adopts the restored or fresh state. Call it before `run` or `save`."""
+        self.state = start.state
+        self._metadata = start.metadata  # of the newest snapshot
+        self._layout = start.layout
+        self.ctx.step = start.metadata.progress.step
+        self._seconds = start.metadata.progress.seconds  # time spent stepping, which timed saves go by
+        self._finished = start.metadata.is_complete(self._run.job.num_steps)
         self.limiter = InflightLimiter(self.state)
 
     @property
     def work_left(self) -> bool:
-        return not self._finishing
+        return not self._finished
 
-    def keep_start(self) -> None:
-        """`init_fn` may hand out objects that steps then change or donate, so it is not asked twice."""
+    def snapshot_initial_state(self) -> None:
+        """Snapshots a state that is fresh from `init_fn`, so that a retry does not call `init_fn` again.
+
+        A second call could return the same objects, which the steps have since changed or donated.
+        """
         if self._run.snapshot_store.wants_start:
             self._take_snapshot()
 
     def release(self) -> None:
-        """Lets go of the devices' memory at once, even if the user has kept `ctx`."""
-        self.state = self.ctx.data = None
-        self.limiter, self.logged_values = InflightLimiter(None), LoggedValues(self._run.listeners, self.ctx.attempt)
+        """Frees the attempt's device memory at once, even if the user still holds `ctx`."""
+        self.state = None
+        self.ctx.data = None
+        self.limiter = InflightLimiter(None)
+        self.logged_values = LoggedValues(self._run.listeners, self.ctx.attempt)
 
     def finish(self) -> None:
-        self._finishing = self._run.commands.interrupt.is_set = True
+        self._finished = True
+        self._run.commands.interrupt.is_set = True
 
-    def allow(self, seconds: float, giver: str = "ctx.allow") -> None:
-        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, f"{giver} gave it {format_duration(seconds)}"))
-        self._unusual_step = self._run.commands.interrupt.is_set = True
+    def allow(self, seconds: float, granted_by: str = "ctx.allow") -> None:
+        description = f"{granted_by} gave it {format_duration(seconds)}"
+        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, description))
+        self._has_special_limit = True
+        self._run.commands.interrupt.is_set = True  # so that the usual limit is back for the next step
 
     def log(self, values: dict[str, Any]) -> None:
         self.logged_values.add(self.ctx.step, values)
@@ -66,36 +92,46 @@ class Attempt:
         self._run.event_queue.deliver(events.Noticed(frozenset({index})))
 
     def run(self) -> None:
-        """Steps until the work is done or there is another order."""
-        run, ctx, commands, step_sync = self._run, self.ctx, self._run.commands, self._run.step_sync
-        start, last = ctx.step, NEVER if run.job.num_steps is None else run.job.num_steps
-        self._watch("first_step")
+        """Runs steps until the work is complete or another command is waiting.
+
+        Steps run in short bursts. Commands, saves and errors are checked between bursts, which keeps that cost off
+        each step.
+        """
+        run = self._run
+        ctx = self.ctx
+        commands = run.commands
+        step_sync = run.step_sync
+        start = ctx.step
+        last = NEVER if run.job.num_steps is None else run.job.num_steps
+        self._apply_timeout("first_step")
         self._plan_saves()
         with jax.set_mesh(ctx.mesh):
-            while not self._finishing and ctx.step < last:
+            while not self._finished and ctx.step < last:
                 if commands.interrupt.is_set:
                     commands.interrupt.is_set = False
-                    run.event_queue.deliver()  # a signal rings before the machine has heard of it
-                need = step_sync.agree(ctx.step, self._due(self._seconds, self._due_seconds))
-                if need is SyncRequest.STOP:
+                    # A signal sets the flag before the machine has decided on it, so wait for that decision.
+                    run.event_queue.deliver()
+                # Clocks differ between processes, so they must agree on a timed save. Step counts do not differ.
+                request = step_sync.agree(ctx.step, self._due(self._seconds, self._due_seconds))
+                if request is SyncRequest.STOP:
                     return
-                if self._save_as_scheduled(max(need, self._due(ctx.step, self._due_steps))):
+                if self._save_as_scheduled(max(request, self._due(ctx.step, self._due_steps))):
                     continue
-                first, started = ctx.step, time.monotonic()
-                self._step_until(
-                    int(max(first + 1, min(first + self.limiter.stride, *self._due_steps, step_sync.horizon, last)))
-                )
-                self._keep_pace(ctx.step - first)
+                first = ctx.step
+                started = time.monotonic()
+                next_check = min(first + self.limiter.stride, *self._due_steps, step_sync.horizon, last)
+                self._step_until(int(max(first + 1, next_check)))
+                self._after_steps(ctx.step - first)
                 self._seconds += time.monotonic() - started
                 if first == start:
                     run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
         run.event_queue.deliver(events.Finished(ctx.attempt))
 
     def save(self, to_disk: bool) -> None:
-        """Returns once the save is whole."""
+        """Takes a snapshot. With `to_disk`, also writes a checkpoint and waits for it."""
         snapshot_store = self._run.snapshot_store
-        if not snapshot_store.has_disk and (self._finishing or self.ctx.step == self._run.job.num_steps):
-            self._settle()  # the result is the state itself; nothing would ever read a copy
+        if not snapshot_store.has_disk and (self._finished or self.ctx.step == self._run.job.num_steps):
+            self._wait_for_devices()  # the result is the state itself; nothing would ever read a copy
         else:
             self._commit(to_disk)
         if to_disk:
@@ -103,8 +139,12 @@ class Attempt:
         self._run.watchdog.watch(None)
 
     def _step_until(self, end: int) -> None:
-        step_fn, ctx, interrupt = self._run.job.step_fn, self.ctx, self._run.commands.interrupt
-        state, self.state = self.state, None
+        """Runs one burst: up to step `end`, or fewer steps if the interrupt flag is set. This is the hot loop."""
+        step_fn = self._run.job.step_fn
+        ctx = self.ctx
+        interrupt = self._run.commands.interrupt
+        state = self.state
+        self.state = None  # a second reference would keep the old state in device memory
         had_state = state is not None
         for completed in range(ctx.step + 1, end + 1):
             state = step_fn(state, ctx)
@@ -115,47 +155,52 @@ class Attempt:
             raise TypeError("step_fn returned None; it must return the new state")
         self.state = state
 
-    def _keep_pace(self, steps: int) -> None:
+    def _after_steps(self, steps: int) -> None:
+        """After a burst: lets the devices catch up, passes on logged values, and raises a failed write's error."""
         self.limiter.after_steps(self.state, steps)
-        if self._unusual_step:
-            self._settle()
-            snapshot.require_saveable(*tree_structure.flatten(self.state)[:2])  # now, and not at the first save
-            self._unusual_step = False
-            self._watch("step")
+        if self._has_special_limit:
+            self._wait_for_devices()
+            snapshot.require_saveable(*tree_structure.flatten(self.state)[:2])  # fail early, not at the first save
+            self._has_special_limit = False
+            self._apply_timeout("step")
         self.logged_values.deliver(wait=False)
         self._run.snapshot_store.check()
 
-    def _settle(self) -> None:
-        """Waits for all the work of the steps so far, and raises any error in it."""
+    def _wait_for_devices(self) -> None:
+        """Waits until the devices have finished every step so far, and raises any error from those steps."""
         self.limiter.wait_for_marker()
         jax.block_until_ready([leaf for leaf in jax.tree.leaves(self.state) if isinstance(leaf, jax.Array)])
         self.logged_values.deliver(wait=True)
 
     def _plan_saves(self) -> None:
+        """Works out at which step and at which time the next snapshot and the next checkpoint are due."""
         snapshot_due = next_save(self._run.policy.snapshot.every, self._metadata.progress)
         checkpoint_due = next_save(self._checkpoint_interval, self._run.snapshot_store.last_checkpoint)
         self._due_steps, self._due_seconds = zip(snapshot_due, checkpoint_due, strict=True)
 
-    def _due(self, reached: float, marks: tuple[float, ...]) -> SyncRequest:
-        """What a count of steps or seconds calls for. Counts agree between processes, and clocks do not."""
-        if reached < min(marks) or self.ctx.step == self._metadata.progress.step:
+    def _due(self, reached: float, due_at: tuple[float, ...]) -> SyncRequest:
+        """Returns the save that is due at `reached` steps or seconds. `due_at` is (next snapshot, next checkpoint)."""
+        if reached < min(due_at) or self.ctx.step == self._metadata.progress.step:
             return SyncRequest.NOTHING
-        return SyncRequest.CHECKPOINT if reached >= marks[1] else SyncRequest.SNAPSHOT
+        return SyncRequest.CHECKPOINT if reached >= due_at[1] else SyncRequest.SNAPSHOT
 
-    def _save_as_scheduled(self, need: SyncRequest) -> bool:
-        if not need or (need is SyncRequest.SNAPSHOT and self._run.snapshot_store.would_wait):
+    def _save_as_scheduled(self, request: SyncRequest) -> bool:
+        """Saves as requested, and returns whether it did. A snapshot that would wait for a write is put off."""
+        if not request or (request is SyncRequest.SNAPSHOT and self._run.snapshot_store.would_wait):
             return False
-        self._commit(to_disk=need is SyncRequest.CHECKPOINT)
+        self._commit(to_disk=request is SyncRequest.CHECKPOINT)
         self._plan_saves()
-        self._watch("step")
+        self._apply_timeout("step")
         return True
 
     def _commit(self, to_disk: bool) -> None:
-        run, ctx = self._run, self.ctx
+        """Snapshots the current step and reports it as committed. With `to_disk`, starts writing its checkpoint."""
+        run = self._run
+        ctx = self.ctx
         started = time.monotonic()
-        self._settle()
+        self._wait_for_devices()
         self._seconds += time.monotonic() - started
-        self._watch("save")
+        self._apply_timeout("save")
         if not run.snapshot_store.holds(ctx.step):
             self._take_snapshot()
             run.listeners.dispatch("on_commit", ctx.step)
@@ -165,12 +210,13 @@ class Attempt:
             run.snapshot_store.begin_write()
 
     def _take_snapshot(self) -> None:
-        run, ctx = self._run, self.ctx
+        run = self._run
+        ctx = self.ctx
         self._metadata = replace(
             self._metadata,
             progress=Progress(ctx.step, self._seconds),
             position=restore.data_position(ctx),
-            finished_within=(run.job.num_steps or ctx.step) if self._finishing else None,
+            finished_within=(run.job.num_steps or ctx.step) if self._finished else None,
         )
         active_mesh = ActiveMesh(ctx.mesh, ctx.devices)
         with jax.set_mesh(None):
@@ -178,7 +224,8 @@ class Attempt:
             run.snapshot_store.take(flattened)
         self._layout = flattened.layout
 
-    def _watch(self, limit: str) -> None:
+    def _apply_timeout(self, key: str) -> None:
+        """Restarts the watchdog's clock under the policy's `timeouts.<key>`."""
         policy = self._run.policy
-        seconds = getattr(policy.timeouts, limit)
-        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, policy.cite(f"timeouts.{limit}")))
+        seconds = getattr(policy.timeouts, key)
+        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, policy.cite(f"timeouts.{key}")))

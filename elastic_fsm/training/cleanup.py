@@ -1,4 +1,4 @@
-"""Clears away what a lost attempt leaves behind."""
+"""Clears what a failed attempt leaves behind in JAX, so that the next attempt can run in the same process."""
 
 import contextlib
 import traceback
@@ -10,6 +10,7 @@ from elastic_fsm.training import jax_patches
 
 
 def clean_up(options: Cleanup, error: BaseException | None) -> None:
+    """Stops any profiler trace, drops references to old arrays, and clears what the policy's `cleanup` asks for."""
     with contextlib.suppress(Exception):  # it raises if there is no trace, or if the trace's devices are gone
         jax.profiler.stop_trace()
     _release_frames(error)
@@ -22,7 +23,10 @@ def clean_up(options: Cleanup, error: BaseException | None) -> None:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """The error is kept, as a cause to report. The arrays in its frames' variables must not be."""
+    """Clears the local variables in the error's traceback, which would keep arrays in device memory.
+
+    The error itself is kept, because it may be reported later as the cause of a failure.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

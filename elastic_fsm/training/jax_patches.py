@@ -1,4 +1,7 @@
-"""Every use of a private JAX name. Each has a public fallback, and a test that fails when the name moves."""
+"""Every use of JAX's private names, and every patch to JAX.
+
+Each function falls back to a harmless default if JAX has moved the name, and a test then fails to tell us.
+"""
 
 import functools
 import importlib
@@ -11,7 +14,7 @@ import jax
 
 
 def find(module: str, name: str) -> Any:
-    """None if it has moved."""
+    """Returns the module's attribute, or None if this version of JAX lacks the module or the attribute."""
     try:
         return getattr(importlib.import_module(module), name, None)
     except ImportError:
@@ -19,20 +22,25 @@ def find(module: str, name: str) -> Any:
 
 
 def forget_effect_tokens() -> None:
-    """A token keeps its computation's error for `jax.effects_barrier()`. The fallback is to leave it there."""
+    """Drops JAX's effect tokens, which would make a later `jax.effects_barrier()` raise a failed attempt's error."""
     if tokens := find("jax._src.dispatch", "runtime_tokens"):
         tokens.clear()
 
 
 def coordinator_host() -> str:
-    """Where the other processes reach process 0. The fallback is this host's name."""
+    """Returns the host of JAX's coordinator, which is process 0. Falls back to this host's name."""
     address = getattr(find("jax._src.distributed", "global_state"), "coordinator_address", None)
     return address.rpartition(":")[0].strip("[]") if address else socket.gethostname()
 
 
 def cache_compilations_of_every_process() -> bool:
-    """JAX lets only process 0 write the compile cache, and on CPU the others' keys differ. That is the fallback."""
-    write, obtain = find("jax._src.compiler", "_cache_write"), find("jax._src.compiler", "compile_or_get_cached")
+    """Lets every CPU process write to the persistent compile cache. Returns whether JAX could be patched.
+
+    JAX lets only process 0 write. On CPU the other processes have different cache keys, so without this patch they
+    compile again after every restart.
+    """
+    write = find("jax._src.compiler", "_cache_write")
+    obtain = find("jax._src.compiler", "compile_or_get_cached")
     if not (obtain and isinstance(write, FunctionType) and "distributed" in write.__code__.co_names):
         return False
     as_process_0 = {"distributed": SimpleNamespace(global_state=SimpleNamespace(process_id=0))}
@@ -48,7 +56,8 @@ def cache_compilations_of_every_process() -> bool:
         latest.was_written = not any(callbacks)
 
     def obtain_from_cache(*arguments: Any, **options: Any) -> Any:
-        # In JAX 0.12, a CPU rank that has just compiled deadlocks with one that loaded from the cache. So all load.
+        # In JAX 0.12, a CPU rank that has just compiled deadlocks with one that loaded from the cache.
+        # So a rank that has compiled and cached a program loads it back, like the others.
         latest.was_written = False
         executable = obtain(*arguments, **options)
         return obtain(*arguments, **options) if latest.was_written else executable
@@ -58,7 +67,10 @@ def cache_compilations_of_every_process() -> bool:
 
 
 def bind_gloo_to(host: str) -> bool:
-    """The fallback is gloo's own choice: the address that the host's name resolves to."""
+    """Makes CPU collectives listen on this address. Returns whether JAX could be patched.
+
+    Without the patch, gloo uses the address that the host's name resolves to.
+    """
     library = find("jax._src.xla_bridge", "_jax")
     if not hasattr(library, "make_gloo_tcp_collectives"):
         return False

@@ -1,4 +1,4 @@
-"""What the user hands to a run, and what the run hands to each step."""
+"""What the user gives to a run (`TrainingJob`), what each step is given (`Context`), and what a run returns."""
 
 from __future__ import annotations
 
@@ -14,17 +14,34 @@ if TYPE_CHECKING:
 
 
 class StepControls(Protocol):
-    """What a step may ask of its attempt."""
+    """The methods of the running attempt that `Context` and `elastic_fsm.testing` call."""
 
-    def finish(self) -> None: ...
-    def allow(self, seconds: float, giver: str = ...) -> None: ...
-    def log(self, values: dict[str, Any]) -> None: ...
-    def notice(self, index: int) -> None: ...
+    def finish(self) -> None:
+        """Makes the current step the last."""
+
+    def allow(self, seconds: float, granted_by: str = ...) -> None:
+        """Replaces the current step's timeout. `granted_by` names the caller in the message about a hang."""
+
+    def log(self, values: dict[str, Any]) -> None:
+        """Queues values for the listeners."""
+
+    def notice(self, index: int) -> None:
+        """Reports a preemption notice for this slice, and waits until the state machine has handled it."""
 
 
 @dataclass(eq=False)
 class Context:
-    """Given to `step_fn`, `init_fn` and the hooks. Each attempt has a new one."""
+    """Describes the current attempt to `step_fn`, `init_fn` and the hooks. Each attempt has a new one.
+
+    Attributes:
+        step: The number of steps completed, which is also the index of the current step.
+        attempt: The attempt's number, from 1. Every recovery or resize starts a new attempt.
+        slices: The ids of the slices that this attempt runs on.
+        total_slices: The number of slices in the job, active or not.
+        devices: The devices of the active slices.
+        mesh: The mesh over those devices.
+        data: The iterator from `data=`, at the position of this step; otherwise None.
+    """
 
     step: int
     attempt: int
@@ -36,22 +53,26 @@ class Context:
     _controls: StepControls
 
     def finish(self) -> None:
-        """Makes this step the last."""
+        """Makes this step the last. The run then saves and completes."""
         self._controls.finish()
 
     def allow(self, duration: str | float) -> None:
-        """Gives this step that long from now, in place of its timeout: `"45m"`, `"never"` or seconds."""
+        """Gives this step that long from now, in place of its usual timeout: `"45m"`, `"never"` or seconds."""
         seconds = parse_duration(duration) if isinstance(duration, str) else float(duration)
         if not seconds > 0:
             raise ValueError(f"ctx.allow needs a duration above zero, not {duration!r}")
         self._controls.allow(seconds)
 
     def log(self, /, **values: Any) -> None:
-        """Hands values to the listeners once they are computed. Never waits for a device."""
+        """Sends values to the listeners once the devices have computed them. Never waits for a device."""
         self._controls.log(values)
 
     def scale(self, value: Any) -> Any:
-        """`value * len(slices) / total_slices`. An int stays an int, and raises if that is inexact."""
+        """Scales a full-size quantity, such as the global batch, to the active slices.
+
+        Returns `value * len(slices) / total_slices`. An int stays an int, and raises `ValueError` if the division is
+        not exact.
+        """
         active, total = len(self.slices), self.total_slices
         if not isinstance(value, Integral):
             return value if active == total else value * active / total
@@ -65,7 +86,7 @@ class Context:
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """The user's code. `run_with_policy` explains each part."""
+    """The user's functions and step count. `run_with_policy` documents each field."""
 
     step_fn: Callable[[Any, Context], Any]
     init_fn: Callable[[Context], Any] | None
@@ -85,6 +106,7 @@ class TrainingJob:
 
 
 def require_count(name: str, value: object, minimum: int) -> None:
+    """Raises unless the argument called `name` is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number or None, not {value!r}")
     if int(value) < minimum:
@@ -93,5 +115,7 @@ def require_count(name: str, value: object, minimum: int) -> None:
 
 @dataclass(frozen=True)
 class Result:
+    """What a completed run returns: the final state, and the number of steps completed."""
+
     state: Any
     step: int

@@ -14,21 +14,27 @@ _copy = jax.jit(jnp.copy)
 
 
 class LoggedValues:
+    """One attempt's queue of `ctx.log` calls. It passes them to the listeners without blocking the step loop."""
+
     def __init__(self, listeners: ListenerDispatcher, attempt: int) -> None:
         self._listeners = listeners
         self._attempt = attempt
         self._pending: collections.deque[tuple[int, list[str], list[Any], Any]] = collections.deque()
 
     def add(self, step: int, values: dict[str, Any]) -> None:
+        """Queues copies of the values, if there is any listener."""
         if self._listeners:
             leaves, treedef = jax.tree.flatten(list(values.values()))
             if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                 raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
             with jax.set_mesh(None):
-                self._pending.append((step, list(values), [_keep(leaf) for leaf in leaves], treedef))
+                self._pending.append((step, list(values), [_private_copy(leaf) for leaf in leaves], treedef))
 
     def deliver(self, wait: bool) -> None:
-        """Passes on what is ready, in order; with `wait`, all. Raises the error that a value carries."""
+        """Dispatches the values that are ready, in order; with `wait`, all of them.
+
+        Raises the error of the computation behind a value, if that failed.
+        """
         while self._pending:
             step, names, leaves, treedef = self._pending[0]
             if not wait and not all(leaf.is_ready() for leaf in leaves if hasattr(leaf, "is_ready")):
@@ -38,8 +44,8 @@ class LoggedValues:
             self._pending.popleft()
 
 
-def _keep(leaf: Any) -> Any:
-    """A copy, because the next step may donate or overwrite the original."""
+def _private_copy(leaf: Any) -> Any:
+    """Copies an array, because the next step may donate or overwrite the original."""
     if isinstance(leaf, jax.Array):
         leaf = jax.random.key_data(leaf) if is_prng_key(leaf) else leaf
         return _copy(leaf.addressable_data(0) if leaf.is_fully_replicated else leaf)
@@ -47,6 +53,7 @@ def _keep(leaf: Any) -> Any:
 
 
 def _on_host(leaf: Any) -> Any:
+    """Converts a JAX array to NumPy, or to a Python number if it is a scalar."""
     if not isinstance(leaf, jax.Array):
         return leaf
     array = np.asarray(leaf.block_until_ready())

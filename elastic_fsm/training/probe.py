@@ -1,4 +1,4 @@
-"""Asks which slices are healthy, without ever waiting past a deadline."""
+"""Health probes, which find out which slices are healthy. No probe waits past its timeout."""
 
 import functools
 import logging
@@ -23,20 +23,26 @@ _unanswered: weakref.WeakValueDictionary[tuple[int, ...], Future[Any]] = weakref
 
 
 class DeviceProbe:
-    """A tiny computation on each slice, all at once."""
+    """The default probe. It runs a tiny computation on every idle slice, all at the same time."""
 
     def __init__(self, slices: Mapping[int, Sequence[Any]], timeout: float) -> None:
         self._slices = slices
         self._timeout = timeout
 
     def __call__(self, busy: Collection[int]) -> frozenset[int]:
-        """Busy slices are not asked: a probe would queue behind their step, and the watchdog has them."""
+        """Returns the healthy slices.
+
+        Busy slices count as healthy without a check. It would queue behind their step, and the watchdog covers them.
+        """
         checks = {index: begin_check(devices) for index, devices in self._slices.items() if index not in busy}
         return frozenset(busy) | passed(checks, self._timeout)
 
 
 def begin_check(devices: Sequence[Any]) -> Future[Any]:
-    """Devices that have not answered their last check are not given another thread to hold."""
+    """Starts a check of these devices on a background thread.
+
+    If their last check has not returned, that one is returned instead, so that hung devices hold one thread at most.
+    """
     key = tuple(map(id, devices))
     if (check := _unanswered.get(key)) is None or check.done():
         check = _unanswered[key] = in_background(functools.partial(_check, list(devices)))
@@ -44,6 +50,7 @@ def begin_check(devices: Sequence[Any]) -> Future[Any]:
 
 
 def passed(checks: Mapping[int, Future[Any]], timeout: float) -> frozenset[int]:
+    """Waits up to `timeout` seconds, and returns the slices whose checks have succeeded."""
     done, _ = wait(checks.values(), timeout)
     for index, check in checks.items():
         if check not in done or check.exception():
@@ -59,7 +66,7 @@ def _check(devices: list[Any]) -> None:
 
 
 class UserProbe:
-    """The user's function. Raises what it raises, or `TimeoutError`."""
+    """Calls the user's `probe=` function with a timeout. Raises what that function raises, or `TimeoutError`."""
 
     def __init__(self, probe: Callable[[], Iterable[int]], known: Collection[int], timeout: float) -> None:
         self._probe = probe
@@ -71,7 +78,8 @@ class UserProbe:
         self._calls = [call for call in self._calls if not call.done()]
         if len(self._calls) >= MAX_STUCK_PROBES:
             raise TimeoutError(f"{len(self._calls)} earlier calls of the probe have not returned")
-        started, call = time.monotonic(), in_background(self._ask)
+        started = time.monotonic()
+        call = in_background(self._ask)
         self._calls.append(call)
         if not wait([call], self._timeout).done:
             raise TimeoutError(f"the probe gave no answer in {time.monotonic() - started:.3g}s")
@@ -83,7 +91,7 @@ class UserProbe:
 
 
 def known_slices(answer: Any, known: frozenset[int]) -> frozenset[int]:
-    """What the user's probe has answered, checked."""
+    """Returns the answer of the user's probe as a set. Raises `ValueError` unless it lists ids from `known`."""
     if isinstance(answer, Mapping) or not isinstance(answer, Iterable):
         raise ValueError(f"the probe returned {answer!r}; it must return only the healthy slices' ids, in a list")
     answer = list(answer)

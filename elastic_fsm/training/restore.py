@@ -1,4 +1,4 @@
-"""Gets an attempt its state and data: from the newest whole copy, else from `init_fn`."""
+"""Gives an attempt its state and its data iterator: from the newest snapshot or checkpoint, else from `init_fn`."""
 
 import contextlib
 import functools
@@ -24,33 +24,42 @@ logger = logging.getLogger("elastic_fsm")
 
 @dataclass(frozen=True)
 class InitialState:
+    """The state that an attempt starts from, already on its devices."""
+
     state: Any
     metadata: CheckpointMetadata
     layout: Layout
 
 
 class Restorer:
-    """Each method that returns None has told the machine that this number of slices will not do."""
+    """Prepares the mesh, the state and the data iterator for each attempt.
+
+    A method returns None if the job cannot run on the attempt's number of slices. It has then told the state machine
+    so, and the machine chooses another size.
+    """
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
         self._first_position: Any = None
 
     def mesh(self, attempt: int, slices: tuple[int, ...]) -> jax.sharding.Mesh | None:
+        """Builds the mesh over these slices."""
         try:
             return self._run.topology.mesh(slices)
         except (ValueError, AssertionError) as error:
-            self._refuse(attempt, slices, error)
+            self._rule_out_size(attempt, slices, error)
             return None
 
     def restore(self, ctx: Context) -> InitialState | None:
-        run, active_mesh = self._run, ActiveMesh(ctx.mesh, ctx.devices)
+        """Places the newest saved state on `ctx.mesh`. If nothing is saved, calls `init_fn`."""
+        run = self._run
+        active_mesh = ActiveMesh(ctx.mesh, ctx.devices)
         try:
             saved = run.snapshot_store.load(functools.partial(_learn_template, run.job, ctx))
         except ValueError as error:
             if not is_indivisible(error):
                 raise
-            self._refuse(ctx.attempt, ctx.slices, error)
+            self._rule_out_size(ctx.attempt, ctx.slices, error)
             return None
         if saved is None:
             return self._initialize(ctx, active_mesh)
@@ -63,7 +72,7 @@ class Restorer:
             return InitialState(snapshot.place(saved, shardings), saved.metadata, saved.layout)
 
     def open_data(self, ctx: Context, metadata: CheckpointMetadata) -> None:
-        """Sets `ctx.data`, at the position saved with the state."""
+        """Sets `ctx.data` to the user's iterator, at the position that was saved with the state."""
         if self._run.job.data is None:
             return
         ctx.data = self._run.job.data(ctx)
@@ -80,7 +89,8 @@ class Restorer:
                 "first sample; leave data= out, or choose another run_dir"
             )
         else:
-            self._first_position = data_position(ctx)  # `data` may return the same iterator again
+            # A retry from step 0 must rewind, because `data` may return the same, advanced iterator.
+            self._first_position = data_position(ctx)
 
     def _initialize(self, ctx: Context, active_mesh: ActiveMesh) -> InitialState | None:
         if ctx.attempt > 1:
@@ -92,7 +102,7 @@ class Restorer:
         except ValueError as error:
             if not is_indivisible(error):
                 raise
-            self._refuse(ctx.attempt, ctx.slices, error)
+            self._rule_out_size(ctx.attempt, ctx.slices, error)
             return None
         paths, leaves, treedef = tree_structure.flatten(state)
         snapshot.require_saveable(paths, leaves)
@@ -102,33 +112,43 @@ class Restorer:
         layout = Layout().seen(paths, leaves, active_mesh)
         if not self._fits(ctx, layout, treedef.unflatten(map(_shape_of, leaves))):
             return None
-        return InitialState(
-            state, CheckpointMetadata(Progress(), self._first_position, None, tree_structure.signature(state)), layout
+        metadata = CheckpointMetadata(
+            progress=Progress(),
+            position=self._first_position,
+            finished_within=None,
+            first_signature=tree_structure.signature(state),
         )
+        return InitialState(state, metadata, layout)
 
     def _fits(self, ctx: Context, layout: Layout, shapes: Any) -> bool:
+        """Reports the sizes that the state cannot be sharded over, and returns whether this attempt's size works."""
         ruled_out = self._run.resharder.measure(layout, shapes)
         self._run.event_queue.post(events.Measured(ctx.attempt, ruled_out))
         return len(ctx.slices) not in ruled_out
 
-    def _refuse(self, attempt: int, slices: tuple[int, ...], error: Exception) -> None:
-        """An error on fewer slices than the job was written for is the size's fault; on all, the user's."""
+    def _rule_out_size(self, attempt: int, slices: tuple[int, ...], error: Exception) -> None:
+        """Rules out this number of slices, because the user's code raised `error` on it.
+
+        The job was written for its largest size, so there the error is the user's bug, and is raised again.
+        """
         if len(slices) == self._run.policy.sizes(self._run.topology.total)[-1]:
             raise error
         self._run.event_queue.post(events.Measured(attempt, self._run.resharder.refuse(len(slices), error)))
 
 
 def data_position(ctx: Context) -> Any:
+    """Returns the data iterator's position, encoded for `CheckpointMetadata`, or None if there is no iterator."""
     if ctx.data is None:
         return None
     position = ctx.data.get_state()
     try:
         return [json_values.encode(position)]
     except TypeError as error:
-        raise TypeError(f"the data iterator's position: {error}; have get_state return plain values") from None
+        raise TypeError(f"cannot save the data position: {error}; have get_state return plain values") from None
 
 
 def is_indivisible(error: ValueError) -> bool:
+    """Whether this is JAX's error for an array that cannot be split evenly over a mesh."""
     return any(words in str(error) for words in ("divisible", "evenly divide"))
 
 
@@ -139,20 +159,23 @@ def _shape_of(leaf: Any) -> Any:
 
 
 def _learn_template(job: TrainingJob, ctx: Context) -> Template | None:
-    """Traces `init_fn`, so that it allocates nothing; calls it if it cannot be traced."""
+    """Finds the structure of `init_fn`'s state, which gives a checkpoint its classes back.
+
+    `init_fn` is only traced, so that it allocates nothing. If it cannot be traced, it is called.
+    """
     if (init_fn := job.init_fn) is None:
         return None
     seen: list[tuple[Any, list[Any], tree_structure.Signature]] = []
 
-    def look() -> None:
+    def call_init_fn() -> None:
         state = init_fn(ctx)
         leaves, treedef = jax.tree.flatten(state)
         seen.append((treedef, [leaf if callable(leaf) else 0 for leaf in leaves], tree_structure.signature(state)))
 
     with jax.set_mesh(ctx.mesh):
         with contextlib.suppress(Exception):
-            jax.eval_shape(look)
+            jax.eval_shape(call_init_fn)
         if not seen:
-            look()
+            call_init_fn()
     treedef, placeholders, signature = seen[0]
     return Template(treedef.unflatten(placeholders), signature)

@@ -1,4 +1,4 @@
-"""One call of `run_with_policy` with the machine in this process: puts the parts together, and sees it through."""
+"""`run_with_policy` with no supervisor: the state machine and the training loop share one process."""
 
 import contextlib
 import logging
@@ -38,24 +38,38 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class SingleProcessRun:
+    """Builds the parts of one run, and runs them until the run ends.
+
+    The caller's thread trains, as `Worker`, while the state machine runs on the `DriverThread`. Events go to the
+    machine through the `EventQueue`, and commands come back through the `CommandQueue`. `LaunchedRun` overrides the
+    small factory methods, for a job of several processes.
+    """
+
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
         self._job = job
         self._policy = policy
         self._listeners = listeners
         self._topology = Topology(group_devices(jax.devices(), slices), job.mesh)
         self._sizes = policy.sizes(self._topology.total)  # refuses a policy that this job can never satisfy
-        self._event_queue, self._commands = EventQueue(), CommandQueue()
+        self._event_queue = EventQueue()
+        self._commands = CommandQueue()
         self._signals = (*policy.preemption.signals, CTRL_C)
         self._caller = threading.get_ident()
 
     def run(self, run_dir: Path | None, location: str | None) -> Result:
+        """Returns the result, or raises the run's ending. `location` holds the checkpoints, if `run_dir` does not."""
         with contextlib.ExitStack() as stack:
             self._assemble(run_dir, location, stack)
             return self._serve()
 
     def _assemble(self, run_dir: Path | None, location: str | None, stack: contextlib.ExitStack) -> None:
-        job, policy, topology = self._job, self._policy, self._topology
-        history, journal_writer, checkpoints = journal.History(), None, None
+        """Opens the run directory, and connects the parts. Nothing starts yet."""
+        job = self._job
+        policy = self._policy
+        topology = self._topology
+        history = journal.History()
+        journal_writer = None
+        checkpoints = None
         if run_dir:
             from elastic_fsm.checkpoint.store import CheckpointStore  # Orbax takes seconds to import
 
@@ -89,6 +103,7 @@ class SingleProcessRun:
         return stack.enter_context(journal.open_run_dir(run_dir))
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
+        """Returns the probe to use if the user gave none."""
         return DeviceProbe(self._topology.slices, self._policy.slices.probe_timeout)
 
     def _make_snapshot_store(self, checkpoints: "CheckpointStore | None") -> LocalSnapshotStore:
@@ -101,7 +116,10 @@ class SingleProcessRun:
         return InProcessExecutor(self._worker, run.commands, run.event_queue, run.probe_runner, self._snapshot_store)
 
     def _serve(self) -> Result:
-        worker, listeners, driver_thread = self._worker, self._listeners, self._driver_thread
+        """Starts the background threads, trains on this one, and shuts everything down afterwards."""
+        worker = self._worker
+        listeners = self._listeners
+        driver_thread = self._driver_thread
         with (
             signals.report_signals(self._signals, self._on_signal),
             worker.interrupter.installed(),
@@ -113,11 +131,10 @@ class SingleProcessRun:
             state = worker.serve()
             driver_thread.join()
         if driver_thread.error is None and not self._snapshot_store.has_disk:
-            listeners.dispatch("on_commit", worker.step)
+            listeners.dispatch("on_commit", worker.step)  # no last snapshot was taken, but these steps are final
         elif self._snapshot_store.has_disk:
-            endings.warn_of_unsaved_steps(
-                worker.step, self._snapshot_store.stored_step or self._driver.state.budget.stored_step
-            )
+            on_disk = self._snapshot_store.stored_step or self._driver.state.budget.stored_step
+            endings.warn_of_unsaved_steps(worker.step, on_disk)
         time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
         listeners.close(max(GRACE_PERIOD_SECONDS, time_left))
         if self._snapshot_store.is_stuck():
@@ -127,15 +144,14 @@ class SingleProcessRun:
         return Result(state, worker.step)
 
     def _wind_down(self) -> None:
-        """Runs on the driver's thread once the run has closed."""
+        """A hook for subclasses, called on the driver's thread once the run has closed."""
 
     def _on_signal(self, name: str) -> None:
         self._event_queue.post(events.Signalled(name))
         self._commands.interrupt.is_set = True
 
-    def _on_hang(self, watch: TimeLimit) -> None:
-        message = f"no work finished in time: {watch.description}"
-        logger.warning(
-            "at step %d, %s. The threads are at:\n%s", self._worker.step, message, format_stacks(self._caller)
-        )
-        self._event_queue.post(events.Faulted(watch.attempt, Trigger.HANG, message), TimeoutError(message))
+    def _on_hang(self, limit: TimeLimit) -> None:
+        message = f"no work finished in time: {limit.description}"
+        stacks = format_stacks(self._caller)
+        logger.warning("hang at step %d, %s. The stack of each thread:\n%s", self._worker.step, message, stacks)
+        self._event_queue.post(events.Faulted(limit.attempt, Trigger.HANG, message), TimeoutError(message))

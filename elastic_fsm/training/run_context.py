@@ -1,4 +1,4 @@
-"""What all the attempts of a run share. A supervised worker has stand-ins for the parts that are protocols."""
+"""The objects that all the attempts of a run share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from elastic_fsm.training.topology import Topology
 
 
 class SnapshotStore(Protocol):
-    """`LocalSnapshotStore` explains each member."""
+    """Where the step loop saves its state, and restores it from. `LocalSnapshotStore` documents each member."""
 
     last_checkpoint: Progress
 
@@ -39,11 +39,18 @@ class SnapshotStore(Protocol):
 
 
 class HangDetector(Protocol):
-    def watch(self, watch: TimeLimit | None) -> None: ...
+    """Enforces a time limit on progress: the `Watchdog` in one process, or the supervisor for its workers."""
+
+    def watch(self, limit: TimeLimit | None, /) -> None: ...
 
 
 @dataclass(frozen=True)
 class RunContext:
+    """Everything that the step loop needs from its surroundings.
+
+    The fields whose types are protocols are what differs between a single process and a supervised worker.
+    """
+
     job: TrainingJob
     policy: Policy
     topology: Topology

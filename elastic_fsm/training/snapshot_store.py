@@ -1,4 +1,4 @@
-"""The newest snapshot, the buffers for the next, and the checkpoint being written from one of them."""
+"""Keeps the newest snapshot in this process's memory, and writes checkpoints from it in the background."""
 
 import logging
 import threading
@@ -20,13 +20,15 @@ if TYPE_CHECKING:
     from elastic_fsm.checkpoint.store import CheckpointStore
 
 SMALL_STATE_BYTES = 128 * 2**20
-"""Up to this size, a third host copy is cheaper than a snapshot put off."""
+"""Up to this size, a third copy of the state in host memory costs less than delaying a snapshot."""
 
 logger = logging.getLogger("elastic_fsm")
 
 
 @dataclass
-class _Write:
+class _CheckpointWrite:
+    """A checkpoint that a background thread is writing."""
+
     snapshot: StateSnapshot
     deadline: float
     done: threading.Event = field(default_factory=threading.Event)
@@ -34,33 +36,40 @@ class _Write:
 
 
 class LocalSnapshotStore:
+    """The `SnapshotStore` of a run with no supervisor.
+
+    It holds two copies of the state in host memory. A new snapshot overwrites the buffers of the older one, so a
+    failure in the middle of a copy leaves the newest intact. One checkpoint at most is written at a time.
+    """
+
     def __init__(self, policy: Policy, checkpoints: "CheckpointStore | None", event_queue: EventQueue) -> None:
         self.newest: StateSnapshot | None = None
-        self.last_checkpoint = Progress()
+        self.last_checkpoint = Progress()  # of the newest checkpoint, even if it is still being written
         self._policy = policy
         self._checkpoints = checkpoints
         self._event_queue = event_queue
         self._lock = threading.Lock()
         self._spare: StateSnapshot | None = None  # the one before the newest, kept for its buffers
-        self._write: _Write | None = None
-        self._abandoned: list[threading.Event] = []
-        self.stored_step: int | None = None
-        self._error: Exception | None = None
-        self._owes_checkpoint = False
+        self._write: _CheckpointWrite | None = None
+        self._cancelled_writes: list[threading.Event] = []  # each is set once its write's thread has returned
+        self.stored_step: int | None = None  # of the newest checkpoint known to be on disk
+        self._error: Exception | None = None  # of a failed write, until `check` raises it
+        self._must_write_again = False
         self._closed = False
 
     @property
     def has_disk(self) -> bool:
+        """Whether the run has anywhere to write checkpoints."""
         return self._checkpoints is not None
 
     @property
     def wants_start(self) -> bool:
-        """Whether to keep the state that `init_fn` has just given."""
+        """Whether to snapshot the state fresh from `init_fn`: snapshots are on, and nothing is saved yet."""
         return self.newest is None and self.stored_step is None and not self._policy.snapshot.every.never
 
     @property
     def would_wait(self) -> bool:
-        """Whether a snapshot that is due had better be put off."""
+        """Whether `take` would first have to wait for a checkpoint write."""
         return not self._has_room
 
     @property
@@ -70,39 +79,46 @@ class LocalSnapshotStore:
         return not write or write.snapshot is not self._spare or write.snapshot.nbytes <= SMALL_STATE_BYTES
 
     def is_stuck(self) -> bool:
-        """Whether a write that was given up still holds its threads."""
-        return not all(done.is_set() for done in self._abandoned)
+        """Whether a cancelled write is still blocked on storage, which would stop the process from exiting."""
+        return not all(done.is_set() for done in self._cancelled_writes)
 
     def load(self, learn_template: Callable[[], Template | None]) -> StateSnapshot | None:
-        """The newest whole copy: from memory, else from disk."""
+        """Returns the newest saved state, from memory or else from disk, or None if there is none.
+
+        `learn_template` is called only for a state from disk, which has to be given its classes back.
+        """
         snapshot = self.newest
         if snapshot is None and self._checkpoints and (serialized := self._read(self._checkpoints)):
             name = f"the checkpoint {self._checkpoints.folder(serialized.metadata.progress.step)}"
             snapshot = deserialize(serialized, learn_template(), name)
-            self.stored_step, self.last_checkpoint = snapshot.step, snapshot.metadata.progress
+            self.stored_step = snapshot.step
+            self.last_checkpoint = snapshot.metadata.progress
             self.newest = None if self._policy.snapshot.every.never else snapshot
-        if self._owes_checkpoint:
+        if self._must_write_again:
             self.begin_write()
         return snapshot
 
     def holds(self, step: int) -> bool:
+        """Whether the newest saved state is of this step."""
         newest = self.newest
         return step == (newest.step if newest else self.stored_step)
 
     def take(self, flattened: StateSnapshot) -> None:
-        """Makes a copy the newest snapshot. The one before stays whole until then."""
+        """Copies the arrays from the devices. The copy becomes the newest snapshot only once it is complete."""
         if not self._has_room:
             self.wait()
         with self._lock:
-            reusable, self._spare = self._spare, None
+            reusable = self._spare
+            self._spare = None
             if self._write and self._write.snapshot is reusable:
                 reusable = None
         snapshot = self._capture(flattened, reusable)
         with self._lock:
-            self._spare, self.newest = self.newest, snapshot
+            self._spare = self.newest
+            self.newest = snapshot
 
     def begin_write(self) -> None:
-        """Starts writing the newest snapshot, unless it is on disk or another is being written."""
+        """Starts writing the newest snapshot as a checkpoint, unless it is on disk or another write is running."""
         with self._lock:
             snapshot = self.newest
             if (
@@ -113,44 +129,54 @@ class LocalSnapshotStore:
                 or snapshot.step in (0, self.stored_step)
             ):
                 return
-            self.last_checkpoint, self._owes_checkpoint = snapshot.metadata.progress, False
-            write = self._write = _Write(snapshot, time.monotonic() + self._policy.timeouts.save)
-            threading.Thread(target=self._store, args=(write,), name="elastic-fsm checkpoint", daemon=True).start()
+            self.last_checkpoint = snapshot.metadata.progress
+            self._must_write_again = False
+            write = _CheckpointWrite(snapshot, deadline=time.monotonic() + self._policy.timeouts.save)
+            self._write = write
+            threading.Thread(target=self._run_write, args=(write,), name="elastic-fsm checkpoint", daemon=True).start()
 
     def wait(self) -> None:
-        """Waits for the write under way, if any, then does as `check`."""
+        """Waits for the running write, if any, until `timeouts.save`. Then raises as `check` does."""
         if write := self._write:
             write.done.wait(min(write.deadline - time.monotonic(), threading.TIMEOUT_MAX))
         self.check()
 
     def check(self) -> None:
-        """Raises, once, what a write has failed of. The policy then decides; the next `load` writes again."""
+        """Raises the error of a write that has failed or timed out, once.
+
+        The policy then decides what happens. If the run goes on, the next `load` starts the write again.
+        """
         with self._lock:
             if self._write and time.monotonic() >= self._write.deadline:
-                step, limit = self._write.snapshot.step, self._policy.cite("timeouts.save")
+                step = self._write.snapshot.step
+                limit = self._policy.cite("timeouts.save")
                 self._error = TimeoutError(f"the checkpoint of step {step} was not written in time ({limit})")
-                self._give_up()
-            error, self._error = self._error, None
+                self._cancel_write()
+            error = self._error
+            self._error = None
         if error:
-            self._owes_checkpoint = True
+            self._must_write_again = True
             raise error
 
     def flush(self) -> None:
-        """At the end of a run: gets the newest snapshot onto disk, or says why not."""
-        for _ in ("the write under way", "the newest snapshot"):
+        """At the end of a run, writes the newest snapshot to disk and waits for it. A failure is only logged."""
+        for _ in range(2):  # the first round may only finish the write of an older snapshot
             self.begin_write()
             try:
                 self.wait()
             except Exception as error:
-                logger.error("a last checkpoint could not be written: %s", summarize(error))
+                logger.error("the run is ending, and its last checkpoint could not be written: %s", summarize(error))
 
     def close(self) -> None:
+        """Cancels any running write, and frees the snapshots."""
         with self._lock:
             if self._write:
                 step = self._write.snapshot.step
-                logger.warning("gave up the checkpoint of step %d for lack of time; the one before stands", step)
-                self._give_up()
-            self._closed, self.newest, self._spare = True, None, None
+                logger.warning("gave up the checkpoint of step %d: time ran out; earlier ones are intact", step)
+                self._cancel_write()
+            self._closed = True
+            self.newest = None
+            self._spare = None
 
     def _read(self, checkpoints: "CheckpointStore") -> SerializedSnapshot | None:
         return checkpoints.restore()
@@ -161,13 +187,14 @@ class LocalSnapshotStore:
     def _put_on_disk(self, checkpoints: "CheckpointStore", snapshot: StateSnapshot, cancelled: threading.Event) -> None:
         checkpoints.write(SerializedSnapshot.of(snapshot), cancelled)
 
-    def _give_up(self) -> None:
+    def _cancel_write(self) -> None:
         assert self._write
         self._write.cancelled.set()
-        self._abandoned.append(self._write.done)
+        self._cancelled_writes.append(self._write.done)
         self._write = None
 
-    def _store(self, write: _Write) -> None:
+    def _run_write(self, write: _CheckpointWrite) -> None:
+        """The body of the writing thread. The result of a write that was cancelled is ignored."""
         assert self._checkpoints
         failure = None
         try:
@@ -176,7 +203,8 @@ class LocalSnapshotStore:
             failure = error
         with self._lock:
             if self._write is write:
-                self._write, self._error = None, failure
+                self._write = None
+                self._error = failure
                 if failure is None:
                     self._note_stored(write.snapshot)
         write.done.set()
@@ -185,4 +213,6 @@ class LocalSnapshotStore:
         self.stored_step = snapshot.step
         self._event_queue.post(events.Stored(snapshot.step))
         if self._policy.snapshot.every.never and self.newest is snapshot:
-            self.newest = self._spare = None
+            # With snapshots turned off, the copy was only needed for this write.
+            self.newest = None
+            self._spare = None

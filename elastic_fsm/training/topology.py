@@ -1,4 +1,4 @@
-"""Which devices make up each slice, and the mesh over some of them."""
+"""Groups the devices into slices, and builds the mesh over the active slices."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ AXES = ("slice", "device")
 
 
 def group_devices(devices: Sequence[Any], count: int | None) -> dict[int, list[Any]]:
-    """Splits the devices evenly into `count` slices; without a count, by their own slice index."""
+    """Splits the devices evenly into `count` slices. Without a count, groups them by their `slice_index`."""
     groups: dict[int, list[Any]] = {}
     if count is not None:
         require_count("slices", count, minimum=1)
@@ -28,8 +28,10 @@ def group_devices(devices: Sequence[Any], count: int | None) -> dict[int, list[A
 
 
 class Topology:
+    """The devices of each slice, with the user's `mesh=` builder if there is one."""
+
     def __init__(self, slices: dict[int, list[Any]], builder: Callable[[Any], Mesh] | None, total: int = 0) -> None:
-        """A supervised worker sees only its attempt's slices, out of `total`."""
+        """`total` is the job's number of slices, for a supervised worker, which sees only the active ones."""
         if len(sizes := {len(devices) for devices in slices.values()}) > 1:
             raise ValueError(f"slices must be of one size, but these have {sorted(sizes)} devices; pass slices=")
         self.slices = slices
@@ -37,9 +39,11 @@ class Topology:
         self._builder = builder
 
     def devices(self, indices: Iterable[int]) -> list[Any]:
+        """Returns the devices of these slices, in order."""
         return [device for index in indices for device in self.slices[index]]
 
     def mesh(self, indices: Sequence[int]) -> Mesh:
+        """Builds the mesh over these slices. The default has the axes `slice` and `device`."""
         grid = np.array(self.devices(indices), dtype=object).reshape(len(indices), -1)
         if self._builder is None:
             return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))

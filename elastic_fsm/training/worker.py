@@ -1,4 +1,4 @@
-"""Carries out the orders of a `run_with_policy` job: restores, steps and saves."""
+"""The command loop of a `run_with_policy` job: it restores, steps and saves as the state machine commands."""
 
 import contextlib
 import logging
@@ -23,15 +23,20 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Worker(CommandLoop):
+    """Executes commands on the training thread. Each `Resume` starts a new `Attempt`, and drops the last one."""
+
     def __init__(self, run: RunContext, step: int, saved_at: int | None) -> None:
-        """`saved_at` is the step at which the last attempt stopped and saved, if it did."""
+        """`saved_at` is the step at which the last attempt stopped and saved, or None if it did not.
+
+        An attempt that starts at any other step repeats work, and tells the listeners of a rollback.
+        """
         super().__init__(run.commands)
         self._run = run
         self._restorer = Restorer(run)
         self._attempt: Attempt | None = None
-        self._step = step
+        self._step = step  # between attempts
         self.saved_at = saved_at
-        self._error: BaseException | None = None
+        self._error: BaseException | None = None  # of the failed attempt, until it is cleaned up
 
     @property
     def step(self) -> int:
@@ -44,11 +49,12 @@ class Worker(CommandLoop):
         return attempt.limiter.step_seconds if attempt else 0.0
 
     def progress(self) -> object:
+        """Returns a value that changes whenever work finishes, for the watchdog. It is None between attempts."""
         attempt = self._attempt
         return attempt and (attempt.ctx.step, attempt.limiter.markers_passed)
 
     def serve(self) -> Any:
-        """Returns the state, once the run is closed."""
+        """Executes commands until the run closes, and returns the final state."""
         try:
             self.run_until_closed()
             return self._attempt and self._attempt.state
@@ -70,15 +76,17 @@ class Worker(CommandLoop):
             case Save() if self._attempt:
                 self._attempt.save(command.to_disk)
                 self.saved_at = self.step
-                if not run.commands.pending:  # else the machine waits for the answer to a later order
+                if not run.commands.pending:  # else the machine is waiting for the answer to a later command
                     run.event_queue.post(events.Drained(command.attempt, saved=True))
             case Abort():
                 self._drop_attempt()
-                error, self._error = self._error, None
+                error = self._error
+                self._error = None
                 clean_up(run.policy.cleanup, error)
                 run.event_queue.post(events.Drained(command.attempt, saved=False))
 
     def _resume(self, command: Resume) -> None:
+        """Starts an attempt: builds its mesh, restores its state and data, and posts `Resumed`."""
         run = self._run
         self._drop_attempt()
         if (mesh := self._restorer.mesh(command.attempt, command.slices)) is None:
@@ -92,10 +100,11 @@ class Worker(CommandLoop):
             run.listeners.dispatch("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
             self._restorer.open_data(ctx, start.metadata)
-            attempt.keep_start()
+            attempt.snapshot_initial_state()
             if run.job.on_attempt:
                 run.job.on_attempt(ctx)
-        self._attempt, self.saved_at = attempt, None
+        self._attempt = attempt
+        self.saved_at = None
         run.event_queue.post(events.Resumed(command.attempt, ctx.step, attempt.work_left))
 
     def _report_error(self, command: Command, error: BaseException) -> None:
@@ -103,23 +112,25 @@ class Worker(CommandLoop):
         if self._attempt:
             with contextlib.suppress(Exception):  # what was logged just before a bug helps to find it
                 self._attempt.logged_values.deliver(wait=False)
-            _advise(error, self._attempt.ctx)
+            _log_advice(error, self._attempt.ctx)
         self._drop_attempt()
         self._error = error
         fault = describe_fault(run.policy, error, None if isinstance(command, Abort) else command.attempt)
         if fault.kind is Trigger.UNKNOWN:
+            # The message does not say whether a slice was lost, so the machine needs the probe's answer.
             fault = replace(fault, healthy=run.probe_runner.probe_now())
         run.event_queue.post(fault, error)
 
     def _drop_attempt(self) -> None:
         self._run.watchdog.watch(None)
         if attempt := self._attempt:
-            self._step, self._attempt = self.step, None
+            self._step = self.step
+            self._attempt = None
             attempt.release()
 
 
-def _advise(error: BaseException, ctx: Context) -> None:
-    """The error itself goes to the caller unchanged."""
+def _log_advice(error: BaseException, ctx: Context) -> None:
+    """Logs a hint for two common mistakes. It is not added to the error, which the caller must get unchanged."""
     if isinstance(error, StopIteration):
         logger.warning("the data has run out at step %d; repeat it, or call ctx.finish() in the last step", ctx.step)
     elif isinstance(error, ValueError) and is_indivisible(error) and len(ctx.slices) < ctx.total_slices:

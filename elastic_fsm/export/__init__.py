@@ -1,1 +1,1 @@
-"""Job files for schedulers, which agree with a policy. Each starts `elastic_fsm.task` on every node."""
+"""Writes job files for Slurm and Kubernetes from a policy. Each runs `python -m elastic_fsm.task` on every host."""

@@ -1,4 +1,4 @@
-"""What is to be exported, in the terms that all schedulers share."""
+"""The parts of a job file that are the same for every scheduler: size, name, grace period, command and notes."""
 
 import json
 import math
@@ -16,26 +16,21 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 
-MAX_NAME = 40  # Kubernetes adds to it for each pod, and allows 63
+MAX_NAME_LENGTH = 40  # Kubernetes allows 63 characters, and appends a suffix to the name for each pod
 
-_EXIT_SECONDS = 3  # from the end of a drain to the end of the process
-_ENDLESS_SECONDS = 600  # stands in for `never`
-
-
-@dataclass(frozen=True)
-class JobFile:
-    body: str
-    notes: tuple[str, ...]
-    """What the file cannot express, or leaves to its user. The body has them as comments too."""
+_EXIT_SECONDS = 3  # allowed for the process to exit once its drain has ended
+_SECONDS_FOR_NEVER = 600  # a scheduler needs a finite grace period, so `never` becomes this
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportedJob:
+    """A job to write a job file for. Raises `PolicyError` if the policy cannot work under a scheduler."""
+
     policy: Policy
-    offered_slices: int
+    offered_slices: int  # the value of --slices; the policy may allow the job fewer
     workers_per_slice: int
     run_dir: str
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # the script and its arguments
     checkpoint_dir: str | None = None
 
     def __post_init__(self) -> None:
@@ -47,7 +42,7 @@ class Request:
 
     @property
     def slices(self) -> int:
-        """The size is fixed, so it is the largest that the policy allows."""
+        """The number of slices to ask for. The job cannot resize, so it takes the most that the policy allows."""
         return max(self.policy.sizes(self.offered_slices))
 
     @property
@@ -56,18 +51,23 @@ class Request:
 
     @property
     def name(self) -> str:
-        """The script's and the run folder's, as far as any scheduler takes them."""
+        """A job name made from the script's name and the run directory's, in characters that every scheduler allows."""
         words = f"{PurePosixPath(self.command[0]).stem} {PurePosixPath(self.run_dir).name}".lower()
-        return "-".join(re.findall("[a-z0-9]+", words)).lstrip("0123456789-")[:MAX_NAME].rstrip("-") or "job"
+        name = "-".join(re.findall("[a-z0-9]+", words)).lstrip("0123456789-")
+        return name[:MAX_NAME_LENGTH].rstrip("-") or "job"
 
     @property
-    def grace(self) -> int:
-        """Seconds from the warning to the kill."""
+    def grace_seconds(self) -> int:
+        """The time to ask for between the scheduler's signal and its kill: enough to drain and exit."""
         wanted = self.policy.preemption.grace, self.policy.timeouts.drain + _EXIT_SECONDS
-        return math.ceil(max(_ENDLESS_SECONDS if seconds == NEVER else seconds for seconds in wanted))
+        return math.ceil(max(_SECONDS_FOR_NEVER if seconds == NEVER else seconds for seconds in wanted))
 
     def task_arguments(self) -> list[str]:
-        """For Python. They hold the whole policy, so that the file and the run cannot come to disagree."""
+        """Returns the arguments of the `python` command that each host runs.
+
+        They contain the whole policy and not its path, so that a later edit to the policy file cannot make the run
+        disagree with the limits in the job file.
+        """
         packed = pack_policy(self.policy)
         packed["policy"]["preemption"]["signals"] = sorted({*self.policy.preemption.signals, "SIGTERM"})
         return [
@@ -82,39 +82,46 @@ class Request:
         ]
 
     def notes(self) -> Iterator[str]:
-        policy, default = self.policy, load_policy(bundled_policies()[DEFAULT_POLICY])
+        """Yields a sentence for each setting of the policy that no scheduler can honour."""
+        policy = self.policy
         if len(policy.sizes(self.offered_slices)) > 1:
             yield f"slices.min: the job cannot shrink or grow. It always waits for {self.slices} slices."
         if self.slices < self.offered_slices:
             yield (
-                f"slices.max, slices.sizes: there are no spares. The job asks for {self.slices} of the "
-                f"{self.offered_slices} slices, and that is its ctx.total_slices."
+                f"slices.max, slices.sizes: there are no spares. The job asks for only {self.slices} of the "
+                f"{self.offered_slices} slices, so ctx.total_slices is {self.slices}."
             )
         yield "healing, slices.stable_for: the scheduler replaces nodes by its own rules, with no quarantine."
         yield "retries.backoff, timeouts.wait: the scheduler decides how long a restart waits."
         if not policy.snapshot.every.never:
-            yield "snapshot.every: a snapshot outlives a loss only if process 0 lives to write it to disk."
+            yield "snapshot.every: after a loss, the in-memory snapshot is kept only if process 0 survives to save it."
         if "SIGTERM" not in policy.preemption.signals:
             yield "preemption.signals: SIGTERM is added, because the scheduler ends a job with it."
         if NEVER in (policy.preemption.grace, policy.timeouts.drain):
-            yield f"timeouts.drain, preemption.grace: never cannot be asked for. It is {format_duration(self.grace)}."
-        if policy.exit_codes.preempted == policy.exit_codes.restart:
-            yield "exit_codes: the two are the same, so the scheduler takes a loss for a preemption."
-        if policy.transitions != default.transitions:
-            changed = {row.name or "a row with no name" for row in {*policy.transitions} ^ {*default.transitions}}
             yield (
-                f"transitions: the scheduler sees only exit codes, not the edits to the table "
-                f"({', '.join(sorted(changed)) or 'its order'}). Each process obeys them, but no row can resize "
+                "timeouts.drain, preemption.grace: a scheduler does not accept `never`, so the job asks for a grace "
+                f"period of {format_duration(self.grace_seconds)}."
+            )
+        if policy.exit_codes.preempted == policy.exit_codes.restart:
+            yield "exit_codes: `preempted` and `restart` are equal, so the scheduler treats a loss as a preemption."
+        default_rows = load_policy(bundled_policies()[DEFAULT_POLICY]).transitions
+        if policy.transitions != default_rows:
+            changed = {row.name or "a row with no name" for row in {*policy.transitions} ^ {*default_rows}}
+            yield (
+                f"transitions: the scheduler sees only exit codes, not your edits to the table "
+                f"({', '.join(sorted(changed)) or 'its order'}). Each process obeys the edits, but no row can resize "
                 "the job or recover it without a restart."
             )
 
 
 def _readable_json(value: object, depth: int = 0) -> str:
-    """A line for each section of the policy, and for each of its rows."""
+    """Formats a packed policy as JSON with one line for each section and for each row, so that people can read it."""
     if isinstance(value, dict) and depth < 2:
-        ends, items = "{}", [f"{json.dumps(key)}: {_readable_json(each, depth + 1)}" for key, each in value.items()]
+        brackets = "{}"
+        items = [f"{json.dumps(key)}: {_readable_json(each, depth + 1)}" for key, each in value.items()]
     elif isinstance(value, list) and value:
-        ends, items = "[]", [json.dumps(each) for each in value]
+        brackets = "[]"
+        items = [json.dumps(each) for each in value]
     else:
         return json.dumps(value)
-    return "\n".join([ends[0], textwrap.indent(",\n".join(items), "  "), ends[1]])
+    return "\n".join([brackets[0], textwrap.indent(",\n".join(items), "  "), brackets[1]])

@@ -1,4 +1,4 @@
-"""Job files, with no scheduler. `test_slurm.py` has a real one."""
+"""Exported job files, checked against fake schedulers. `test_slurm.py` submits them to a real Slurm."""
 
 import json
 import os
@@ -9,32 +9,37 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import jobset_schema
 import jsonschema
 import pytest
 import yaml
 from commands import command
+from fake_schedulers import job_spec, pod_command, run_batch_script
 
 from elastic_fsm import load_policy
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.task.arguments import read_task
 from elastic_fsm.task.ledger import MAX_IDLE_STARTS, Ledger
 
-CRD = Path(__file__).parents[2] / "shared/data/jobset/crd.yaml"
-AWKWARD = [
+JOBSET_CRD = Path(os.environ.get("JOBSET_CRD") or Path(__file__).parents[2] / "shared/data/jobset/crd.yaml").absolute()
+
+# Arguments that a shell, Slurm, Kubernetes or YAML would change if they were not quoted.
+AWKWARD_ARGUMENTS = [
     *("a b", "it's", '"', "\\", "$(touch oops)", "`touch oops`", "$HOME", "$(ELASTIC_FSM_JOB)", "$$", "$$(A)", "%j"),
     *("", "*", "{a}", "--", "--help", "--policy", "a\n#SBATCH --hold\r\n", "\x1b[0m", "é\u2028😀"),
     *("y", "no", "null", "~", "1e3", "010", "12:00:00", "2026-01-01", "a: b", "#", "- a", "&a", "---"),
 ]
-CHANGED = {"exit_codes": {"preempted": 75, "restart": 76}}
-SCHEDULED = {"ELASTIC_FSM_JOB": "7", "ELASTIC_FSM_RESTARTS": "0", "ELASTIC_FSM_COORDINATOR": "127.0.0.1:1"}
+CUSTOM_EXIT_CODES = {"exit_codes": {"preempted": 75, "restart": 76}}
+SCHEDULER_VARIABLES = {"ELASTIC_FSM_JOB": "7", "ELASTIC_FSM_RESTARTS": "0", "ELASTIC_FSM_COORDINATOR": "127.0.0.1:1"}
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _work_in_a_temporary_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 def export(kind, policy="pause_resume", *words, slices=2, run_dir="run", code=0):
+    """Runs `elastic-fsm export`. `policy` is a bundled name, or a dict of changes to `pause_resume`."""
     if isinstance(policy, dict):
         Path("policy.yaml").write_text(json.dumps({"version": 1, "extends": "pause_resume"} | policy))
         policy = "policy.yaml"
@@ -46,26 +51,8 @@ def jobset(*arguments, **options):
     return yaml.load(export("jobset", *arguments, **options).stdout, yaml.CSafeLoader)
 
 
-def job_of(manifest):
-    return manifest["spec"]["replicatedJobs"][0]["template"]["spec"]
-
-
-def pod_command(manifest, slice_=0, worker=0, restarts=0):
-    """The arguments and the environment, filled in as Kubernetes does."""
-    [container], environment = job_of(manifest)["template"]["spec"]["containers"], {}
-    fields = {"jobset-uid": "7", "jobset-name": manifest["metadata"]["name"], "restart-attempt": restarts}
-    fields |= {"job-index": slice_, "job-completion-index": worker}
-
-    def expand(text):
-        return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else environment.get(m[1], m[0]), text)
-
-    for entry in container["env"]:
-        path = entry.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-        environment[entry["name"]] = str(fields[path.split("/")[1][:-2]]) if path else expand(entry["value"])
-    return [expand(word) for word in container["args"]], environment
-
-
 def task_of(manifest, **place):
+    """Returns what `python -m elastic_fsm.task` reads from one pod's arguments and environment."""
     words, environment = pod_command(manifest, **place)
     return read_task(words[3:], environment)
 
@@ -74,7 +61,7 @@ def task_of(manifest, **place):
 
 
 @pytest.mark.parametrize("kind", ["slurm", "jobset"])
-def test_what_cannot_be_expressed_is_said_at_the_top_and_on_standard_error(kind):
+def test_settings_that_the_scheduler_cannot_honour_are_noted_in_the_header_and_on_standard_error(kind):
     policy = {"slices": {"min": 1, "max": 2}, "timeouts": {"drain": "never"}, "preemption": {"signals": "SIGUSR1"}}
     policy["transitions"] = [{"name": "grow", "remove": True}]
     result = export(kind, policy, "a\nb.py", slices=3)
@@ -83,6 +70,10 @@ def test_what_cannot_be_expressed_is_said_at_the_top_and_on_standard_error(kind)
         assert said in top
         assert said in result.stderr
     assert "--slices=2" in result.stdout
+
+
+@pytest.mark.parametrize("kind", ["slurm", "jobset"])
+def test_there_is_no_note_about_a_setting_that_the_policy_does_not_use(kind):
     assert not re.search("shrink|spares|transitions|SIGTERM is", export(kind).stderr)
 
 
@@ -100,66 +91,90 @@ def test_a_policy_that_cannot_work_is_refused(kind, policy, reason):
     assert (result.stdout, reason in result.stderr) == ("", True)
 
 
-def test_bad_flags_are_named():
+def test_a_jobset_needs_an_image():
     flags = ["--policy", "spot", "--slices", "1", "--run-dir", "/a"]
     assert "--image" in command("export", "jobset", *flags, "train.py", code=2).stderr
-    for flag, value in [("--name", "A b"), ("--name", "a" * 41), ("--claim", "a/b"), ("--run-dir", "/")]:
-        assert flag in export("jobset", "spot", flag, value, "train.py", code=2).stderr
-    for kind in ("slurm", "jobset"):
-        assert "--run-dir" in export(kind, run_dir="gs://a/b", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--name", "A b"), ("--name", "a" * 41), ("--claim", "a/b"), ("--run-dir", "/")]
+)
+def test_a_value_that_kubernetes_would_refuse_is_refused_with_its_flag(flag, value):
+    assert flag in export("jobset", "spot", flag, value, "train.py", code=2).stderr
+
+
+@pytest.mark.parametrize("kind", ["slurm", "jobset"])
+def test_a_run_directory_in_a_bucket_is_refused(kind):
+    assert "--run-dir" in export(kind, run_dir="gs://a/b", code=2).stderr
+
+
+def test_slurm_accepts_an_image_and_notes_that_it_is_not_used():
     assert "--image" in export("slurm", "spot", "--image", "a:1", "train.py").stderr
 
 
 @pytest.mark.parametrize("policy", [*bundled_policies()])
-def test_the_job_carries_its_whole_policy(policy):
+def test_the_job_file_contains_the_whole_policy(policy):
     assert task_of(jobset(policy)).policy == load_policy(policy)
 
 
-def test_the_carried_policy_is_readable_and_cites_the_users_lines():
+def test_the_packed_policy_cites_the_lines_of_the_users_file():
     rule = {"name": "odd", "kind": "fatal", "contains": ["it's $(odd)\n", "é"]}
     policy = {"retries": {"max": 2}, "errors": [rule], "transitions": [{"name": "grow", "remove": True}]}
-    carried, original = task_of(jobset(policy)).policy, load_policy("policy.yaml")
-    assert (carried, carried.file) == (original, "policy.yaml")
-    assert carried.cite("retries.max") == original.cite("retries.max")
-    assert [*map(str, carried.transitions)] == [*map(str, original.transitions)]
-    for kind in ("slurm", "jobset"):
-        assert re.search('^ +"retries": {"max": 2,', export(kind, policy).stdout, re.MULTILINE)
+    packed = task_of(jobset(policy)).policy
+    original = load_policy("policy.yaml")
+    assert (packed, packed.file) == (original, "policy.yaml")
+    assert packed.cite("retries.max") == original.cite("retries.max")
+    assert [*map(str, packed.transitions)] == [*map(str, original.transitions)]
 
 
-def test_a_jobsets_checkpoints_may_go_to_a_bucket_but_not_to_a_pods_own_disk():
-    assert task_of(jobset("spot", "--checkpoint-dir", "gs://bucket/a/", "a.py")).checkpoint_dir == "gs://bucket/a"
-    assert "gs://BUCKET" in export("jobset", "spot", "--checkpoint-dir", "/tmp/a", "a.py", code=2).stderr
+@pytest.mark.parametrize("kind", ["slurm", "jobset"])
+def test_the_packed_policy_has_a_line_for_each_section(kind):
+    assert re.search('^ +"retries": {"max": 2,', export(kind, {"retries": {"max": 2}}).stdout, re.MULTILINE)
 
 
 # JobSet
 
 
-def strict(schema):
-    """Kubernetes refuses or drops a field that it does not know."""
-    if not isinstance(schema, dict):
-        return schema
-    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
-    return closed | {key: strict(value) for key, value in schema.items()}
+def test_a_jobsets_checkpoints_may_go_to_a_bucket():
+    assert task_of(jobset("spot", "--checkpoint-dir", "gs://bucket/a/", "a.py")).checkpoint_dir == "gs://bucket/a"
 
 
-@pytest.mark.skipif(not CRD.exists(), reason=f"JobSet's schema is not at {CRD}")
-def test_the_jobset_validates():
-    definition = yaml.load(CRD.read_text(), yaml.CSafeLoader)["spec"]
-    [version] = definition["versions"]
-    validator = jsonschema.Draft4Validator(strict(version["schema"]["openAPIV3Schema"]))
-    for policy in ("batch_job", "spot", CHANGED):
-        validator.validate(manifest := jobset(policy, "--workers-per-slice", "4", "train.py", *AWKWARD))
-        assert manifest["apiVersion"] == f"{definition['group']}/{version['name']}"
-    job_of(manifest)["backofflimit"] = 0
-    assert not validator.is_valid(manifest)
+def test_a_jobsets_checkpoints_may_not_go_to_a_pods_own_disk():
+    assert "gs://BUCKET" in export("jobset", "spot", "--checkpoint-dir", "/tmp/a", "a.py", code=2).stderr
+
+
+@pytest.mark.parametrize("policy", ["batch_job", "spot", CUSTOM_EXIT_CODES])
+def test_the_jobset_matches_the_schema(policy):
+    jsonschema.validate(
+        jobset(policy, "--workers-per-slice", "4", "train.py", *AWKWARD_ARGUMENTS), jobset_schema.JOBSET
+    )
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"backofflimit": 0}, {"backoffLimit": "0"}, {"completionMode": "indexed"}, {"podFailurePolicy": {}}]
+)
+def test_the_schema_rejects_a_mistake(mistake):
+    manifest = jobset("spot")
+    job_spec(manifest).update(mistake)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(manifest, jobset_schema.JOBSET)
+
+
+@pytest.mark.skipif(not JOBSET_CRD.exists(), reason="set JOBSET_CRD to the path of JobSet's CustomResourceDefinition")
+def test_the_schema_agrees_with_jobsets_own_definition():
+    definition = yaml.load(JOBSET_CRD.read_text(), yaml.CSafeLoader)["spec"]
+    schemas = {f"{definition['group']}/{each['name']}": each["schema"] for each in definition["versions"]}
+    official = schemas[jobset_schema.API_VERSION]["openAPIV3Schema"]
+    assert list(jobset_schema.disagreements(jobset_schema.JOBSET, official)) == []
 
 
 def job_failure(job, code, disrupted):
-    """The reason and the message that the Job controller gives when a pod ends so."""
+    """Models the Job controller: returns the reason and the message with which a pod's exit fails its Job."""
     for index, rule in enumerate(job["podFailurePolicy"]["rules"]):
         if codes := rule.get("onExitCodes"):
             assert codes["values"] == sorted(set(codes["values"]))
-            matches, what = (code in codes["values"]) == (codes["operator"] == "In"), f"failed with exit code {code}"
+            matches = (code in codes["values"]) == (codes["operator"] == "In")
+            what = f"failed with exit code {code}"
         else:
             matches = disrupted and {"type": "DisruptionTarget", "status": "True"} in rule["onPodConditions"]
             what = "has condition DisruptionTarget"
@@ -171,6 +186,7 @@ def job_failure(job, code, disrupted):
 
 
 def jobset_action(manifest, failures):
+    """Models the JobSet controller: returns the action of the first rule that matches any of the Jobs' failures."""
     for rule in manifest["spec"]["failurePolicy"]["rules"]:
         for reason, message in failures:
             patterns = rule.get("onJobFailureMessagePatterns", [""])
@@ -179,26 +195,31 @@ def jobset_action(manifest, failures):
     return None
 
 
-FAIL, FREE, COUNTED = "FailJobSet", "RestartJobSetAndIgnoreMaxRestarts", "RestartJobSet"
+FAIL = "FailJobSet"
+FREE = "RestartJobSetAndIgnoreMaxRestarts"
+COUNTED = "RestartJobSet"
 
 
 @pytest.mark.parametrize(
     ("policy", "actions"),
     [
         ("spot", {0: None, 1: FAIL, 2: FAIL, 42: COUNTED, 130: FAIL, 134: COUNTED, 137: COUNTED, 143: FREE}),
-        (CHANGED, {1: FAIL, 42: FAIL, 75: FREE, 76: COUNTED, 137: COUNTED, 143: COUNTED}),
+        (CUSTOM_EXIT_CODES, {1: FAIL, 42: FAIL, 75: FREE, 76: COUNTED, 137: COUNTED, 143: COUNTED}),
     ],
 )
-def test_the_failure_rules_for_each_exit_code(policy, actions):
+def test_the_jobset_fails_or_restarts_by_exit_code(policy, actions):
     manifest = jobset(policy)
 
     def action(*codes, disrupted=False):
-        return jobset_action(manifest, [job_failure(job_of(manifest), code, disrupted) for code in codes if code])
+        return jobset_action(manifest, [job_failure(job_spec(manifest), code, disrupted) for code in codes if code])
 
     assert {code: action(code) for code in actions} == actions
     assert {action(code, 1) for code in actions} == {FAIL}
     assert action(137, disrupted=True) == action(143, disrupted=True) == FREE
-    assert jobset_action(manifest, [("DeadlineExceeded", "")]) == FAIL
+
+
+def test_a_jobset_that_is_past_its_deadline_is_not_restarted():
+    assert jobset_action(jobset("batch_job"), [("DeadlineExceeded", "")]) == FAIL
 
 
 @pytest.mark.parametrize(
@@ -211,46 +232,27 @@ def test_the_failure_rules_for_each_exit_code(policy, actions):
     ],
 )
 def test_the_jobset_has_the_policys_limits(policy, restarts, grace, deadline):
-    job = job_of(manifest := jobset(policy))
+    job = job_spec(manifest := jobset(policy))
     assert manifest["spec"]["failurePolicy"]["maxRestarts"] == restarts
     assert job["template"]["spec"]["terminationGracePeriodSeconds"] == grace
     assert job.get("activeDeadlineSeconds") == deadline
 
 
-def test_a_pod_gets_its_place_and_its_arguments_as_text():
-    words = ["spot", "--workers-per-slice", "4", "--", "-1 Train.py", *AWKWARD]
+def test_a_pod_gets_its_rank_and_its_arguments_unchanged():
+    words = ["spot", "--workers-per-slice", "4", "--", "-1 Train.py", *AWKWARD_ARGUMENTS]
     manifest = jobset(*words, slices=3, run_dir="/runs/$(ELASTIC_FSM_JOB) a")
-    task, name = task_of(manifest, slice_=2, worker=1), manifest["metadata"]["name"]
-    assert (task.command, str(task.run_dir)) == (["-1 Train.py", *AWKWARD], "/runs/$(ELASTIC_FSM_JOB) a")
+    task = task_of(manifest, slice_=2, worker=1)
+    name = manifest["metadata"]["name"]
+    assert (task.command, str(task.run_dir)) == (["-1 Train.py", *AWKWARD_ARGUMENTS], "/runs/$(ELASTIC_FSM_JOB) a")
     assert (task.rank, task.workers, task.coordinator) == (9, 12, f"{name}-slice-0-0.{name}:8476")
     assert name == "train-elastic-fsm-job-a"
-    assert not re.search("- (y|1e3)$", export("jobset", *words).stdout, re.MULTILINE)  # not text to Kubernetes
+
+
+def test_arguments_that_kubernetes_would_read_as_a_boolean_or_a_number_are_quoted():
+    assert re.findall("- '(y|1e3)'$", export("jobset", "spot", "a.py", "y", "1e3").stdout, re.MULTILINE) == ["y", "1e3"]
 
 
 # Slurm
-
-STAND_INS = {
-    "srun": 'while [[ $1 == --* ]]; do shift; done; printf "%s\\0" "$@" >"$HOME/srun"; eval "$TASKS"',
-    "scontrol": """case "$1 $2" in
-        "show hostnames") printf '127.0.0.1\\nsecond\\n' ;;
-        "show job") echo "   JobState=${STATE:-RUNNING} Reason=None" ;;
-        "requeue 7") echo requeued ;;
-    esac""",
-}
-
-
-def run_batch(script, tasks, **environment):
-    """The exit code, and whether it requeued. The stand-in for srun runs `tasks`."""
-    Path("bin").mkdir(exist_ok=True)
-    for name, body in STAND_INS.items():
-        Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
-        Path("bin", name).chmod(0o755)
-    Path("job.sh").write_text(script)
-    environment |= {"PATH": f"{Path.cwd()}/bin:{os.environ['PATH']}", "HOME": str(Path.cwd()), "TASKS": tasks}
-    done = subprocess.run(
-        ["bash", Path.cwd() / "job.sh"], env=environment | {"SLURM_JOB_ID": "7"}, cwd="/", stdout=subprocess.PIPE
-    )
-    return done.returncode, done.stdout == b"requeued\n"
 
 
 def test_the_directives_agree_with_the_policy():
@@ -264,48 +266,72 @@ def test_the_directives_agree_with_the_policy():
     assert not [line for line in directives("spot") if line.startswith("time")]
 
 
-@pytest.mark.parametrize("arguments", [[*AWKWARD, "\udcff"], [*AWKWARD, ":"]])
-def test_the_batch_script_passes_text_on(arguments, monkeypatch):
+@pytest.mark.parametrize("arguments", [[*AWKWARD_ARGUMENTS, "\udcff"], [*AWKWARD_ARGUMENTS, ":"]])
+def test_the_batch_script_passes_arguments_unchanged(arguments, monkeypatch):
     Path("bin").mkdir()
     python = Path.cwd() / "bin/a python's $path"
-    python.write_text('#!/bin/bash\nprintf "%s\\0" "$@" >words')  # in the folder of the export
+    python.write_text('#!/bin/bash\nprintf "%s\\0" "$@" >words')  # the job runs in the directory of the export
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     run_dir = "-a %j\n'$(touch oops)'"
     script = export("slurm", "spot", "--", "-%x\n.py", *arguments, run_dir=run_dir).stdout
     assert "\r" not in script
-    assert run_batch(script, '"$@"') == (0, False)
-    assert b":" not in Path("srun").read_bytes().split(b"\0")
-    task = read_task(os.fsdecode(Path("words").read_bytes()).split("\0")[3:-1], SCHEDULED)
+    assert run_batch_script(script) == (0, False)
+    assert b":" not in Path("srun-arguments").read_bytes().split(b"\0")
+    task = read_task(os.fsdecode(Path("words").read_bytes()).split("\0")[3:-1], SCHEDULER_VARIABLES)
     assert (task.command, task.run_dir) == (["-%x\n.py", *arguments], Path.cwd() / run_dir)
     assert not Path("oops").exists()
 
 
 @pytest.mark.parametrize(
     ("policy", "requeued", "ended"),
-    [("batch_job", [42, 134, 137, 143], [0, 1, 2, 130, 253]), (CHANGED, [75, 76], [42])],
+    [("batch_job", [42, 134, 137, 143], [0, 1, 2, 130, 253]), (CUSTOM_EXIT_CODES, [75, 76], [42])],
 )
 def test_the_batch_script_requeues_by_exit_code(policy, requeued, ended):
     script = export("slurm", policy).stdout
     for code in (*requeued, *ended):
-        assert run_batch(script, f"exit {code}") == (code, code in requeued)
+        assert run_batch_script(script, f"exit {code}") == (code, code in requeued)
 
 
-def test_the_batch_script_does_not_requeue_a_hidden_bug_a_cancelled_job_or_for_ever():
+def test_a_bug_is_not_requeued_when_another_tasks_exit_code_hides_it():
     script = export("slurm", "batch_job").stdout
-    assert run_batch(script, "mkdir -p run/starts/7; touch run/starts/7/failed; exit 143") == (1, False)
-    assert run_batch(script, "exit 143") == (143, True)  # a new job with the same number
-    assert run_batch(script, "exit 143", STATE="COMPLETING") == (143, False)
-    assert run_batch(script, "kill $PPID; exit 143") == (143, False)
-    assert run_batch(script, "exit 137", SLURM_RESTART_COUNT="3") == (1, False)
-    assert run_batch(script, "mkdir -p run/starts/7/3; exit 137", SLURM_RESTART_COUNT="3") == (137, True)
-    assert run_batch(script, "exit 143", SLURM_RESTART_COUNT="300") == (143, True)
+    assert run_batch_script(script, "mkdir -p run/starts/7; touch run/starts/7/failed; exit 143") == (1, False)
 
 
-# The task
+def test_the_failure_of_an_earlier_job_with_the_same_id_is_ignored():
+    Path("run/starts/7").mkdir(parents=True)
+    Path("run/starts/7/failed").touch()
+    assert run_batch_script(export("slurm", "batch_job").stdout, "exit 143") == (143, True)
 
 
-KEEPER = """
+def test_a_job_that_slurm_shows_as_ending_is_not_requeued():
+    assert run_batch_script(export("slurm", "batch_job").stdout, "exit 143", FAKE_JOB_STATE="COMPLETING") == (
+        143,
+        False,
+    )
+
+
+def test_a_job_whose_batch_script_got_sigterm_is_not_requeued():
+    assert run_batch_script(export("slurm", "batch_job").stdout, "kill $PPID; exit 143") == (143, False)
+
+
+def test_the_batch_script_limits_the_retries_of_tasks_that_never_start():
+    assert run_batch_script(export("slurm", "batch_job").stdout, "exit 137", SLURM_RESTART_COUNT="3") == (1, False)
+
+
+def test_the_batch_script_leaves_the_retry_limit_to_tasks_that_did_start():
+    script = export("slurm", "batch_job").stdout
+    assert run_batch_script(script, "mkdir -p run/starts/7/3; exit 137", SLURM_RESTART_COUNT="3") == (137, True)
+
+
+def test_a_preempted_job_is_requeued_past_the_retry_limit():
+    assert run_batch_script(export("slurm", "batch_job").stdout, "exit 143", SLURM_RESTART_COUNT="300") == (143, True)
+
+
+# The task: the process that a job file starts on each host
+
+
+TASK_WITHOUT_JAX = """
 import os, sys
 from elastic_fsm.task import arguments, keeper, ledger
 task = arguments.read_task(sys.argv[1:], os.environ)
@@ -314,33 +340,40 @@ exec(task.command[0])
 """
 
 
-def keeper(manifest, **place):
-    """A pod's keeper, with the manifest's script as the child's code, so that JAX need not start."""
+def start_pod(manifest, **place):
+    """Starts one pod's task. The manifest's script name is run as Python code, so that JAX need not start."""
     words, environment = pod_command(manifest, **place)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", KEEPER, *words[3:]], env=os.environ | environment, **pipes)
+    return subprocess.Popen([sys.executable, "-c", TASK_WITHOUT_JAX, *words[3:]], env=os.environ | environment, **pipes)
 
 
-def test_a_bug_fails_every_pod_though_its_peer_ended_first_and_stops_a_restart():
+@pytest.mark.long
+def test_a_bug_in_one_pod_fails_a_peer_that_had_already_exited_for_a_restart():
     code = "if task.rank: sys.stdin.read(); sys.exit(-1)\nprint(flush=True); sys.exit(42)"
     manifest = jobset("spot", code, run_dir=Path.cwd())
-    with keeper(manifest, slice_=0) as peer, keeper(manifest, slice_=1) as culprit:
+    with start_pod(manifest, slice_=0) as peer, start_pod(manifest, slice_=1) as culprit:
         assert peer.stdout.readline()
         culprit.stdin.close()
         assert (peer.wait(60), culprit.wait(60)) == (1, 1)
-    with keeper(manifest, restarts=1) as again:
+
+
+def test_a_pod_that_is_restarted_after_a_bug_exits_without_running_the_script():
+    manifest = jobset("spot", "print('ran'); sys.exit(-1)", slices=1, run_dir=Path.cwd())
+    with start_pod(manifest) as first:
+        assert (first.communicate(timeout=60)[0], first.returncode) == (b"ran\n", 1)
+    with start_pod(manifest, restarts=1) as again:
         assert (again.communicate(timeout=60)[0], again.returncode) == (b"", 1)
 
 
-def test_a_warning_before_the_run_is_a_preemption():
-    manifest = jobset(CHANGED, "print(flush=True); sys.stdin.read()", slices=1, run_dir=Path.cwd())
-    with keeper(manifest) as pod:
+def test_sigterm_before_the_run_begins_counts_as_a_preemption():
+    manifest = jobset(CUSTOM_EXIT_CODES, "print(flush=True); sys.stdin.read()", slices=1, run_dir=Path.cwd())
+    with start_pod(manifest) as pod:
         assert pod.stdout.readline()
         pod.send_signal(signal.SIGTERM)
         assert pod.wait(60) == 75
 
 
-def test_starts_that_never_reach_the_journal_are_bounded():
+def test_restarts_are_limited_when_the_run_never_writes_to_its_journal():
     first = task_of(jobset({"retries": {"max": 2}}, slices=1, run_dir=Path.cwd()))
     starts = iter(range(1000))
 
@@ -349,7 +382,7 @@ def test_starts_that_never_reach_the_journal_are_bounded():
         ledger.record_start()
         with Path("journal.jsonl").open("a") as file:
             file.write("\n" * journaled)
-        if code:  # else its node was lost
+        if code:  # a task whose node was lost records no exit code
             ledger.record_exit(code)
         return ledger.is_spent(start + 1)
 

@@ -1,11 +1,11 @@
 # yaml-language-server: $schema=../schemas/policy.schema.json
-# For `elastic-fsm heal`: restart sick cells, with the timings of the cell API's own controller.
+# For `elastic-fsm heal`: restart sick cells, with the timings of Miles' own controller.
 version: 1
 extends: pause_resume
 
 slices:
   poll_interval: 10s
-  probe_timeout: 10s    # for the whole list, however slowly it comes
+  probe_timeout: 10s    # for the whole list of cells, however slowly it arrives
 
 healing:
   resume_delay: 10s

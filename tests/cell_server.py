@@ -1,4 +1,13 @@
-"""The cell API on loopback. Each cell is a real process."""
+"""Miles' cell API on loopback, with a real process for each cell.
+
+It follows `miles/utils/ft_utils/` and `miles/ray/train/cell.py` in radixark/miles:
+
+- `spec.suspend` reports whether the cell is stopped. Miles stops a cell whose workers have died, so a crashed cell
+  looks exactly like one that an operator suspended.
+- A cell that runs but misses its heartbeats is Running, with `Healthy=False`.
+- A resumed cell is first Pending, with no `Healthy` condition.
+- Suspending a stopped cell does nothing, and neither does resuming one that runs.
+"""
 
 import contextlib
 import json
@@ -12,34 +21,45 @@ PATH = "/api/v1/cells"
 
 class Cell:
     def __init__(self, name):
-        self.name, self.command, self.suspended = name, ["sleep", "3600"], False
-        self.process = subprocess.Popen(self.command)
+        self.name = name
+        self.crashes_at_start = False
+        self.resumes_to_lose = 0  # this many resumes are acknowledged, and then not carried out
+        self.misses_heartbeats = False
+        self.is_pending = False
+        self.process = subprocess.Popen(["sleep", "3600"])
 
     @property
     def is_alive(self):
         return self.process.poll() is None
 
-    def kill(self):
+    def crash(self):
         self.process.kill()
         self.process.wait()
 
-    def set(self, suspend):
-        if suspend:
-            self.kill()
-        elif self.suspended:
-            self.process = subprocess.Popen(self.command)
-            if self.command == ["false"]:
-                self.process.wait()
-        self.suspended = suspend
+    def suspend(self):
+        self.is_pending = False
+        self.crash()
+
+    def resume(self):
+        if self.resumes_to_lose > 0:
+            self.resumes_to_lose -= 1
+        elif not self.is_alive and not self.is_pending:
+            self.misses_heartbeats = False
+            self.is_pending = True
+            if not self.crashes_at_start:
+                self.process = subprocess.Popen(["sleep", "3600"])
 
     def describe(self):
-        health = [] if self.suspended else [{"type": "Healthy", "status": str(self.is_alive), "reason": None}]
+        phase = "Pending" if self.is_pending else "Running" if self.is_alive else "Suspended"
+        conditions = [{"type": "Allocated", "status": str(phase == "Running"), "reason": None}]
+        if phase == "Running":
+            conditions.append({"type": "Healthy", "status": str(not self.misses_heartbeats), "reason": None})
         return {
             "apiVersion": "miles.io/v1",
             "kind": "Cell",
-            "metadata": {"name": self.name, "labels": {}},
-            "spec": {"suspend": self.suspended},
-            "status": {"phase": "Suspended" if self.suspended else "Running", "conditions": health},
+            "metadata": {"name": self.name, "labels": {"miles.io/cell-type": "actor"}},
+            "spec": {"suspend": phase == "Suspended"},
+            "status": {"phase": phase, "conditions": conditions},
         }
 
 
@@ -47,10 +67,12 @@ class CellServer(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, names):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", 0), CellHandler)
         self.cells = {name: Cell(name) for name in names}
-        self.patches, self.lists = [], 0
-        self.mischief = {"GET": [], "PATCH": []}  # each answers one request in place of the API
+        self.lock = threading.Lock()  # Miles serves its requests one at a time, on an event loop
+        self.patches = []  # (name, suspend) of each PATCH that was accepted
+        self.list_count = 0
+        self.faults = {"GET": [], "PATCH": []}  # functions, each of which answers one request in place of the API
         self.closing = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -60,39 +82,53 @@ class CellServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
         for cell in self.cells.values():
-            cell.kill()
+            cell.suspend()
 
     def touched(self):
         return {name for name, _ in self.patches}
 
+    def calls_to(self, cell):
+        return ["suspend" if suspend else "resume" for name, suspend in self.patches if name == cell.name]
+
     def handle_error(self, request, address):
-        """A client that gives up on a reply is expected."""
+        """A client that gives up on a reply is expected, so print no traceback."""
 
 
-class Handler(BaseHTTPRequestHandler):
+class CellHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if not self.misbehaves():
-            assert self.path == PATH
-            self.reply(200, {"kind": "CellList", "items": [cell.describe() for cell in self.server.cells.values()]})
-            self.server.lists += 1
+        if self.play_fault():
+            return
+        assert self.path == PATH
+        with self.server.lock:
+            items = [cell.describe() for cell in self.server.cells.values()]
+            for cell in self.server.cells.values():
+                cell.is_pending = False  # Miles starts a pending cell at its next training step
+        self.reply(200, {"apiVersion": "miles.io/v1", "kind": "CellList", "items": items})
+        self.server.list_count += 1
 
     def do_PATCH(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.misbehaves():
+        if self.play_fault():
             return
-        folder, _, segment = self.path.rpartition("/")
-        if folder != PATH or "?" in segment or segment in (".", "..") or unquote(segment) not in self.server.cells:
+        parent, _, segment = self.path.rpartition("/")
+        if parent != PATH or "?" in segment or segment in (".", "..") or unquote(segment) not in self.server.cells:
             self.reply(404, {"kind": "Status", "reason": "NotFound"})
             return
-        assert self.headers["Content-Type"] == "application/json" and body in ({"spec": {"suspend": s}} for s in (0, 1))
+        assert self.headers["Content-Type"] == "application/json"
+        assert body in ({"spec": {"suspend": True}}, {"spec": {"suspend": False}})
         cell = self.server.cells[unquote(segment)]
-        cell.set(body["spec"]["suspend"])
-        self.server.patches.append((cell.name, cell.suspended))
+        with self.server.lock:
+            if body["spec"]["suspend"]:
+                cell.suspend()
+            else:
+                cell.resume()
+            self.server.patches.append((cell.name, body["spec"]["suspend"]))
         self.reply(200, cell.describe())
 
-    def misbehaves(self):
+    def play_fault(self):
+        """Answers with the next queued fault, and says whether there was one."""
         with contextlib.suppress(IndexError):
-            self.server.mischief[self.command].pop(0)(self)
+            self.server.faults[self.command].pop(0)(self)
             return True
         return False
 
@@ -103,7 +139,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    def drip(self, start):
+    def trickle(self, start):
+        """Sends the start of a reply, and then a byte now and then for ever."""
         self.wfile.write(start)
         while not self.server.closing.wait(0.02):
             self.wfile.write(b" ")

@@ -1,16 +1,19 @@
-"""Puts a healer together, for the command and for a training job."""
+"""`start_healer`: puts a healer together, for the `heal` command and for use inside a training job."""
 
-import atexit
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic_fsm.healer import state_file as debts
+from elastic_fsm.healer import exit_hooks
+from elastic_fsm.healer.exemptions import Exemptions
+from elastic_fsm.healer.state_file import default_state_file, lock_state_file, read_suspended, write_suspended
 from elastic_fsm.healer.threaded import Healer
+from elastic_fsm.machine.healing import STOPPED, ObservedHealth
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Policy
 
@@ -18,8 +21,10 @@ logger = logging.getLogger("elastic_fsm")
 
 
 @dataclass
-class _Functions:
-    health: Callable[[], Mapping[Any, bool | None]]
+class _FunctionBackend:
+    """A `SliceBackend` made of three functions, each the user's own or the cell API's."""
+
+    health: Callable[[], Mapping[Any, ObservedHealth]]
     suspend: Callable[[Any], Any]
     resume: Callable[[Any], Any]
 
@@ -27,14 +32,30 @@ class _Functions:
 class RunningHealer:
     """What `start_healer` returns. It stops at the end of a `with` block, and when the process exits."""
 
-    def __init__(self, policy: Policy, patients: _Functions, state_file: Path | None, noun: str) -> None:
-        owed = debts.read(state_file) if state_file else []
-        on_owed = functools.partial(debts.write, state_file) if state_file else lambda names: None
-        self._healer = Healer(
-            policy, patients, noun=noun, externally_managed=True, needs_resume=owed, on_owed=on_owed
-        ).__enter__()
+    def __init__(
+        self, policy: Policy, backend: _FunctionBackend, exemptions: Exemptions, state_file: Path | None, noun: str
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            if state_file and not stack.enter_context(lock_state_file(state_file)):
+                logger.warning(
+                    "another healer is using %s; this one goes on without a state file, and the two may heal the same"
+                    " cell at once, so stop one of them",
+                    state_file,
+                )
+                state_file = None
+            self._healer = Healer(
+                policy,
+                backend,
+                noun=noun,
+                externally_managed=True,
+                found_suspended=read_suspended(state_file) if state_file else (),
+                record_suspended=functools.partial(write_suspended, state_file) if state_file else lambda names: None,
+                read_exemptions=exemptions.read,
+            )
+            stack.enter_context(self._healer)
+            self._resources = stack.pop_all()
         self._pid = os.getpid()
-        atexit.register(self.stop)
+        exit_hooks.register(self.stop)
 
     def __enter__(self) -> "RunningHealer":
         return self
@@ -43,9 +64,14 @@ class RunningHealer:
         self.stop()
 
     def stop(self) -> frozenset[Any]:
-        """Resumes what it has suspended, within `timeouts.drain`. Gives the cells that may still be suspended."""
-        atexit.unregister(self.stop)
-        return self._healer.stop() if os.getpid() == self._pid else frozenset()
+        """Resumes the cells that it has suspended, within `timeouts.drain`. Returns those that may still be so."""
+        try:
+            if os.getpid() != self._pid:  # a forked child has this object, but none of its threads
+                return frozenset()
+            self._resources.close()
+            return self._healer.stop()
+        finally:
+            exit_hooks.unregister(self.stop)
 
 
 def start_healer(
@@ -57,29 +83,65 @@ def start_healer(
     resume: Callable[[Any], object] | None = None,
     dry_run: bool = False,
     state_file: str | os.PathLike[str] | None = None,
+    exempt: Collection[Hashable] = (),
+    exempt_file: str | os.PathLike[str] | None = None,
 ) -> RunningHealer:
     """Heals sick cells from background threads, as the policy's `healing` section says.
+
+    The cell API reports a crashed cell as suspended, so every suspended cell is healed unless it is exempt.
 
     Args:
         policy: A path, the name of a bundled policy, or a `Policy`.
         cells_url: The cell API's server. Without it, all three functions are needed.
-        list_cells: Gives each cell's name and True, False, or None if it is suspended or its health is unknown.
-        suspend: Given a name, suspends that cell, or raises.
-        resume: Likewise.
+        list_cells: Maps each cell's name to True (healthy), False (sick) or None (unknown, or suspended on purpose).
+        suspend: Suspends the named cell, or raises.
+        resume: Resumes the named cell, or raises.
         dry_run: Only log what would be done.
         state_file: Records which cells are suspended, for the next healer. With `cells_url`, there is one by default.
+        exempt: The names of cells to leave alone. It is read at each poll, so you can pass a set and change it later.
+        exempt_file: A file of more such names, one a line. It too is read at each poll.
     """
-    loaded, file = load_policy(policy), None if state_file is None else Path(state_file)
+    loaded = load_policy(policy)
+    exemptions = Exemptions(exempt, None if exempt_file is None else Path(exempt_file))
+    state_path = None if state_file is None else Path(state_file)
+    health: Callable[[], Mapping[Any, ObservedHealth]] | None = list_cells
+    if callable(list_cells):
+        health = functools.partial(_list_and_check, list_cells)
     if cells_url is not None:
         from elastic_fsm.healer.cell_api import CellApi  # aiohttp is slow to import
 
         api = CellApi(cells_url, loaded)
-        list_cells, suspend, resume = list_cells or api.health, suspend or api.suspend, resume or api.resume
-        file = file or debts.default_file(str(api))
-    if not (callable(list_cells) and callable(suspend) and callable(resume)):
+        health = health or api.health
+        suspend = suspend or api.suspend
+        resume = resume or api.resume
+        state_path = state_path or default_state_file(str(api))
+    if not (callable(health) and callable(suspend) and callable(resume)):
         raise TypeError("start_healer needs cells_url, or the three functions list_cells, suspend and resume")
+    backend = _FunctionBackend(health, suspend, resume)
     if dry_run:
-        suspend = functools.partial(logger.warning, "dry run: would suspend cell %r")
-        resume = functools.partial(logger.warning, "dry run: would resume cell %r")
-        return RunningHealer(loaded, _Functions(list_cells, suspend, resume), None, "(dry run) cell")
-    return RunningHealer(loaded, _Functions(list_cells, suspend, resume), file, "cell")
+        return RunningHealer(loaded, _only_logging(backend), exemptions, state_file=None, noun="(dry run) cell")
+    return RunningHealer(loaded, backend, exemptions, state_file=state_path, noun="cell")
+
+
+def _list_and_check(list_cells: Callable[[], Mapping[Any, Any]]) -> dict[Hashable, ObservedHealth]:
+    """Calls the user's function, whose answer may hold NumPy's booleans, or be no mapping at all."""
+    cells = list_cells()
+    if not isinstance(cells, Mapping) or not all(
+        health is None or health in (True, False) for health in cells.values()
+    ):
+        raise TypeError("list_cells must map each name to True, False or None")
+    return {name: None if health is None else bool(health) for name, health in cells.items()}
+
+
+def _only_logging(backend: _FunctionBackend) -> _FunctionBackend:
+    """The backend for a dry run."""
+
+    def health() -> dict[Hashable, ObservedHealth]:
+        # No resume is really sent, so a cell that stays stopped must not pass for a lost resume.
+        return {name: False if seen == STOPPED else seen for name, seen in backend.health().items()}
+
+    return _FunctionBackend(
+        health=health,
+        suspend=functools.partial(logger.warning, "dry run: would suspend cell %r"),
+        resume=functools.partial(logger.warning, "dry run: would resume cell %r"),
+    )

@@ -1,4 +1,4 @@
-"""Carries out the healer's decisions. Each call to the outside has a thread of its own, so none holds up another."""
+"""Runs the healer on threads. Each call to the backend gets a thread of its own, so a stuck one delays no other."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 from elastic_fsm.machine import healing
-from elastic_fsm.machine.healing import HealerState, HealStage
+from elastic_fsm.machine.healing import HealerState, HealStage, ObservedHealth
 from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import format_duration
@@ -15,23 +15,37 @@ from elastic_fsm.runtime.faults import summarize
 from elastic_fsm.runtime.healing_log import log_changes
 
 MAX_STUCK_POLLS = 64
+"""A poll that never returns keeps its thread. With this many stuck, no more are started."""
 
 logger = logging.getLogger("elastic_fsm")
 
-_BUSY = (HealStage.SUSPENDING, HealStage.RESUMING, HealStage.AWAITING_VERDICT)
+_ABOUT_TO_CHANGE = (HealStage.SUSPENDING, HealStage.RESUMING, HealStage.AWAITING_VERDICT)
 
 
 class SliceBackend(Protocol):
-    """Each method may block or raise."""
+    """The system whose slices are healed. Each method may block or raise."""
 
-    def health(self) -> Mapping[Any, bool | None]:
-        """Of every slice. None if that is unknown, or the slice is suspended."""
+    def health(self) -> Mapping[Any, ObservedHealth]:
+        """The health of every slice, by name."""
 
     def suspend(self, name: Any, /) -> None: ...
     def resume(self, name: Any, /) -> None: ...
 
 
 class Healer:
+    """Feeds polls, answers and the time to `machine.healing.step`, and carries out its actions.
+
+    Args:
+        policy: Its `healing` section decides, and its `slices` section times the polls.
+        backend: Is polled, and is told to suspend and resume.
+        on_change: Is told each new stage of each slice. It must not block.
+        noun: What the log calls a slice.
+        externally_managed: Whether others stop and start these slices too.
+        found_suspended: The slices that an earlier healer left suspended. They are resumed at once.
+        record_suspended: Is told which slices may be suspended, before the call that suspends one.
+        read_exemptions: Gives the slices to leave alone. It is asked at the start, and after each poll.
+    """
+
     def __init__(
         self,
         policy: Policy,
@@ -40,28 +54,30 @@ class Healer:
         *,
         noun: str = "slice",
         externally_managed: bool = False,
-        needs_resume: Collection[Hashable] = (),
-        on_owed: Callable[[Collection[Any]], None] = lambda names: None,
+        found_suspended: Collection[Hashable] = (),
+        record_suspended: Callable[[Collection[Any]], None] = lambda names: None,
+        read_exemptions: Callable[[], frozenset[Hashable]] = frozenset,
     ) -> None:
-        """`on_change` hears of each slice's every new stage, and must not block.
+        self._policy = policy
+        self._backend = backend
+        self._on_change = on_change
+        self._noun = noun
+        self._found_suspended = frozenset(found_suspended)
+        self._record_suspended = record_suspended
+        self._read_exemptions = read_exemptions
+        self._thread = threading.Thread(target=self._run_timers, name="elastic-fsm healer", daemon=True)
 
-        `externally_managed` slices are managed by others too. `on_owed` hears which may be suspended, before any is.
-        """
-        self._policy, self._backend, self._on_change, self._on_owed = policy, backend, on_change, on_owed
-        self._noun, self._state, self._inherited = (
-            noun,
-            HealerState(externally_managed=externally_managed),
-            frozenset(needs_resume),
-        )
-        self._changed = threading.Condition()
+        self._changed = threading.Condition()  # guards everything below
+        self._state = HealerState(externally_managed=externally_managed)
         self._stopped = False
-        self._failing: bool | None = None  # None until the first poll has ended
-        self._examining: float | None = None  # when the poll under way began
-        self._next_exam, self._polls_out = 0.0, 0
-        self._thread = threading.Thread(target=self._keep_time, name="elastic-fsm healer", daemon=True)
+        self._last_poll_failed: bool | None = None  # None until the first poll has ended
+        self._poll_started: float | None = None  # None while no poll is awaited
+        self._next_poll = 0.0
+        self._poll_threads = 0
 
     def __enter__(self) -> "Healer":
-        self._step(healing.FoundSuspended(self._inherited))
+        self._step(healing.ExemptionsRead(self._read_exemptions()))
+        self._step(healing.FoundSuspended(self._found_suspended))
         self._thread.start()
         return self
 
@@ -69,28 +85,29 @@ class Healer:
         self.stop()
 
     def stop(self) -> frozenset[Any]:
-        """Resumes what it has suspended, for up to `timeouts.drain`, and gives what is left."""
+        """Resumes the slices that it has suspended, for up to `timeouts.drain`. Returns those that it could not."""
         with self._changed:
             if not self._stopped:
                 self._step(healing.HealerStopping())
-                patience = min(self._policy.timeouts.drain, threading.TIMEOUT_MAX)
-                self._changed.wait_for(lambda: not self._state.needs_resume, patience)
+                timeout = min(self._policy.timeouts.drain, threading.TIMEOUT_MAX)
+                self._changed.wait_for(lambda: not self._state.needs_resume, timeout)
                 for name in self._state.needs_resume:
                     logger.error("%s %r may still be suspended: it could not be resumed in time", self._noun, name)
             self._stopped = True
             self._changed.notify_all()
-        self._thread.join()
+        # Bounded, because a SIGTERM handler can call this while the code that it interrupted holds the lock.
+        self._thread.join(timeout=1.0)
         return self._state.needs_resume
 
-    def unwell(self, patience: float = 0.0) -> frozenset[Any]:
-        """The slices that must not be used. Waits up to `patience` for heals that may end at any moment."""
+    def unwell(self, timeout: float = 0.0) -> frozenset[Any]:
+        """The slices that must not be used. Waits up to `timeout` for heals that may end at any moment."""
+
+        def settled() -> bool:
+            return all(status.stage not in _ABOUT_TO_CHANGE for status in self._state.slices.values())
+
         with self._changed:
-            self._changed.wait_for(
-                lambda: all(status.stage not in _BUSY for status in self._state.slices.values()), patience
-            )
-            return frozenset(
-                name for name, status in self._state.slices.items() if status.stage is not HealStage.HEALTHY
-            )
+            self._changed.wait_for(settled, timeout)
+            return frozenset(name for name in self._state.slices if self._state.stage_of(name) is not HealStage.HEALTHY)
 
     def report_sick(self, names: Iterable[Hashable], at_start: bool = False) -> None:
         with self._changed:
@@ -98,7 +115,7 @@ class Healer:
 
     def look_now(self) -> None:
         with self._changed:
-            self._next_exam = 0.0
+            self._next_poll = 0.0
             self._changed.notify_all()
 
     def report_progress(self, names: Iterable[Hashable], committed: bool) -> None:
@@ -110,83 +127,95 @@ class Healer:
                 return
             before = self._state
             self._state, actions = healing.step(self._policy.healing, before, replace(event, time=time.monotonic()))
-            self._announce(before, self._state)
+            self._report_changes(before, self._state)
             for action in actions:
                 if isinstance(action, healing.Heal):
-                    _spawn(self._treat, action)
+                    _start_thread(self._call_backend, action)
                 else:
-                    self._next_exam = 0.0
+                    self._next_poll = 0.0
             self._changed.notify_all()
 
-    def _keep_time(self) -> None:
-        slices = self._policy.slices
+    def _report_changes(self, before: HealerState, after: HealerState) -> None:
+        if after.needs_resume != before.needs_resume:
+            self._record_suspended(after.needs_resume)
+        log_changes(self._policy, self._noun, before, after)
+        for name, status in after.slices.items():
+            if status.stage is not before.stage_of(name):
+                self._on_change(name, status.stage)
+
+    def _run_timers(self) -> None:
+        """Sleeps until the next deadline of a slice, the next poll, or the timeout of the poll under way."""
+        probe_timeout = self._policy.slices.probe_timeout
         with self._changed:
             while not self._stopped:
-                now, due = time.monotonic(), self._state.next_deadline
-                exam = self._next_exam if self._examining is None else self._examining + slices.probe_timeout
-                if due <= now:
+                now = time.monotonic()
+                slice_deadline = self._state.next_deadline
+                poll_deadline = self._next_poll if self._poll_started is None else self._poll_started + probe_timeout
+                if slice_deadline <= now:
                     self._step(healing.HealerEvent())
-                elif now < exam or self._state.stopping:
-                    wake = due if self._state.stopping else min(due, exam)
-                    self._changed.wait(min(wake - now, threading.TIMEOUT_MAX))
-                elif self._examining is not None:
-                    self._end_exam(self._examining, f"no answer within {format_duration(slices.probe_timeout)}")
+                elif now < poll_deadline:
+                    self._changed.wait(min(slice_deadline - now, poll_deadline - now, threading.TIMEOUT_MAX))
+                elif self._poll_started is None:
+                    self._start_poll(now)
                 else:
-                    self._examining, self._next_exam = now, now + slices.poll_interval
-                    if self._polls_out < MAX_STUCK_POLLS:
-                        self._polls_out += 1
-                        _spawn(self._examine, now)
+                    self._poll_failed(f"no answer within {format_duration(probe_timeout)}")
 
-    def _examine(self, as_of: float) -> None:
-        answer: Mapping[Hashable, bool | None] | str
+    def _start_poll(self, now: float) -> None:
+        self._poll_started = now
+        self._next_poll = now + self._policy.slices.poll_interval
+        if self._poll_threads < MAX_STUCK_POLLS:
+            self._poll_threads += 1
+            _start_thread(self._poll, now)
+
+    def _poll(self, started: float) -> None:
+        health: Mapping[Hashable, ObservedHealth] = {}
+        failure = None
         try:
-            answer = _checked(self._backend.health())
+            health = self._backend.health()
         except Exception as error:
-            answer = summarize(error)
+            failure = summarize(error)
+        # Read after the list: an operator who exempts a slice and then suspends it can never be overtaken.
+        exempt = self._read_exemptions()
         with self._changed:
-            self._polls_out -= 1
-            if self._examining == as_of:  # else it has been given up, and its news is stale
-                self._end_exam(as_of, answer)
+            self._poll_threads -= 1
+            if self._poll_started != started:  # this poll has timed out, so its answer is stale
+                return
+            if exempt != self._state.exempt:
+                self._step(healing.ExemptionsRead(exempt))
+            if failure is None:
+                self._poll_answered(health, started)
+            else:
+                self._poll_failed(failure)
 
-    def _end_exam(self, as_of: float, answer: Mapping[Hashable, bool | None] | str) -> None:
-        was_failing, self._failing, self._examining = self._failing, isinstance(answer, str), None
-        if isinstance(answer, str):
-            if not was_failing:
-                logger.warning("the health poll failed (%s); health is unknown until it answers", answer)
-            self._changed.notify_all()
-            return
-        if was_failing or (was_failing is None and self._state.externally_managed):
-            sick = sum(well is False for well in answer.values())
-            logger.info("watching %d %ss, of which %d are sick", len(answer), self._noun, sick)
-        self._step(healing.HealthObserved(answer, as_of, whole=True))
+    def _poll_answered(self, health: Mapping[Hashable, ObservedHealth], started: float) -> None:
+        is_first = self._last_poll_failed is None
+        if self._last_poll_failed or (is_first and self._state.externally_managed):
+            sick = sum(map(healing.is_sick, health.values()))
+            logger.info("watching %d %ss, of which %d are sick", len(health), self._noun, sick)
+        self._last_poll_failed = False
+        self._poll_started = None
+        self._step(healing.HealthObserved(health, as_of=started, whole=True))
 
-    def _treat(self, heal: healing.Heal) -> None:
-        suspending = heal.stage is HealStage.SUSPENDING
+    def _poll_failed(self, reason: str) -> None:
+        if not self._last_poll_failed:
+            logger.warning("the health poll failed (%s); health is unknown until it answers", reason)
+        self._last_poll_failed = True
+        self._poll_started = None
+        self._changed.notify_all()
+
+    def _call_backend(self, heal: healing.Heal) -> None:
+        call = self._backend.suspend if heal.stage is HealStage.SUSPENDING else self._backend.resume
         try:
-            (self._backend.suspend if suspending else self._backend.resume)(heal.slice)
+            call(heal.slice)
         except Exception as error:
             logger.warning("%s %s %r failed: %s", heal.stage, self._noun, heal.slice, summarize(error))
             self._step(healing.HealAnswered(heal, worked=None if isinstance(error, TimeoutError) else False))
         else:
             self._step(healing.HealAnswered(heal, worked=True))
 
-    def _announce(self, before: HealerState, state: HealerState) -> None:
-        if state.needs_resume != before.needs_resume:
-            self._on_owed(state.needs_resume)
-        log_changes(self._policy, self._noun, before, state)
-        for name, status in state.slices.items():
-            if status.stage is not before.stage_of(name):
-                self._on_change(name, status.stage)
 
-
-def _checked(health: Mapping[Any, Any]) -> dict[Hashable, bool | None]:
-    if not isinstance(health, Mapping) or not all(well is None or well in (True, False) for well in health.values()):
-        raise TypeError("the list must map each name to True, False or None")
-    return {name: None if well is None else bool(well) for name, well in health.items()}
-
-
-def _spawn(work: Callable[[Any], None], argument: object) -> None:
+def _start_thread(work: Callable[[Any], None], argument: object) -> None:
     try:
         threading.Thread(target=work, args=(argument,), name="elastic-fsm healing", daemon=True).start()
-    except RuntimeError:  # Python 3.12 starts no thread at exit, where the last resumes are made
+    except RuntimeError:  # Python 3.12 starts no thread at exit, which is when the last resumes are made
         work(argument)

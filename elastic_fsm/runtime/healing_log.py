@@ -18,12 +18,25 @@ def log_changes(policy: Policy, noun: str, before: HealerState, after: HealerSta
             policy.cite("healing.hold.above"),
             format_duration(policy.healing.hold.duration),
         )
+    if before.exempt != after.exempt:
+        _log_exemptions(noun, before, after)
     for name, status in after.slices.items():
         if status.stage is not before.stage_of(name):
-            _log_new_stage(policy, f"{noun} {name!r}", status, after.externally_managed)
+            _log_new_stage(policy, f"{noun} {name!r}", status)
+            if after.externally_managed:
+                _log_external_stage(f"{noun} {name!r}", before.stage_of(name), status)
 
 
-def _log_new_stage(policy: Policy, subject: str, status: SliceStatus, externally_managed: bool) -> None:
+def _log_exemptions(noun: str, before: HealerState, after: HealerState) -> None:
+    for name in sorted(after.exempt - before.exempt, key=str):
+        logger.info("%s %r is exempt; it will not be suspended or resumed", noun, name)
+    for name in sorted(before.exempt - after.exempt, key=str):
+        logger.info("%s %r is no longer exempt; it will be healed if it is sick", noun, name)
+    for name in before.needs_resume - after.needs_resume:
+        logger.warning("%s %r was exempted in the middle of a heal; it may stay suspended", noun, name)
+
+
+def _log_new_stage(policy: Policy, subject: str, status: SliceStatus) -> None:
     duration = format_duration(status.until - status.since)
     match status.stage:
         case HealStage.QUARANTINED:
@@ -36,7 +49,18 @@ def _log_new_stage(policy: Policy, subject: str, status: SliceStatus, externally
             logger.info("%s is suspended; resuming it in %s", subject, duration)
         case HealStage.LEFT_SUSPENDED:
             logger.warning("%s may still be suspended; resuming it again in %s", subject, duration)
-        case HealStage.COOLING_DOWN if externally_managed:
-            logger.info("%s is resumed; checking its health in %s", subject, duration)
         case HealStage.HEALTHY:
             logger.info("%s is healed", subject)
+
+
+def _log_external_stage(subject: str, earlier: HealStage, status: SliceStatus) -> None:
+    """The stages that the supervisor reports in its own words, and that a healer of cells must report here."""
+    match status.stage:
+        case HealStage.QUEUED if earlier is HealStage.HEALTHY:
+            logger.warning("%s is sick; it is queued for a heal", subject)
+        case HealStage.SUSPENDING:
+            logger.warning("%s is sick; suspending it", subject)
+        case HealStage.COOLING_DOWN:
+            logger.info(
+                "%s is resumed; checking its health in %s", subject, format_duration(status.until - status.since)
+            )

@@ -22,13 +22,13 @@ from elastic_fsm.training.job import Context, Result, TrainingJob
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-# The clients read these characters as patterns or queries, and would then act on other objects.
+# Storage clients read the excluded characters as patterns or queries, and would then act on other objects.
 _BUCKET_URL = re.compile(r"gs://[a-z0-9][a-z0-9._-]+(/(?!\.\.?(/|$))[^/*?\[\]#;\s]+)*")
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """What an exported job puts in the place of the script's arguments."""
+    """An exported job file's settings, which replace the arguments that the script gives to `run_with_policy`."""
 
     current: ClassVar[Overrides | None] = None
 
@@ -58,46 +58,58 @@ def run_with_policy(
 ) -> Result:
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
-    Under `elastic-fsm run`, the supervisor's policy, folders, slices and metrics take the place of these.
-    In an exported job, so do the job file's policy, folders and slices.
+    Under `elastic-fsm run`, the supervisor's policy, directories, slices and metrics take the place of these.
+    In an exported job, so do the job file's policy, directories and slices.
 
     Args:
         step_fn: One step. It may donate `state`.
         policy: A path, the name of a bundled policy, or a `Policy`.
         init_fn: Gives a fresh state on `ctx.mesh`. Its values are used only if there is nothing to restore.
         num_steps: The total, over all restarts. Without it, the run goes on until `ctx.finish()`.
-        run_dir: Holds the journal and the checkpoints. Calling again with the same folder continues the run.
-        checkpoint_dir: A folder or a `gs://` URL to hold the checkpoints instead. Needs `run_dir`.
+        run_dir: Holds the journal and the checkpoints. Calling again with the same directory continues the run.
+        checkpoint_dir: A directory or a `gs://` URL to hold the checkpoints instead. Needs `run_dir`.
         data: Gives an iterator with `get_state` and `set_state`, offered as `ctx.data`, for each attempt.
         slices: Splits the devices evenly into this many slices. By default they go by their slice index.
         probe: Gives the ids of the healthy slices. By default, each is given a tiny computation.
         mesh: Builds the mesh from an array of devices with a row for each active slice.
         shardings: Given a mesh and the state's shapes, says where restored leaves go.
         on_attempt: Runs before each attempt's first step; rebuild here whatever holds devices.
-        listeners: Are told of logged values, commits, rollbacks and transitions.
+        listeners: Receive logged values, commits, rollbacks and transitions.
         metrics: Serves Prometheus metrics on this port of loopback, or on "HOST:PORT". Needs `run_dir`.
 
     Raises:
         PolicyError: The policy cannot be used. No step has run.
         ElasticRuntimeError: Retries or a timeout are used up, or saved progress cannot be restored.
-        Preempted: The run was told to leave.
+        Preempted: A signal told the run to stop. Call again to continue it.
         Exception: Your own bug, or running out of memory, is raised unchanged.
     """
-    job = TrainingJob(step_fn, init_fn, num_steps, data, probe, mesh, shardings, on_attempt)
+    job = TrainingJob(
+        step_fn=step_fn,
+        init_fn=init_fn,
+        num_steps=num_steps,
+        data=data,
+        probe=probe,
+        mesh=mesh,
+        shardings=shardings,
+        on_attempt=on_attempt,
+    )
     if SupervisorClient.current:
         from elastic_fsm.training.supervised import run_supervised
 
         if checkpoint_dir is not None and SupervisorClient.current.assignment.rank == 0:
-            logging.getLogger("elastic_fsm").warning("the script's checkpoint_dir is not used; --checkpoint-dir is")
+            logging.getLogger("elastic_fsm").warning("ignoring the script's checkpoint_dir; use --checkpoint-dir")
         return run_supervised(job, listeners, SupervisorClient.current)
-    folder: Path | None
+    directory: Path | None
     if given := Overrides.current:
-        loaded, folder, slices = given.policy, given.run_dir, given.slices
+        loaded = given.policy
+        directory = given.run_dir
+        slices = given.slices
         checkpoint_dir = given.checkpoint_dir or checkpoint_dir
         listeners = [given.listener, *(listeners if isinstance(listeners, Iterable) else [listeners])]
     else:
-        loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
-    if checkpoint_dir is not None and folder is None:
+        loaded = require_sound(load_policy(policy))
+        directory = None if run_dir is None else local_folder(run_dir)
+    if checkpoint_dir is not None and directory is None:
         raise ValueError("checkpoint_dir needs run_dir, which holds the journal")
     location = None if checkpoint_dir is None else checkpoint_location(checkpoint_dir)
     import jax
@@ -106,24 +118,28 @@ def run_with_policy(
     from elastic_fsm.training.launched import LaunchedRun
     from elastic_fsm.training.run import SingleProcessRun
 
-    kind = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
-    with serve_metrics(folder, metrics if jax.process_index() == 0 else None):
-        return kind(job, loaded, slices, ListenerDispatcher(listeners)).run(folder, location)
+    run_class = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
+    with serve_metrics(directory, metrics if jax.process_index() == 0 else None):
+        return run_class(job, loaded, slices, ListenerDispatcher(listeners)).run(directory, location)
 
 
 def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:
-    """What kind of failure `error` is, and by which rule. A policy's own rules are tried first."""
+    """Returns what kind of failure `error` is, and which rule says so. The policy's own rules are tried first."""
     return classification.classify(error, () if policy is None else load_policy(policy).errors)
 
 
 def local_folder(run_dir: str | os.PathLike[str]) -> Path:
+    """Returns the absolute path of a directory. Raises `ValueError` for a URL or an empty name."""
     if not os.fspath(run_dir) or "://" in os.fspath(run_dir):
-        raise ValueError(f"run_dir must be a folder on a mounted file system, not {os.fspath(run_dir)!r}")
+        raise ValueError(f"run_dir must be a directory on a mounted file system, not {os.fspath(run_dir)!r}")
     return Path(run_dir).expanduser().resolve()
 
 
 def checkpoint_location(text: str | os.PathLike[str]) -> str:
-    """An absolute path, or a URL with no final slash. Raises `ValueError`, and asks nothing of any server."""
+    """Checks a `checkpoint_dir`, and returns it as an absolute path or as a URL with no final slash.
+
+    Raises `ValueError` if it is malformed. No server is contacted.
+    """
     location = os.fspath(text)
     if location and "://" not in location and not location.startswith("gs:"):  # pathlib makes "gs:/" of "gs://"
         return str(local_folder(location))
@@ -134,6 +150,7 @@ def checkpoint_location(text: str | os.PathLike[str]) -> str:
 
 
 def bucket_url(text: str) -> str:
+    """Returns a `gs://` URL without its final slash. Raises `ValueError` if it is malformed."""
     if not _BUCKET_URL.fullmatch(url := text.rstrip("/")):
         raise ValueError(f"write a URL as gs://BUCKET/FOLDER, with no space or any of *?[]#; and not as {text!r}")
     return url

@@ -1,4 +1,4 @@
-"""Breaks your own job on purpose, so that you can see it recover before a cluster makes it.
+"""Injects faults into your own job, so that you can test its recovery before a real cluster does.
 
 def test_my_job_recovers():
     faults = [Loss(step=7), Hang(step=12), Notice(step=20), Sigterm(step=25)]
@@ -43,7 +43,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Notice:
-    """A preemption notice for the slice arrives during the step. Then the slice is down, as for `Loss`."""
+    """A preemption notice for the slice arrives during the step. The slice then goes down, as for `Loss`."""
 
     step: int
     slice: int = 0
@@ -52,14 +52,14 @@ class Notice:
 
 @dataclass(frozen=True)
 class Hang:
-    """The step never returns. The watchdog fires after a moment, not after the policy's whole limit."""
+    """The step never returns. The watchdog fires after 0.3 s, in place of the policy's `timeouts.step`."""
 
     step: int
 
 
 @dataclass(frozen=True)
 class Sigterm:
-    """The process is told to leave during the step. Then the run is called again, as a scheduler would."""
+    """The process gets a real SIGTERM during the step. The run is then started again, as a scheduler would do."""
 
     step: int
 
@@ -70,18 +70,18 @@ _Fault = Loss | Notice | Hang | Sigterm
 def run_with_faults(
     step_fn: Callable[[Any, Context], Any], policy: PolicySource, faults: Iterable[_Fault], **options: Any
 ) -> Result:
-    """`run_with_policy`, with each fault injected once and the policy's waits cut short.
+    """Calls `run_with_policy`, with each fault injected once and the policy's waits shortened.
 
     Raises `AssertionError` if the run ends before a fault's step.
     """
-    saboteur = _Saboteur(step_fn, load_policy(policy), list(faults), options.get("slices"), options.get("probe"))
-    options["probe"] = saboteur.probe
+    injector = _FaultInjector(step_fn, load_policy(policy), list(faults), options.get("slices"), options.get("probe"))
+    options["probe"] = injector.probe
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        if any(isinstance(fault, Sigterm) for fault in saboteur.pending):
+        if any(isinstance(fault, Sigterm) for fault in injector.pending):
             options["run_dir"] = options.get("run_dir") or scratch
-        result = saboteur.run(options)
-    if saboteur.pending:
-        raise AssertionError(f"the run ended at step {result.step} without meeting {saboteur.pending}")
+        result = injector.run(options)
+    if injector.pending:
+        raise AssertionError(f"the run ended at step {result.step} without reaching {injector.pending}")
     return result
 
 
@@ -93,15 +93,16 @@ def assert_recovers(
     tolerance: float = 0.0,
     **options: Any,
 ) -> Result:
-    """Runs the job unbroken, then with the faults, and demands the same state. Returns the broken run's result.
+    """Runs the job without faults and then with them, and asserts that both end in the same state.
 
-    The states must be bit-identical, unless a `tolerance` (relative and absolute) allows floats to differ,
-    as they do after a resize, which sums in another order.
+    The states must be bit-identical, unless a `tolerance` (relative and absolute) lets floats differ. They do differ
+    after a resize, which sums in another order. Returns the result of the run with faults.
     """
     unobserved: dict[str, Any] = options | {"run_dir": None, "listeners": ()}
     unbroken = run_with_policy(step_fn, policy, **unobserved)
-    expected, last_step = _on_host(unbroken.state), unbroken.step
-    del unbroken
+    expected = _on_host(unbroken.state)
+    last_step = unbroken.step
+    del unbroken  # free its device memory for the second run
     broken = run_with_faults(step_fn, policy, faults, **options)
     found = _on_host(broken.state)
     different = [path for path in {**expected, **found} if not _same(expected.get(path), found.get(path), tolerance)]
@@ -134,13 +135,17 @@ def _same(expected: Any, found: Any, tolerance: float) -> bool:
 
 
 @dataclass
-class _Outage:
+class _InjectedOutage:
+    """A slice that the probe reports as down, until either its time or its steps run out."""
+
     slice: int
     until_time: float
     steps_left: float
 
 
-class _Saboteur:
+class _FaultInjector:
+    """Wraps the user's `step_fn` and probe, to inject each fault at its step. `pending` are those still to come."""
+
     def __init__(
         self,
         step_fn: Callable[[Any, Context], Any],
@@ -153,27 +158,27 @@ class _Saboteur:
         self._step_fn = step_fn
         self._slices = group_devices(jax.devices(), slices).keys()
         self._probe = probe or (lambda: self._slices)
-        self._outages: list[_Outage] = []
-        self._told_to_leave = False
+        self._outages: list[_InjectedOutage] = []
+        self._sent_sigterm = False
         for fault in faults:
             self._check(fault, policy)
-        self._policy = _impatient(policy, faults)
+        self._policy = _with_short_waits(policy, faults)
 
     def run(self, options: dict[str, Any]) -> Result:
         while True:
             try:
                 return run_with_policy(self._step, self._policy, **options)
             except Preempted:
-                if not self._told_to_leave:
+                if not self._sent_sigterm:
                     raise
-                self._told_to_leave = False
+                self._sent_sigterm = False
 
     def probe(self) -> set[int]:
         now = time.monotonic()
         return set(self._probe()) - {out.slice for out in self._outages if now < out.until_time and out.steps_left > 0}
 
     def _step(self, state: Any, ctx: Context) -> Any:
-        state = self._step_fn(state, ctx)  # first, so that a fault finds the old state donated
+        state = self._step_fn(state, ctx)  # before the fault, so that the old state is already donated
         for outage in self._outages:
             outage.steps_left -= 1
         while fault := next((fault for fault in self.pending if fault.step == ctx.step), None):
@@ -195,12 +200,12 @@ class _Saboteur:
                 while True:
                     time.sleep(0.01)
             case Sigterm():
-                self._told_to_leave = True
+                self._sent_sigterm = True
                 signal.raise_signal(signal.Signals[self._policy.preemption.signals[0]])
 
     def _take_down(self, fault: Loss | Notice) -> None:
         length = _outage_length(fault)
-        self._outages.append(_Outage(fault.slice, time.monotonic() + length.seconds, length.steps))
+        self._outages.append(_InjectedOutage(fault.slice, time.monotonic() + length.seconds, length.steps))
 
     def _check(self, fault: _Fault, policy: Policy) -> None:
         if not isinstance(fault, _Fault):
@@ -217,8 +222,8 @@ def _outage_length(fault: Loss | Notice) -> Interval:
     return Interval() if fault.down_for == "ever" else Interval.parse(fault.down_for)
 
 
-def _impatient(policy: Policy, faults: list[_Fault]) -> Policy:
-    """The same decisions, with no wait that a test would notice."""
+def _with_short_waits(policy: Policy, faults: list[_Fault]) -> Policy:
+    """Returns a policy that makes the same decisions, with waits short enough for a test."""
     outages = [_outage_length(fault).seconds for fault in faults if isinstance(fault, Loss | Notice)]
     wait = _SPARE_WAIT_SECONDS + max((seconds for seconds in outages if seconds != NEVER), default=0)
     changes: dict[str, Any] = {

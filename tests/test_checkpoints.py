@@ -172,7 +172,7 @@ def test_a_flipped_bit_in_a_large_array_is_found(tmp_path, caplog):
 def test_a_deleted_checkpoint_is_missed_with_a_warning(run_dir, caplog):
     shutil.rmtree(run_dir / "checkpoints" / "4")
     assert run(run_dir, 5)[1] == [2, 3, 4]
-    assert "the checkpoint of step 4 is gone; going back to 2" in caplog.text
+    assert "the checkpoint of step 4 is gone; restoring step 2" in caplog.text
 
 
 def test_checkpoints_without_their_journal_are_continued(run_dir):

@@ -27,7 +27,7 @@ def test_a_job_that_keeps_state_outside_fails_and_names_the_leaf():
 
 
 def test_a_fault_that_is_never_met_is_no_pass():
-    with pytest.raises(AssertionError, match="without meeting"):
+    with pytest.raises(AssertionError, match="without reaching"):
         run_with_faults(step_fn, "pause_resume", [Loss(99)], **JOB)
 
 

@@ -1,4 +1,8 @@
-"""One checkpoint: an ordinary Orbax step folder, and a manifest of what Orbax would not keep."""
+"""Writes and reads one checkpoint: an ordinary Orbax step directory, plus a manifest.
+
+The manifest holds what Orbax would lose: exact types, shardings, the data position and checksums. docs/checkpoints.md
+describes its fields.
+"""
 
 import contextlib
 import json
@@ -26,22 +30,27 @@ MANIFEST = "elastic_fsm.json"
 
 Folder: TypeAlias = Path | epath.Path
 
-_ITEM = "default"  # the name under which a CheckpointManager expects a lone tree
+_ITEM = "default"  # the item name under which a CheckpointManager looks for a single tree
 _CHUNK_BYTES = 32 * 2**20
-_SAFE_KEY = re.compile(r"\w([\w\-.~ ]|/[\w~])*")  # a key is a path in the store, where "a/" and "a" are one
+# Orbax uses a key as a path, so some distinct keys would collide, such as "a/" and "a".
+_SAFE_KEY = re.compile(r"\w([\w\-.~ ]|/[\w~])*")
 _ORBAX_DTYPE = re.compile(r"bool|int4|u?int(8|16|32|64)|bfloat16|float(16|32|64|8_e4m3fn|8_e5m2)|complex(64|128)")
 
 
 @contextlib.contextmanager
 def _root_logger_kept() -> Iterator[None]:
-    """Orbax calls `logging.basicConfig` if the root logger has no handler, which makes the user's call a no-op."""
-    stand_in = logging.StreamHandler() if not logging.root.handlers else logging.NullHandler()
-    stand_in.setLevel(logging.WARNING)
-    logging.root.addHandler(stand_in)
+    """Stops Orbax from configuring the root logger.
+
+    Orbax calls `logging.basicConfig` if the root logger has no handler, and the user's own call would then do
+    nothing.
+    """
+    placeholder = logging.StreamHandler() if not logging.root.handlers else logging.NullHandler()
+    placeholder.setLevel(logging.WARNING)
+    logging.root.addHandler(placeholder)
     try:
         yield
     finally:
-        logging.root.removeHandler(stand_in)
+        logging.root.removeHandler(placeholder)
 
 
 with _root_logger_kept():
@@ -49,6 +58,7 @@ with _root_logger_kept():
 
 
 def write(snapshot: SerializedSnapshot, folder: Folder) -> None:
+    """Writes the snapshot into a new directory: the arrays first, and the manifest last."""
     tree, addresses = _orbax_tree(snapshot)
     chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     with _root_logger_kept(), _checkpointer() as checkpointer:
@@ -62,37 +72,42 @@ def write(snapshot: SerializedSnapshot, folder: Folder) -> None:
     }
     with (folder / MANIFEST).open("w") as file:
         json.dump(manifest | {"crc32": _manifest_crc(manifest)}, file)
-        if isinstance(folder, Path):  # an object is durable once it is closed
+        if isinstance(folder, Path):  # in a bucket, closing the file is what makes it durable
             file.flush()
             os.fsync(file.fileno())
 
 
 def read_metadata(folder: Folder) -> CheckpointMetadata:
+    """Reads only the manifest, and none of the arrays."""
     return CheckpointMetadata.from_json(_read_manifest(folder))
 
 
 def read(folder: Folder) -> SerializedSnapshot:
-    """Raises if any part is missing or differs from what was written."""
+    """Reads the whole checkpoint into host memory. Raises if any part is missing or fails its checksum."""
     manifest = _read_manifest(folder)
     with _root_logger_kept(), _checkpointer() as checkpointer:
         tree = checkpointer.restore(folder, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeRestore()}))[_ITEM]
     leaves = [_leaf(entry, tree) for entry in manifest["leaves"]]
     return SerializedSnapshot(
-        CheckpointMetadata.from_json(manifest), Layout.from_json(manifest["layout"]), manifest["outline"], leaves
+        metadata=CheckpointMetadata.from_json(manifest),
+        layout=Layout.from_json(manifest["layout"]),
+        structure=manifest["outline"],
+        leaves=leaves,
     )
 
 
 def _checkpointer() -> Any:
-    # The snapshot is left alone until it is written, so Orbax need not copy it. And weights barely compress.
+    # Nothing changes the snapshot while it is written, so Orbax need not copy it.
     arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
     types = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, arrays),
         (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
         *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (int, float, np.number, str)),
     )
-    # One process reads or writes the whole, so Orbax must not wait for the others.
+    # One process reads or writes the whole checkpoint, so Orbax must not wait for the other processes.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    # Weights barely compress, so compression would only cost time.
     handler = ocp.PyTreeCheckpointHandler(
         type_handler_registry=types, use_compression=False, multiprocessing_options=alone
     )
@@ -104,16 +119,19 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(composite, multiprocessing_options=alone)
 
 
-def _is_bulk(value: Any) -> bool:
-    """Whether Orbax alone holds this value. All others are in the manifest, with their exact types."""
+def _is_stored_by_orbax(value: Any) -> bool:
+    """Whether this is an array that is read back from Orbax's files. Every other value is in the manifest."""
     if not (isinstance(value, np.ndarray) and value.size > 0 and value.dtype.isnative):
         return False
     return bool(_ORBAX_DTYPE.fullmatch(value.dtype.name)) or hasattr(ml_dtypes, value.dtype.name)
 
 
 def _for_orbax(value: Any) -> Any:
-    """None for what Orbax cannot hold. An array of a dtype that it may lack goes as its bits."""
-    if _is_bulk(value):
+    """Converts a leaf's value for Orbax, or returns None if Orbax cannot hold it.
+
+    An array of a dtype that Orbax may not know is stored as unsigned integers with the same bits.
+    """
+    if _is_stored_by_orbax(value):
         return value if _ORBAX_DTYPE.fullmatch(value.dtype.name) else value.view(f"u{value.itemsize}")
     if isinstance(value, np.number):
         return value if _ORBAX_DTYPE.fullmatch(value.dtype.name) else None
@@ -123,38 +141,42 @@ def _for_orbax(value: Any) -> Any:
 
 
 def _orbax_tree(snapshot: SerializedSnapshot) -> tuple[Any, list[list[str]]]:
-    """The tree to give Orbax, and each leaf's keys in it: the user's own, wherever Orbax can take them."""
+    """Returns the tree to give Orbax, and each leaf's address, which is its list of keys in that tree.
+
+    The tree has the state's own keys if Orbax can take them all. Otherwise it is a flat list of leaves.
+    """
     values = [_for_orbax(leaf.value) for leaf in snapshot.leaves]
     addresses: list[list[str]] = []
 
     # Plain containers only: Orbax writes a class with both named and numbered children, but cannot read it back.
-    def build(shape: Any, address: list[str]) -> Any:
-        if isinstance(shape, int):
+    def build(node: Any, address: list[str]) -> Any:
+        if isinstance(node, int):
             addresses.append(address)
-            return values[shape]
-        if shape is None:
+            return values[node]
+        if node is None:
             return None
-        keys = map(str, shape.get("keys") or range(len(shape["children"])))
-        children = {key: build(child, [*address, key]) for key, child in zip(keys, shape["children"], strict=True)}
-        return children if "keys" in shape else list(children.values())
+        keys = map(str, node.get("keys") or range(len(node["children"])))
+        children = {key: build(child, [*address, key]) for key, child in zip(keys, node["children"], strict=True)}
+        return children if "keys" in node else list(children.values())
 
     tree = build(snapshot.structure, [])
     names = {".".join(address) for address in addresses}
     if len(names) == len(addresses) and all(map(_SAFE_KEY.fullmatch, names)) and any(v is not None for v in values):
         return tree, addresses
-    return {"step": snapshot.metadata.progress.step, "leaves": values}, [
-        ["leaves", str(index)] for index in range(len(values))
-    ]
+    flat_tree = {"step": snapshot.metadata.progress.step, "leaves": values}
+    return flat_tree, [["leaves", str(index)] for index in range(len(values))]
 
 
 def _entry(leaf: Leaf, address: list[str]) -> dict[str, Any]:
+    """Returns the leaf's entry in the manifest: its address and checksum, or else its value."""
     entry = describe(leaf)
-    if _is_bulk(leaf.value):
+    if _is_stored_by_orbax(leaf.value):
         return entry | {"address": address, "dtype": leaf.value.dtype.name, "crc32": _array_crc(leaf.value)}
     return entry | {"value": json_values.encode(leaf.value)}
 
 
 def _leaf(entry: dict[str, Any], tree: Any) -> Leaf:
+    """Rebuilds a leaf from its manifest entry and the tree that Orbax has read."""
     if "address" in entry:
         for key in entry["address"]:
             tree = tree[int(key) if isinstance(tree, list) else key]

@@ -1,4 +1,4 @@
-"""Small Python and NumPy values as JSON, with their exact types and without pickle."""
+"""Encodes small Python and NumPy values as JSON, keeping their exact types, without pickle."""
 
 import base64
 from typing import Any
@@ -11,7 +11,7 @@ _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "froze
 
 
 def encode(value: Any) -> Any:
-    """Raises `TypeError` for a value that could not come back as it is."""
+    """Returns the value as JSON data. Raises `TypeError` for a value that `decode` could not rebuild exactly."""
     kind = type(value)
     if kind in _AS_IS:
         return value
@@ -31,6 +31,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
+    """The reverse of `encode`."""
     if not isinstance(data, dict):
         return data
     [(kind, content)] = data.items()

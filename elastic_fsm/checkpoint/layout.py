@@ -1,4 +1,7 @@
-"""Where each leaf goes on a mesh of any size."""
+"""Records how each array of the state is sharded, in a form that can be applied to a mesh of another size.
+
+The field names of `CustomMesh`, `Placement` and `Layout` are keys in a checkpoint's manifest.
+"""
 
 import logging
 import math
@@ -16,18 +19,18 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class IndivisibleError(ValueError):
-    """A leaf cannot be placed on a mesh."""
+    """An array cannot be sharded over a mesh. The message continues a sentence that begins with the array's path."""
 
 
 @dataclass(frozen=True)
 class CustomMesh:
-    """A mesh that the job made itself, with its devices as places in `ctx.devices`."""
+    """Describes a mesh that the user's code built for itself, in place of `ctx.mesh`. It cannot be resized."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
     types: tuple[str, ...]
-    places: tuple[int, ...]
-    out_of: int
+    places: tuple[int, ...]  # each device's index in `ctx.devices`
+    out_of: int  # the length of `ctx.devices`
 
     @classmethod
     def of(cls, mesh: Mesh, devices: Sequence[Any]) -> "CustomMesh":
@@ -39,6 +42,7 @@ class CustomMesh:
         return cls(mesh.axis_names, mesh.devices.shape, types, places, len(devices))
 
     def on(self, devices: Sequence[Any]) -> Mesh:
+        """Rebuilds the mesh on these devices, which must be as many as before."""
         if len(devices) != self.out_of:
             raise IndivisibleError("lies on a mesh of the job's own, which only a `mesh=` builder can resize")
         grid = np.array([devices[place] for place in self.places], dtype=object).reshape(self.shape)
@@ -47,7 +51,7 @@ class CustomMesh:
 
 @dataclass(frozen=True)
 class ActiveMesh:
-    """An attempt's mesh, and all of its devices."""
+    """An attempt's mesh, with all the devices of its slices. A `mesh=` builder may have left some of them out."""
 
     mesh: Mesh
     devices: Sequence[Any]
@@ -55,18 +59,21 @@ class ActiveMesh:
 
 @dataclass(frozen=True)
 class Placement:
+    """One array's shape and sharding, without any actual devices."""
+
     shape: tuple[int, ...]
     spec: tuple[Any, ...] = ()
     memory_kind: str | None = None  # None for the devices' default
-    own_mesh: CustomMesh | None = None
+    own_mesh: CustomMesh | None = None  # None for `ctx.mesh`
 
     def sharding(self, active_mesh: ActiveMesh) -> NamedSharding:
+        """Returns the array's sharding on this mesh, or raises `IndivisibleError`."""
         mesh = self.own_mesh.on(active_mesh.devices) if self.own_mesh else active_mesh.mesh
         return checked(mesh, PartitionSpec(*self.spec), self.shape, self.memory_kind)
 
 
 def checked(mesh: Mesh, spec: Any, shape: tuple[int, ...], memory_kind: str | None) -> NamedSharding:
-    """The sharding, if it divides `shape`."""
+    """Builds the sharding. Raises `IndivisibleError` if it does not divide `shape` evenly."""
     for length, entry in zip(shape, spec, strict=False):
         axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         if missing := set(axes) - set(mesh.axis_names):
@@ -78,27 +85,29 @@ def checked(mesh: Mesh, spec: Any, shape: tuple[int, ...], memory_kind: str | No
 
 @dataclass(frozen=True)
 class Layout:
-    """Each JAX array's placement at the largest size run so far.
+    """Each JAX array's placement, by path, at the largest size that the run has had: `devices` devices.
 
-    A smaller mesh cannot be trusted to tell: jit drops an axis of size 1 from the specs that it returns.
+    Placements seen on a smaller mesh do not replace these, because jit drops an axis of size 1 from the specs of its
+    results. The array would then stay replicated after the job grows again.
     """
 
     devices: int = 0
     placements: dict[str, Placement] = field(default_factory=dict)
 
     def seen(self, paths: Sequence[str], leaves: Sequence[Any], active_mesh: ActiveMesh) -> "Layout":
-        """The layout after seeing these leaves on this site."""
+        """Returns the layout, updated with the shardings that these leaves have on this mesh."""
         arrays: dict[str, Any] = {
             path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.Array)
         }
         meshes: set[Any] = {leaf.sharding.mesh for leaf in arrays.values() if _has_spec(leaf)}
         own = {mesh: CustomMesh.of(mesh, active_mesh.devices) for mesh in meshes if mesh != active_mesh.mesh}
-        # Arrays that merely sit on a device are replicated beside the rest, wherever that is.
+        # An array with no PartitionSpec is restored replicated, on the mesh that the other arrays use.
         home = None if active_mesh.mesh in meshes else next(iter(own.values()), None)
         default_memory = active_mesh.devices[0].default_memory().kind
         placements = {}
         for path, leaf in arrays.items():
-            sharding, known = leaf.sharding, self.placements.get(path)
+            sharding = leaf.sharding
+            known = self.placements.get(path)
             memory_kind = None if sharding.memory_kind == default_memory else sharding.memory_kind
             if _has_spec(leaf):
                 now = Placement(leaf.shape, tuple(sharding.spec), memory_kind, own.get(sharding.mesh))
@@ -106,10 +115,11 @@ class Layout:
                 now = Placement(leaf.shape, (), memory_kind, home)
                 if known != now and not sharding.is_fully_replicated:
                     logger.warning("%s has no PartitionSpec, so a restore replicates it; pass shardings=", path)
-            placements[path] = known if known and self._still_holds(known, now, leaf, active_mesh) else now
+            placements[path] = known if known and self._keeps_placement(known, now, leaf, active_mesh) else now
         return Layout(max(self.devices, len(active_mesh.devices)), placements)
 
-    def _still_holds(self, known: Placement, now: Placement, leaf: jax.Array, active_mesh: ActiveMesh) -> bool:
+    def _keeps_placement(self, known: Placement, now: Placement, leaf: jax.Array, active_mesh: ActiveMesh) -> bool:
+        """Whether the recorded placement `known` is still right for a leaf that is placed as `now`."""
         if (known.shape, known.memory_kind, known.own_mesh) != (now.shape, now.memory_kind, now.own_mesh):
             return False
         if known == now or len(active_mesh.devices) < self.devices:
@@ -132,9 +142,10 @@ class Layout:
 
 
 def may_differ(leaf: Any) -> bool:
-    """Whether this is a JAX array of which each process must keep its own value.
+    """Whether this is a JAX array whose value must be saved separately for each process.
 
-    JAX calls a key that is folded with the process index replicated, so small arrays are not taken at their word.
+    That includes small replicated arrays, because JAX reports some as replicated although they differ: for example, a
+    PRNG key that was folded with the process index.
     """
     if not isinstance(leaf, jax.Array) or jax.process_count() == 1:
         return False

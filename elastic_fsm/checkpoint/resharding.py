@@ -1,4 +1,4 @@
-"""The shardings of a state on a mesh, and the numbers of slices on which there are none."""
+"""Works out a state's shardings on a new mesh, and which numbers of slices the state cannot be sharded over."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,25 +27,36 @@ class MeshSource(Protocol):
 
 
 class Resharder:
+    """Chooses where each restored array goes, and keeps track of the sizes that are ruled out.
+
+    A size is a number of slices, and `sizes` are those that the policy allows. `hook` is the user's `shardings=`
+    function, whose choices override the recorded layout.
+    """
+
     def __init__(self, topology: MeshSource, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None) -> None:
         self._topology = topology
         self._sizes = sizes
         self._hook = hook
-        self._measured: Layout | None = None
-        self._indivisible: dict[int, str] = {}
-        self._refused: dict[int, str] = {}
+        self._measured: Layout | None = None  # the layout that `_indivisible` was computed for
+        self._indivisible: dict[int, str] = {}  # for each size that the state does not divide over, why not
+        self._refused: dict[int, str] = {}  # for each size on which the user's code failed, its error
 
     def shardings(self, layout: Layout, shapes: Any, active_mesh: ActiveMesh) -> dict[str, NamedSharding]:
-        """By path. `shapes` is the state with a `ShapeDtypeStruct` for each array."""
+        """Returns each array's sharding on this mesh, by path, or raises `IndivisibleError`.
+
+        `shapes` is the state with a `ShapeDtypeStruct` in place of each array.
+        """
         chosen = self._chosen_by_hook(shapes, active_mesh.mesh)
-        shardings, indivisible = {}, []
-        alike: dict[Placement, NamedSharding] = {}
+        shardings = {}
+        indivisible = []
+        cache: dict[Placement, NamedSharding] = {}  # many leaves have the same placement
         for path, placement in layout.placements.items():
             try:
                 if (choice := chosen.get(path)) is not None:
                     shardings[path] = _from_choice(choice, placement, active_mesh.mesh)
                 else:
-                    shardings[path] = alike[placement] = alike.get(placement) or placement.sharding(active_mesh)
+                    cache[placement] = cache.get(placement) or placement.sharding(active_mesh)
+                    shardings[path] = cache[placement]
             except IndivisibleError as error:
                 indivisible.append(f"{path} {error}")
         if indivisible:
@@ -56,21 +67,26 @@ class Resharder:
         return shardings
 
     def measure(self, layout: Layout, shapes: Any) -> frozenset[int]:
-        """The sizes to rule out. Each is logged once, with its leaves."""
+        """Checks the state against every allowed size, and returns the sizes that are ruled out.
+
+        Each is logged once, with the arrays that do not divide. Raises `ElasticRuntimeError` if no size is left.
+        """
         if layout != self._measured:
             indivisible = {size: why for size in self._sizes if (why := self._why_indivisible(layout, shapes, size))}
             for size in sorted(indivisible.keys() - self._indivisible.keys()):
                 logger.warning("%d slices are ruled out: %s", size, indivisible[size])
-            self._measured, self._indivisible = layout, indivisible
+            self._measured = layout
+            self._indivisible = indivisible
         return self._ruled_out()
 
     def refuse(self, size: int, error: Exception) -> frozenset[int]:
-        """Rules out a size on which the user's own code could not build the mesh or the state."""
+        """Rules out a size on which the user's code could not build the mesh or the state. Returns all ruled out."""
         self._refused[size] = summarize(error)
         logger.warning("%d slices are ruled out: %s", size, self._refused[size])
         return self._ruled_out()
 
     def warn_of_lost_axes(self, layout: Layout, active_mesh: ActiveMesh) -> None:
+        """Warns when a run first grows beyond one slice, where its recorded layout may be incomplete."""
         one_slice = len(next(iter(self._topology.slices.values())))
         sharded = any(any(placement.spec) for placement in layout.placements.values())
         if layout.devices == one_slice < len(active_mesh.devices) and sharded and not self._hook:
@@ -90,8 +106,9 @@ class Resharder:
         return frozenset(reasons)
 
     def _why_indivisible(self, layout: Layout, shapes: Any, size: int) -> str | None:
+        """Returns why the state cannot be placed on this many slices, or None if it can, or if that is unknown."""
         indices = list(self._topology.slices)[:size]
-        if len(indices) < size:  # without the devices, only trying that size can tell
+        if len(indices) < size:  # a supervised worker lacks the devices to check a larger size
             return None
         try:
             mesh = self._topology.mesh(indices)
@@ -104,6 +121,7 @@ class Resharder:
         return None
 
     def _chosen_by_hook(self, shapes: Any, mesh: Mesh) -> dict[str, Any]:
+        """Calls the user's `shardings=`, and expands the tree prefix that it returns to one choice for each path."""
         if self._hook is None:
             return {}
         with jax.set_mesh(mesh):

@@ -1,4 +1,7 @@
-"""A snapshot outside the process that took it: without its classes, and joined from each process's own values."""
+"""Converts a snapshot to and from the form in which it leaves its process, for disk or for shared memory.
+
+That form holds no classes and no functions. If the processes of a job disagree on a value, it holds each one's.
+"""
 
 import json
 from collections.abc import Sequence
@@ -16,16 +19,16 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 MAX_DIFFERENCES_NAMED = 10
 
 OwnValues = dict[str, Any]
-"""What may differ from one process to the next, encoded: the data `position`, and `leaves` by path."""
+"""One process's encoded values that may differ from its peers': the data `position`, and small `leaves` by path."""
 
 
 @dataclass(frozen=True)
 class SerializedSnapshot:
-    """A function's place among the leaves holds None."""
+    """A snapshot whose tree structure is plain JSON. A leaf that was a function has the value None."""
 
     metadata: CheckpointMetadata
     layout: Layout
-    structure: Any
+    structure: Any  # from `tree_structure.encode_structure`
     leaves: Sequence[Leaf]
 
     @classmethod
@@ -36,20 +39,26 @@ class SerializedSnapshot:
 
 
 def describe(leaf: Leaf) -> dict[str, Any]:
-    """All of a leaf but its value, as JSON."""
+    """Returns every field of the leaf except its value, as JSON data."""
     return {name: value for name, value in vars(leaf).items() if name != "value"}
 
 
 def leaf_from_description(entry: dict[str, Any], value: Any) -> Leaf:
+    """The reverse of `describe`."""
     return Leaf(
-        entry["path"], value, entry["description"], entry["weak_type"], entry["key_impl"], entry.get("variants")
+        path=entry["path"],
+        value=value,
+        description=entry["description"],
+        weak_type=entry["weak_type"],
+        key_impl=entry["key_impl"],
+        variants=entry.get("variants"),
     )
 
 
 def join(
     metadata: CheckpointMetadata, leaves: Sequence[Leaf], by_process: Sequence[OwnValues]
 ) -> tuple[CheckpointMetadata, list[Leaf]]:
-    """Adds each process's version of whatever they do not all agree on."""
+    """Merges the processes' own values. Where they differ, the result keeps every process's version."""
 
     def differ(values: list[Any]) -> bool:
         return len(set(map(json.dumps, values))) > 1
@@ -62,7 +71,10 @@ def join(
 
 
 def own_version(versions: Sequence[Any], what: str) -> Any:
-    """This process's, decoded, from one for all or one for each."""
+    """Decodes this process's version of a value. `versions` has one for all processes, or one for each.
+
+    `what` names the value in the error that is raised if the number of processes has changed.
+    """
     if len(versions) not in (1, jax.process_count()):
         raise ElasticRuntimeError(
             f"{what} differs between the {len(versions)} processes that saved it, so it cannot be shared out among "
@@ -72,7 +84,10 @@ def own_version(versions: Sequence[Any], what: str) -> Any:
 
 
 def deserialize(serialized: SerializedSnapshot, template: Template | None, name: str) -> StateSnapshot:
-    """Gives the leaves their classes back. Raises `ElasticRuntimeError` if they are not those of `init_fn`."""
+    """Rebuilds the snapshot with the classes and functions of `template`, the state that `init_fn` returns.
+
+    Raises `ElasticRuntimeError` if the two do not match. `name` says in that error where the snapshot came from.
+    """
     saved = {leaf.path: leaf.description for leaf in serialized.leaves}
     problems = template.differences(saved, serialized.metadata.first_signature) if template else []
     if not problems:
@@ -90,13 +105,14 @@ def deserialize(serialized: SerializedSnapshot, template: Template | None, name:
 
 
 def _reassemble(serialized: SerializedSnapshot, template: Template | None) -> StateSnapshot:
-    slots = [None if leaf.value is None else _own(leaf) for leaf in serialized.leaves]
+    slots = [None if leaf.value is None else _for_this_process(leaf) for leaf in serialized.leaves]
     tree = tree_structure.decode_structure(
         serialized.structure, slots, template and template.tree, strict=template is not None
     )
     # Without init_fn a class comes back as a dict, which changes its leaves' paths.
     paths, found, treedef = tree_structure.flatten(tree)
-    leaves, placements = [], {}
+    leaves = []
+    placements = {}
     for path, leaf in zip(paths, found, strict=True):
         is_saved = isinstance(leaf, Leaf)
         leaves.append(replace(leaf, path=path) if is_saved else Leaf(path, leaf, tree_structure.describe_leaf(leaf)))
@@ -105,5 +121,5 @@ def _reassemble(serialized: SerializedSnapshot, template: Template | None) -> St
     return StateSnapshot(serialized.metadata, replace(serialized.layout, placements=placements), treedef, leaves)
 
 
-def _own(leaf: Leaf) -> Leaf:
+def _for_this_process(leaf: Leaf) -> Leaf:
     return replace(leaf, value=own_version(leaf.variants, leaf.path)) if leaf.variants else leaf

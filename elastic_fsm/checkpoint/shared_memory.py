@@ -1,6 +1,7 @@
-"""A snapshot in files of shared memory, which outlive the process that wrote them.
+"""Writes and reads snapshots in shared-memory files, which outlive the worker that wrote them.
 
-A file holds pieces of arrays, then a JSON header, then the header's length. Both ends are one release.
+A file holds one process's shards, then a JSON header, then the header's length. The format has no version, because
+the writer and the reader always run the same release.
 """
 
 import collections
@@ -27,20 +28,26 @@ _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
 ShardIndex = tuple[tuple[int, int], ...]
-"""A start and a stop for each dimension."""
+"""Where a shard lies in its array: a start and a stop for each dimension."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    leaf: int
+    """One rectangular part of an array, with its data."""
+
+    leaf: int  # the array's position among the snapshot's leaves
     index: ShardIndex
     data: Any
-    processes: frozenset[int]  # all that have a replica of it
+    processes: frozenset[int]  # every process that holds a replica of it
 
 
 @dataclass(frozen=True)
 class LocalShards:
-    """One process's part of a snapshot. Two with one digest hold the same values outside their pieces."""
+    """One process's part of a snapshot: its shards of the large arrays, and a header with everything else.
+
+    `digest` is a hash of the values that may differ between processes. Processes with the same digest can be restored
+    from each other's headers.
+    """
 
     header: dict[str, Any]
     digest: str
@@ -48,8 +55,10 @@ class LocalShards:
 
     @classmethod
     def of(cls, snapshot: SerializedSnapshot) -> "LocalShards":
-        """The arrays may be on devices, or whole on the host."""
-        entries, shards, own = [], [], {}
+        """Collects this process's shards, without copying them. Each array may be on devices, or whole on the host."""
+        entries = []
+        shards = []
+        own = {}
         for number, leaf in enumerate(snapshot.leaves):
             entries.append(serialization.describe(leaf))
             if leaf.path in snapshot.layout.placements and not may_differ(leaf.value) and not leaf.variants:
@@ -60,18 +69,22 @@ class LocalShards:
         metadata = snapshot.metadata.to_json() | {"seconds": snapshot.metadata.progress.seconds}
         values = {"position": metadata["position"], "leaves": own}
         digest = hashlib.sha256(json.dumps(values).encode()).hexdigest()
-        header = {"bookmark": metadata, "layout": snapshot.layout.to_json(), "outline": snapshot.structure}
+        header = {"metadata": metadata, "layout": snapshot.layout.to_json(), "structure": snapshot.structure}
         return cls(header | {"leaves": entries, "own": values, "digest": digest}, digest, shards)
 
     def contents(self) -> set[str]:
-        """Names for what it holds. A snapshot is whole while each name is in some file."""
-        return {self.digest, *(_name(processes) for processes in {shard.processes for shard in self.shards})}
+        """Returns a name for the header, and one for each group of shards that the same processes hold.
+
+        A snapshot can be restored for as long as each of its names is in some surviving file.
+        """
+        return {self.digest, *(_content_name(processes) for processes in {shard.processes for shard in self.shards})}
 
     def held_only_by(self, processes: frozenset[int]) -> "LocalShards":
+        """Keeps only the shards that have no replica outside these processes, and so would be lost with them."""
         return replace(self, shards=[shard for shard in self.shards if shard.processes <= processes])
 
 
-def _name(processes: frozenset[int]) -> str:
+def _content_name(processes: frozenset[int]) -> str:
     return hashlib.sha256(str(sorted(processes)).encode()).hexdigest()[:16]
 
 
@@ -85,6 +98,7 @@ def _shards(number: int, array: Any) -> list[Shard]:
 
 @functools.lru_cache(maxsize=1024)
 def _holders(sharding: Any, shape: tuple[int, ...]) -> dict[ShardIndex, frozenset[int]]:
+    """Returns, for each shard of an array with this sharding, the processes that hold it."""
     holders = collections.defaultdict(set)
     for device, index in sharding.devices_indices_map(shape).items():
         holders[_shard_index(index, shape)].add(device.process_index)
@@ -101,19 +115,24 @@ def _extent(shard_index: ShardIndex) -> tuple[int, ...]:
 
 
 class SharedMemoryBuffer:
-    """A file that is written again and again, and stays mapped, since fresh pages cost more than the copy."""
+    """A shared-memory file that is reused for many snapshots.
+
+    It stays mapped between them, because faulting in fresh pages costs more than the copy itself.
+    """
 
     def __init__(self) -> None:
         self.file = SharedFile.in_memory()
         self._memory: mmap.mmap | None = None
 
     def write(self, local_shards: LocalShards) -> None:
-        offsets, size = [], 0
+        """Replaces the file's contents with these shards, copied from the devices."""
+        offsets = []
+        size = 0
         for shard in local_shards.shards:
             offsets.append(size)
             size += math.ceil(shard.data.nbytes / _ALIGNMENT) * _ALIGNMENT
         table = [(shard.leaf, shard.index, offset) for shard, offset in zip(local_shards.shards, offsets, strict=True)]
-        header = json.dumps(local_shards.header | {"pieces": table}).encode()
+        header = json.dumps(local_shards.header | {"shards": table}).encode()
         size += _ALIGNMENT  # an empty file cannot be mapped
         os.ftruncate(self.file.fd, size)
         with open(self.file.fd, "r+b", closefd=False) as file:
@@ -130,7 +149,7 @@ class SharedMemoryBuffer:
 
 @dataclass
 class ShardedHostArray:
-    """An array that lies in pieces. A process reads only the parts that it asks for."""
+    """An array that is held as separate shards in host memory. Indexing it reads only the shards that are needed."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -140,23 +159,28 @@ class ShardedHostArray:
         wanted = _shard_index(index, self.shape)
         if wanted in self.shards:
             return self.shards[wanted]
-        result, filled = np.empty(_extent(wanted), self.dtype), 0
+        result = np.empty(_extent(wanted), self.dtype)
+        filled = 0
         for shard_index, shard in self.shards.items():
-            both = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(shard_index, wanted, strict=True))
-            if all(start < stop for start, stop in both):
-                result[_within(both, wanted)] = shard[_within(both, shard_index)]
-                filled += math.prod(_extent(both))
+            overlap = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(shard_index, wanted, strict=True))
+            if all(start < stop for start, stop in overlap):
+                result[_within(overlap, wanted)] = shard[_within(overlap, shard_index)]
+                filled += math.prod(_extent(overlap))
         if filled != result.size:
             raise RuntimeError(f"the snapshot holds {filled} of the {result.size} values at {wanted}")
         return result
 
 
 def _within(inner: ShardIndex, outer: ShardIndex) -> tuple[slice, ...]:
+    """Returns the slices that select `inner` from a shard that lies at `outer`."""
     return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(inner, outer, strict=True))
 
 
 def read(files: Iterable[SharedFile], digests: Sequence[str]) -> SerializedSnapshot:
-    """`digests` has each writing process's, in order. The large arrays come back `ShardedHostArray`."""
+    """Assembles a snapshot from its files. `digests` has the digest of each process that wrote it, in order.
+
+    The large arrays are not copied: each is returned as a `ShardedHostArray` over the mapped files.
+    """
     headers: dict[str, dict[str, Any]] = {}
     arrays: dict[int, ShardedHostArray] = {}
     for file in files:
@@ -164,8 +188,9 @@ def read(files: Iterable[SharedFile], digests: Sequence[str]) -> SerializedSnaps
         length = int.from_bytes(memory[-_LENGTH_BYTES:])
         header = json.loads(memory[-_LENGTH_BYTES - length : -_LENGTH_BYTES])
         headers[header["digest"]] = header
-        for number, corners, offset in header["pieces"]:
-            entry, shard_index = header["leaves"][number], tuple(map(tuple, corners))
+        for number, bounds, offset in header["shards"]:
+            entry = header["leaves"][number]
+            shard_index = tuple(map(tuple, bounds))
             array = arrays.setdefault(number, ShardedHostArray(tuple(entry["shape"]), np.dtype(entry["dtype"])))
             array.shards[shard_index] = np.ndarray(_extent(shard_index), array.dtype, memory, offset)
     first = headers[digests[0]]
@@ -175,10 +200,11 @@ def read(files: Iterable[SharedFile], digests: Sequence[str]) -> SerializedSnaps
         )
         for number, entry in enumerate(first["leaves"])
     ]
-    metadata = CheckpointMetadata.from_json(first["bookmark"], first["bookmark"]["seconds"])
+    metadata = CheckpointMetadata.from_json(first["metadata"], first["metadata"]["seconds"])
     metadata, leaves = serialization.join(metadata, leaves, [headers[digest]["own"] for digest in digests])
-    return SerializedSnapshot(metadata, Layout.from_json(first["layout"]), first["outline"], leaves)
+    return SerializedSnapshot(metadata, Layout.from_json(first["layout"]), first["structure"], leaves)
 
 
 def gathered(leaf: Leaf) -> Leaf:
+    """Returns the leaf with its `ShardedHostArray`, if it has one, joined into a single NumPy array."""
     return replace(leaf, value=leaf.value[()]) if isinstance(leaf.value, ShardedHostArray) else leaf

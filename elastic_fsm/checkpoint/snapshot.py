@@ -1,4 +1,7 @@
-"""A whole copy of the state in host memory, and the ways from the devices to it and back."""
+"""A snapshot is a complete copy of the training state in host memory.
+
+To take one, call `flatten_state` and then `capture`. `place` puts it back on the devices.
+"""
 
 import copy
 import functools
@@ -20,37 +23,47 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 @dataclass(frozen=True)
 class Leaf:
-    """`value` is a NumPy array, a plain value or a function. The rest is what NumPy forgets of a JAX array."""
+    """One leaf of the state. `value` is an array, a plain Python value or a function.
+
+    `weak_type` and `key_impl` record what a JAX array loses when it is converted to NumPy.
+    """
 
     path: str
     value: Any
-    description: str
+    description: str  # the dtype and shape, or the type, as `describe_leaf` gives it
     weak_type: bool = False
-    key_impl: str | None = None
+    key_impl: str | None = None  # set for a typed PRNG key, whose `value` is its raw data
     variants: list[Any] | None = None  # each process's value, encoded, if they differ
 
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """All that a run needs, beside its state, to go on from a step."""
+    """Everything besides the state that a run needs in order to continue from a step."""
 
     progress: Progress
-    position: Any  # of the data iterator, encoded, in a list: one for all processes, or one each; else None
+    # The data iterator's encoded state, in a list: one for all processes, or one for each. None without `data=`.
+    position: Any
     finished_within: int | None  # the `num_steps` under which a step called `ctx.finish()`
-    first_signature: Signature
+    first_signature: Signature  # of the state that the run began with, to compare with `init_fn`'s at a restore
     aliases: TreeAliases = field(default_factory=TreeAliases)
 
     def to_json(self) -> dict[str, Any]:
-        """Without the stepping time, which counts only within one call."""
+        """Returns the manifest's fields. The stepping time is left out, because it counts only within one launch."""
         plain_fields = {name: getattr(self, name) for name in ("position", "finished_within", "first_signature")}
         return {"step": self.progress.step, **plain_fields, "quirks": vars(self.aliases)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], seconds: float = 0.0) -> "CheckpointMetadata":
-        progress, aliases = Progress(data["step"], seconds), TreeAliases(**data.get("quirks", {}))
-        return cls(progress, data["position"], data["finished_within"], data["first_signature"], aliases)
+        return cls(
+            progress=Progress(data["step"], seconds),
+            position=data["position"],
+            finished_within=data["finished_within"],
+            first_signature=data["first_signature"],
+            aliases=TreeAliases(**data.get("quirks", {})),
+        )
 
     def is_complete(self, num_steps: int | None) -> bool:
+        """Whether a run that is asked for `num_steps` steps has nothing left to do from here."""
         if num_steps is None:
             return self.finished_within is not None
         return num_steps <= max(self.progress.step, self.finished_within or 0)
@@ -58,6 +71,8 @@ class CheckpointMetadata:
 
 @dataclass(frozen=True, eq=False)
 class StateSnapshot:
+    """The flattened state at one step, with all that is needed to rebuild it on any mesh."""
+
     metadata: CheckpointMetadata
     layout: Layout
     treedef: Any
@@ -72,7 +87,7 @@ class StateSnapshot:
         return sum(getattr(leaf.value, "nbytes", 0) for leaf in self.leaves)
 
     def shapes(self) -> Any:
-        """The state, with a `ShapeDtypeStruct` for each JAX array."""
+        """Returns the state with a `ShapeDtypeStruct` in place of each JAX array."""
         placements = self.layout.placements
         return self.treedef.unflatten(
             _shape(leaf, placements[leaf.path].shape) if leaf.path in placements else leaf.value for leaf in self.leaves
@@ -85,6 +100,7 @@ def _shape(leaf: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
 
 
 def require_saveable(paths: Sequence[str], leaves: Sequence[Any]) -> None:
+    """Raises `TypeError`, naming the leaf's path, if any leaf could not be saved and restored exactly."""
     for path, leaf in zip(paths, leaves, strict=True):
         if isinstance(leaf, jax.Array) or _is_function(leaf):
             continue
@@ -95,31 +111,40 @@ def require_saveable(paths: Sequence[str], leaves: Sequence[Any]) -> None:
 
 
 def _is_function(leaf: Any) -> bool:
-    """A function is not saved. An object that is merely callable may be a model, whose weights would be lost."""
+    """Whether the leaf is a function, which is not saved but taken from `init_fn` at a restore.
+
+    Being callable is not enough: such an object may be a model, whose weights would then be lost.
+    """
     return isinstance(leaf, functools.partial) or (callable(leaf) and hasattr(leaf, "__name__"))
 
 
 def flatten_state(state: Any, metadata: CheckpointMetadata, layout: Layout, active_mesh: ActiveMesh) -> StateSnapshot:
-    """A snapshot whose arrays are still on the devices, ready to be copied. Raises any error that one carries."""
+    """Returns a snapshot whose arrays are still on the devices, ready for `capture` to copy.
+
+    It waits until the arrays are computed, so the error of a failed step is raised here and is never saved.
+    """
     paths, values, treedef = flatten(state)
     require_saveable(paths, values)
     leaves = list(map(_leaf, paths, values))
     jax.block_until_ready([leaf.value for leaf in leaves if isinstance(leaf.value, jax.Array)])
     return StateSnapshot(
-        replace(metadata, aliases=TreeAliases.of(state)), layout.seen(paths, values, active_mesh), treedef, leaves
+        metadata=replace(metadata, aliases=TreeAliases.of(state)),
+        layout=layout.seen(paths, values, active_mesh),
+        treedef=treedef,
+        leaves=leaves,
     )
 
 
 def _leaf(path: str, value: Any) -> Leaf:
     if not isinstance(value, jax.Array):
-        return Leaf(path, _private(value), describe_leaf(value))
+        return Leaf(path, _copy_unless_function(value), describe_leaf(value))
     if is_prng_key(value):
         return Leaf(path, jax.random.key_data(value), describe_leaf(value), key_impl=str(jax.random.key_impl(value)))
     return Leaf(path, value, describe_leaf(value), value.weak_type)
 
 
 def capture(flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
-    """Copies the arrays into `donor`'s buffers, where they fit."""
+    """Copies the arrays to host memory. Where they fit, it overwrites the buffers of `reusable`, an old snapshot."""
     spare = {leaf.path: leaf.value for leaf in reusable.leaves} if reusable else {}
     arrays = {leaf.path: leaf.value for leaf in flattened.leaves if isinstance(leaf.value, jax.Array)}
     buffers = {path: _buffer_for(array, spare.pop(path, None)) for path, array in arrays.items()}
@@ -134,20 +159,23 @@ def _buffer_for(array: jax.Array, old: Any) -> Any:
     return old if fits and old.flags.writeable else np.empty(array.shape, array.dtype)
 
 
-def _private(value: Any) -> Any:
+def _copy_unless_function(value: Any) -> Any:
     return value if callable(value) else copy.deepcopy(value)
 
 
 def place(snapshot: StateSnapshot, shardings: Mapping[str, NamedSharding]) -> Any:
-    """The state, back on the devices."""
+    """Rebuilds the state, with each array on the devices that `shardings` gives for its path."""
     on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings]
     arrays = transfer.to_devices([leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices])
-    placed = {leaf.path: _retyped(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
-    leaves = [placed[leaf.path] if leaf.path in placed else _private(leaf.value) for leaf in snapshot.leaves]
+    placed = {leaf.path: _with_original_type(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
+    leaves = [
+        placed[leaf.path] if leaf.path in placed else _copy_unless_function(leaf.value) for leaf in snapshot.leaves
+    ]
     return snapshot.metadata.aliases.restore(snapshot.treedef.unflatten(leaves))
 
 
-def _retyped(leaf: Leaf, array: jax.Array) -> Any:
+def _with_original_type(leaf: Leaf, array: jax.Array) -> Any:
+    """Turns a restored array back into a typed PRNG key or a weakly typed array, if it was one."""
     if array.dtype != leaf.value.dtype:
         raise ElasticRuntimeError(
             f"{leaf.path} was saved as {leaf.value.dtype} and would come back as {array.dtype}; set jax_enable_x64"

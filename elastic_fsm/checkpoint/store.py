@@ -1,4 +1,4 @@
-"""A run's checkpoints: publishing one whole, retention, and finding the newest that can be read."""
+"""A run's checkpoints: publishing each one atomically, deleting old ones, and restoring the newest good one."""
 
 import logging
 import threading
@@ -19,23 +19,33 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class CheckpointStore:
+    """The checkpoints in a run directory, or in `location` if that is given.
+
+    `stored_step` is the step of the newest checkpoint that the journal records. It lets a restore tell a new run from
+    one whose checkpoints have been deleted.
+    """
+
     def __init__(self, run_dir: Path, policy: Policy, stored_step: int, location: str | None = None) -> None:
-        """`stored_step` is the newest checkpoint that the journal knows of. `checkpoint_location` gives `location`."""
         self._storage = open_storage(run_dir, location)
         self._location = location
         self._policy = policy
         self._stored_step = stored_step
 
     def write(self, snapshot: SerializedSnapshot, cancelled: threading.Event) -> None:
-        """Each write has a draft of its own, so one that was given up cannot spoil the next of the same step."""
+        """Writes and publishes a checkpoint, then deletes those beyond `checkpoint.keep`.
+
+        Nothing is published once `cancelled` is set. Each write is staged in a directory of its own, so a cancelled
+        write that is still running cannot corrupt a later write of the same step.
+        """
         step = snapshot.metadata.progress.step
         with self._storage.staging_dir() as staged:
             disk_format.write(snapshot, staged)
-            with self._storage.turn:
+            with self._storage.write_lock:
                 if cancelled.is_set() or not self._publish(staged, self.folder(step), cancelled):
                     return
             self._stored_step = step
-            folders, keep = self._newest_first(), self._policy.checkpoint.keep
+            folders = self._newest_first()
+            keep = self._policy.checkpoint.keep
             if len(folders) > keep:
                 for old in [folder for folder in folders if (folder / MANIFEST).exists()][int(keep) :]:
                     self._storage.discard(old)
@@ -47,74 +57,84 @@ class CheckpointStore:
         return disk_format.read(self.folder(step))
 
     def is_complete(self, num_steps: int | None) -> bool:
+        """Whether the newest checkpoint is of a run that has nothing left to do."""
         try:
             return disk_format.read_metadata(self._newest_first()[0]).is_complete(num_steps)
         except Exception:  # the restore will say what is wrong
             return False
 
     def restore(self) -> SerializedSnapshot | None:
-        """The newest whole checkpoint, or None if there has never been one."""
+        """Returns the newest readable checkpoint, or None if the run has never had one.
+
+        Damaged checkpoints that are newer than it are set aside. If the run had checkpoints and none can be read,
+        raises `ElasticRuntimeError` and moves nothing.
+        """
         self._check_location()
         folders = self._newest_first()
         if not folders and not self._stored_step:
             return None
-        faults: dict[Folder, Exception] = {}
+        errors: dict[Folder, Exception] = {}
         for folder in folders:
             try:
                 serialized = disk_format.read(folder)
             except Exception as error:
-                # Storage that is only unwell must not cost a good checkpoint: the policy decides on that.
-                if self._is_no_verdict(error):
+                # A passing storage error must not get a good checkpoint set aside. The policy decides on a retry.
+                if self._is_inconclusive(error):
                     raise
-                faults[folder] = error
+                errors[folder] = error
             else:
-                self._fall_back(faults, serialized.metadata.progress.step)
+                self._fall_back(errors, serialized.metadata.progress.step)
                 return serialized
-        raise self._unreadable(faults) from next(iter(faults.values()), None)
+        raise self._unreadable(errors) from next(iter(errors.values()), None)
 
     def _publish(self, staged: Folder, final: Folder, cancelled: threading.Event) -> bool:
+        """Moves a staged checkpoint to its final name, in place of what is there. Returns False if cancelled."""
         if final.exists():
             if not (final / MANIFEST).exists():
                 moved = self._set_aside(final)
-                logger.warning("%s was in the way and is not a checkpoint of ours; keeping it in %s", final, moved)
+                logger.warning("%s has no manifest, and a new checkpoint needs its name; moved it to %s", final, moved)
             elif self._location and (final / MANIFEST).read_bytes() == (staged / MANIFEST).read_bytes():
-                return True  # an earlier try failed only in tidying up, and this may be the only one left
+                # An earlier try published this same checkpoint, and failed only in cleaning up.
+                # It may be the only checkpoint left, so it must not be deleted and written again.
+                return True
             else:
                 self._storage.discard(final)
         return self._storage.move(staged, final, cancelled)
 
     def _check_location(self) -> None:
-        """Else the first checkpoint would be the first to find out."""
+        """Checks that the location can be written, so that a wrong one fails now and not at the first checkpoint."""
         try:
             if self._location:
                 self._storage.check()
         except Exception as error:
-            if self._is_no_verdict(error):
+            if self._is_inconclusive(error):
                 raise
             raise ElasticRuntimeError(f"cannot keep checkpoints in {self._location}: {summarize(error)}") from error
 
-    def _is_no_verdict(self, error: Exception) -> bool:
-        """Whether the error leaves open if the storage, or what it holds, is sound."""
+    def _is_inconclusive(self, error: Exception) -> bool:
+        """Whether this error could also happen with good storage and a good checkpoint."""
         kind = classify(error, self._policy.errors).kind
         return isinstance(error, ElasticRuntimeError) or kind in (ErrorKind.TRANSIENT, ErrorKind.OUT_OF_MEMORY)
 
     def _set_aside(self, folder: Folder) -> Folder:
+        """Moves a directory to where damaged checkpoints are kept, and returns its new path."""
         moved = self._storage.damaged / f"{folder.name}-{uuid.uuid4().hex[:8]}"
         self._storage.move(folder, moved, threading.Event())
         return moved
 
-    def _fall_back(self, faults: dict[Folder, Exception], restored_step: int) -> None:
-        if not faults and restored_step < self._stored_step:
-            logger.warning("the checkpoint of step %d is gone; going back to %d", self._stored_step, restored_step)
-        for folder, error in faults.items():
+    def _fall_back(self, errors: dict[Folder, Exception], restored_step: int) -> None:
+        """Warns of each newer checkpoint that was missing or unreadable, and sets the unreadable ones aside."""
+        if not errors and restored_step < self._stored_step:
+            logger.warning("the checkpoint of step %d is gone; restoring step %d", self._stored_step, restored_step)
+        for folder, error in errors.items():
             moved = self._set_aside(folder)
             logger.warning(
                 "the checkpoint of step %s is damaged (%s); falling back to step %d, and keeping it in %s",
                 *(folder.name, summarize(error), restored_step, moved),
             )
 
-    def _unreadable(self, faults: dict[Folder, Exception]) -> ElasticRuntimeError:
-        reasons = [f"step {folder.name}: {summarize(error)}" for folder, error in faults.items()]
+    def _unreadable(self, errors: dict[Folder, Exception]) -> ElasticRuntimeError:
+        reasons = [f"step {folder.name}: {summarize(error)}" for folder, error in errors.items()]
         detail = "\n  ".join(reasons or [f"the journal records one at step {self._stored_step}, which is gone"])
         others = "run_dir and checkpoint_dir" if self._location else "run_dir"
         return ElasticRuntimeError(

@@ -1,4 +1,4 @@
-"""Moves arrays between devices and host buffers that the devices never share."""
+"""Copies arrays between devices and host buffers. A device array never shares memory with a buffer."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
-_ALIGNMENT = 64  # XLA's CPU client adopts memory that is aligned so, and copies any other
+_ALIGNMENT = 64  # XLA's CPU client uses memory with this alignment in place, and copies any other
 _CHUNK_BYTES = 32 * 2**20
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -30,7 +30,7 @@ def to_host(arrays: Sequence[jax.Array], buffers: Sequence[_Array]) -> None:
 
 
 def copy_out(pairs: Sequence[tuple[_Array, Any]]) -> None:
-    """Fills each target from its source, which lies on one device or on the host."""
+    """Fills the target of each (target, source) pair. A source is on a single device, or on the host."""
     for _, source in pairs:
         if isinstance(source, jax.Array):
             source.copy_to_host_async()
@@ -38,28 +38,32 @@ def copy_out(pairs: Sequence[tuple[_Array, Any]]) -> None:
 
 
 def to_devices(buffers: Sequence[_Array], shardings: Sequence[NamedSharding]) -> list[jax.Array]:
-    """New arrays, which stay as they are when the buffers are written again."""
+    """Returns new device arrays with the buffers' values. Overwriting a buffer later does not change them."""
     copies: list[tuple[_Array, _Array]] = []
-    plans = [_pieces(buffer, sharding, copies) for buffer, sharding in zip(buffers, shardings, strict=True)]
+    plans = [_host_shards(buffer, sharding, copies) for buffer, sharding in zip(buffers, shardings, strict=True)]
     _copy_all(copies)
     arrays = [
-        jax.make_array_from_callback(buffer.shape, sharding, lambda index, pieces=pieces: pieces[str(index)])  # type: ignore[misc]
-        for buffer, sharding, pieces in zip(buffers, shardings, plans, strict=True)
+        jax.make_array_from_callback(buffer.shape, sharding, lambda index, shards=shards: shards[str(index)])  # type: ignore[misc]
+        for buffer, sharding, shards in zip(buffers, shardings, plans, strict=True)
     ]
     return jax.block_until_ready(arrays)  # type: ignore[no-any-return]
 
 
-def _pieces(buffer: _Array, sharding: NamedSharding, copies: list[tuple[_Array, _Array]]) -> dict[str, _Array]:
-    """What to hand JAX for each shard. A CPU device would adopt the buffer itself, so it gets a copy."""
+def _host_shards(buffer: _Array, sharding: NamedSharding, copies: list[tuple[_Array, _Array]]) -> dict[str, _Array]:
+    """Returns the host array to give JAX for each local shard, by its index as text.
+
+    A CPU device would use the buffer's own memory, so it is given a new array instead. The (target, source) pair that
+    fills that array is added to `copies`, for the caller to carry out.
+    """
     indices: dict[str, Any] = {
         str(index): index for index in sharding.addressable_devices_indices_map(buffer.shape).values()
     }
-    pieces = {name: buffer[(*(index or ()), ...)] for name, index in indices.items()}
+    shards = {name: buffer[(*(index or ()), ...)] for name, index in indices.items()}
     if sharding.mesh.devices.flat[0].platform != "cpu":
-        return pieces
-    private = {name: _aligned_like(piece) for name, piece in pieces.items()}
-    copies += zip(private.values(), pieces.values(), strict=True)
-    return private
+        return shards
+    aligned = {name: _aligned_like(shard) for name, shard in shards.items()}
+    copies += zip(aligned.values(), shards.values(), strict=True)
+    return aligned
 
 
 def _aligned_like(array: _Array) -> _Array:
@@ -68,7 +72,7 @@ def _aligned_like(array: _Array) -> _Array:
 
 
 def _copy_all(pairs: Sequence[tuple[_Array, _Array]]) -> None:
-    """Copies each source to its target; on several cores, when there is enough to be worth the threads."""
+    """Copies each source to its target. Large copies are split into chunks, and run on several threads."""
     if sum(source.nbytes for _, source in pairs) < _CHUNK_BYTES:
         for target, source in pairs:
             np.copyto(target, source)

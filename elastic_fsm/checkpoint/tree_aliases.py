@@ -1,4 +1,4 @@
-"""What a pytree forgets when it is flattened: which of its nodes are one object, and the order of a dict's keys."""
+"""Records what flattening a pytree loses: which of its nodes are the same object, and the order of dict keys."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,15 +11,18 @@ from elastic_fsm.checkpoint.tree_structure import key_name, one_level
 
 @dataclass(frozen=True)
 class TreeAliases:
-    """Both go by the node's path."""
+    """Shared nodes and key orders, each by the node's path. The field names are keys in a checkpoint's manifest."""
 
-    ties: dict[str, str] = field(default_factory=dict)  # such as tied NNX weights: to the first of them
+    # For a node that is the same object as an earlier one, such as a tied NNX weight: the earlier one's path.
+    ties: dict[str, str] = field(default_factory=dict)
+    # For a dict whose keys are not sorted: its keys, in order.
     orders: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, state: Any) -> "TreeAliases":
+        """Finds the shared nodes and the unsorted dicts in the state."""
         aliases = cls()
-        first: dict[int, tuple[Any, Any]] = {}  # holds each node, so that no other takes its id
+        first: dict[int, tuple[Any, Any]] = {}  # keeps each node alive, so that its id is not reused
 
         def visit(path: Any, node: Any) -> bool:
             if not _can_change_in_place(node):
@@ -36,14 +39,15 @@ class TreeAliases:
         return aliases
 
     def restore(self, state: Any) -> Any:
+        """Returns a freshly unflattened state with its nodes shared, and its keys ordered, as they were."""
         named = {*self.ties, *self.ties.values(), *self.orders}
-        on_the_way = {name[:end] for name in named for end, letter in enumerate(name) if letter == "\n"}
+        ancestors = {name[:end] for name in named for end, letter in enumerate(name) if letter == "\n"}
         built: dict[str, Any] = {}
 
         def visit(name: str, node: Any) -> Any:
             if self.ties.get(name) in built:
                 return built[self.ties[name]]
-            if name in on_the_way and not jax.tree_util.all_leaves([node]):
+            if name in ancestors and not jax.tree_util.all_leaves([node]):
                 keyed, treedef = one_level(node)
                 node = treedef.unflatten([visit(f"{name}\n{key_name(key)}", child) for key, child in keyed])
             if name in self.orders and type(node) is dict:
@@ -56,6 +60,7 @@ class TreeAliases:
 
 
 def _can_change_in_place(node: Any) -> bool:
+    """Whether the node is mutable. Only then does it matter that two places hold the same object."""
     if isinstance(node, jax.Array | tuple) or node is None:
         return False
     return isinstance(node, np.ndarray) or not jax.tree_util.all_leaves([node])

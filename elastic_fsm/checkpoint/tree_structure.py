@@ -1,4 +1,4 @@
-"""A pytree's structure as JSON. Its classes are never stored: they come back from `init_fn`'s own tree."""
+"""Describes a pytree's structure as JSON. Classes are never stored: a restore takes them from `init_fn`'s state."""
 
 import collections
 import itertools
@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 Signature = dict[str, str]
-"""Each leaf's path, and its dtype and shape."""
+"""Each leaf's dtype and shape, by its path."""
+
+_DICT_SUBCLASSES = (collections.OrderedDict, collections.defaultdict)
 
 
 def flatten(state: Any) -> tuple[list[str], list[Any], Any]:
-    """The state's paths, leaves and treedef."""
+    """Returns the state's paths, such as `state['w']`, its leaves and its treedef."""
     keyed, treedef = jax.tree.flatten_with_path(state)
     return [f"state{jax.tree_util.keystr(path)}" for path, _ in keyed], [leaf for _, leaf in keyed], treedef
 
@@ -25,6 +27,7 @@ def is_prng_key(leaf: Any) -> bool:
 
 
 def describe_leaf(leaf: Any) -> str:
+    """Describes a leaf as `float32[4, 8]` or `a number`, for comparing states and for error messages."""
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return f"{leaf.dtype}{list(leaf.shape)}"
     if isinstance(leaf, int | float):
@@ -39,13 +42,17 @@ def signature(state: Any) -> Signature:
 
 @dataclass(frozen=True)
 class Template:
-    """What `init_fn` returns, without its arrays."""
+    """The state that `init_fn` returns, without its arrays. A restore takes classes and functions from it."""
 
     tree: Any
     signature: Signature
 
     def differences(self, saved: Signature, first: Signature) -> list[str]:
-        """Steps may change a leaf's type, so it is enough to match the state that the saved run began with."""
+        """Lists how a checkpoint's leaves, `saved`, differ from `init_fn`'s.
+
+        Steps may add leaves or change their types. So nothing is listed if `init_fn` still gives `first`, the
+        signature that the saved run began with.
+        """
         if self.signature == first:
             return []
         return [
@@ -60,7 +67,7 @@ def key_name(key: Any) -> str:
 
 
 def encode_structure(tree: Any, numbers: Iterator[int] | None = None) -> Any:
-    """A leaf becomes its number; a node, its kind and its children."""
+    """Returns the tree as JSON data. A leaf becomes its index, and a node a dict of its kind and its children."""
     numbers = numbers or itertools.count()
     if tree is None:
         return None
@@ -78,44 +85,47 @@ def encode_structure(tree: Any, numbers: Iterator[int] | None = None) -> Any:
 
 
 class StructureError(ValueError):
-    pass
+    """A saved state has a class or a function that `init_fn`'s state does not supply."""
 
 
-def decode_structure(shape: Any, leaves: Sequence[Any], template: Any, strict: bool, path: str = "state") -> Any:
-    """The reverse of `outline`. A class that `template` lacks is an error if `strict`, else it becomes a dict."""
-    if shape is None:
+def decode_structure(node: Any, leaves: Sequence[Any], template: Any, strict: bool, path: str = "state") -> Any:
+    """The reverse of `encode_structure`, with classes and functions from the same places in `template`.
+
+    A class that `template` lacks raises `StructureError` if `strict`, and otherwise becomes a dict.
+    """
+    if node is None:
         return None
-    if isinstance(shape, int):
-        if leaves[shape] is None and not callable(template):
+    if isinstance(node, int):
+        if leaves[node] is None and not callable(template):
             raise StructureError(f"{path} is a function in the saved state, and init_fn has none in its place")
-        return template if leaves[shape] is None else leaves[shape]
+        return template if leaves[node] is None else leaves[node]
     keyed, treedef = ([], None) if jax.tree_util.all_leaves([template]) else one_level(template)
     known = {key_name(key): child for key, child in keyed}
-    keys = shape.get("keys") or range(len(shape["children"]))
+    keys = node.get("keys") or range(len(node["children"]))
     children = [
         decode_structure(child, leaves, known.get(str(key)), strict, f"{path}[{key!r}]")
-        for key, child in zip(keys, shape["children"], strict=True)
+        for key, child in zip(keys, node["children"], strict=True)
     ]
     if treedef and template is not None and list(known) == list(map(str, keys)):
         return treedef.unflatten(children)
-    if type(template) in (collections.OrderedDict, collections.defaultdict) and type(template).__name__ == shape.get(
-        "class"
-    ):
+    template_type = type(template)
+    if template_type in _DICT_SUBCLASSES and template_type.__name__ == node.get("class"):
         grown = template.copy()  # its keys have changed since init_fn
         grown.clear()
         grown.update(zip(keys, children, strict=True))
         return grown
-    if shape["kind"] == "node" and strict:
+    if node["kind"] == "node" and strict:
         raise StructureError(
-            f"{path} is a {shape['class']} in the saved state, and init_fn has none like it there; "
+            f"{path} is a {node['class']} in the saved state, and init_fn has none like it there; "
             "a class is never stored, so init_fn must return one, even if a step fills it in"
         )
-    if "keys" in shape:
+    if "keys" in node:
         return dict(zip(keys, children, strict=True))
-    return tuple(children) if shape["kind"] == "tuple" else children
+    return tuple(children) if node["kind"] == "tuple" else children
 
 
 def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    asked = itertools.count()  # the first question is about the node itself
+    """Flattens only the top level of a node. Returns its (key, child) pairs and its treedef."""
+    asked = itertools.count()  # `is_leaf` is called for the node itself first
     keyed, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(asked) > 0)
     return [(path[0], child) for path, child in keyed], treedef

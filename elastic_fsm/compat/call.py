@@ -1,4 +1,4 @@
-"""One call of a function that keeps its own loop. Each attempt that the machine starts runs it from its top."""
+"""Runs a function that has its own training loop under the state machine. Each attempt calls it from the start."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -26,32 +26,44 @@ from elastic_fsm.runtime.probe_runner import ProbeRunner
 
 
 class ScaleUpSignalError(Exception):
-    """Raise it from a decorated function to leave the attempt, and start the next on more slices."""
+    """Raise it from a decorated function to end the attempt, and start the next one on more slices."""
 
 
 @dataclass(frozen=True)
 class AttemptCallbacks:
-    """The caller's side of an attempt."""
+    """The functions through which `FunctionCall` prepares, runs and cleans up each attempt."""
 
-    probe: Callable[[Collection[int]], frozenset[int]]  # given the busy slices, names the healthy ones
-    begin: Callable[[tuple[int, ...]], object]
-    run: Callable[[], Any] = lambda: None
-    after_event: Callable[[int, Any], bool] = lambda attempt, error: True  # says whether a retry is wanted
-    may_be_a_loss: Callable[[BaseException], bool] | None = None  # if given, no other error is retried in doubt
+    probe: Callable[[Collection[int]], frozenset[int]]  # given the busy slices, returns the healthy ones
+    begin: Callable[[tuple[int, ...]], object]  # prepares an attempt on these slices
+    run: Callable[[], Any] = lambda: None  # the user's function
+    # Cleans up after a failed attempt, and returns whether to retry.
+    after_event: Callable[[int, Any], bool] = lambda attempt, error: True
+    # If given, an unclear error that it rejects is a bug, unless the probe finds that a slice is down.
+    may_be_a_loss: Callable[[BaseException], bool] | None = None
 
 
-_NO_WORK = AttemptCallbacks(probe=frozenset, begin=lambda slices: None)
+_NO_CALLBACKS = AttemptCallbacks(probe=frozenset, begin=lambda slices: None)
 
 
 class FunctionCall(CommandLoop):
-    def __init__(self, policy: Policy, total: int, work: AttemptCallbacks) -> None:
+    """One call of a decorated function, with all of its retries. `total` is the job's number of slices.
+
+    The function saves and restores its own checkpoints, so `Save` only waits for it to return.
+    """
+
+    def __init__(self, policy: Policy, total: int, callbacks: AttemptCallbacks) -> None:
         super().__init__(CommandQueue())
-        self._policy, self._total, self._work, self._event_queue = policy, total, work, EventQueue()
+        self._policy = policy
+        self._total = total
+        self._callbacks = callbacks
+        self._event_queue = EventQueue()
         self._probe_runner = ProbeRunner(policy, self._probe, self._event_queue)
-        self._attempt = self._step = 0
+        self._attempt = 0
+        self._step = 0
         self._active = frozenset[int]()
-        self._listens = self._told_to_stop = False
-        self._result: list[Any] = []
+        self._checks_should_stop = False  # the function has called `should_stop` at least once
+        self._told_to_stop = False  # `should_stop` has returned True in this attempt
+        self._result: list[Any] = []  # a list, so that returning the result can also drop our reference to it
         self._error: BaseException | None = None
 
     @property
@@ -60,75 +72,85 @@ class FunctionCall(CommandLoop):
 
     @property
     def step_seconds(self) -> float:
-        return NEVER  # so the function has all the time to save in that the policy allows
+        return NEVER  # unknown, so the function gets as long to save as the policy allows
 
     def run(self, explain: Callable[[MachineState, BaseException], BaseException]) -> Any:
-        """With no journal, and no signal handler of ours."""
+        """Returns the function's result. No journal is kept, and no signal handler is installed.
+
+        If the run ends in an error, `explain` turns that into the exception to raise.
+        """
         driver = Driver(self._policy, self._event_queue, ListenerDispatcher(()), None)
         if error := self._serve(driver, events.Started(self._total)):
             raise explain(driver.state, error) if driver.state.ending else error
         return self._result.pop()
 
     def run_in(self, run_dir: Path | None) -> Any:
+        """Returns the function's result. Signals are handled, and a journal is kept in `run_dir` if it is given."""
         with contextlib.ExitStack() as stack:
-            history, journal_writer = (
-                stack.enter_context(journal.open_run_dir(run_dir)) if run_dir else (journal.History(), None)
-            )
-            self._step, work_left = history.stored_step, history.outcome is not Outcome.COMPLETED
+            history = journal.History()
+            journal_writer = None
+            if run_dir:
+                history, journal_writer = stack.enter_context(journal.open_run_dir(run_dir))
+            self._step = history.stored_step
+            work_left = history.outcome is not Outcome.COMPLETED
             stack.enter_context(signals.report_signals((*self._policy.preemption.signals, CTRL_C), self._on_signal))
             stack.enter_context(self.interrupter.installed())
             started = events.Started(self._total, history.budget, history.outcome, history.mid_attempt, work_left)
-            if error := self._serve(
-                Driver(self._policy, self._event_queue, ListenerDispatcher(()), journal_writer), started
-            ):
+            driver = Driver(self._policy, self._event_queue, ListenerDispatcher(()), journal_writer)
+            if error := self._serve(driver, started):
                 raise error
             return self._result.pop()
 
     def report_progress(self, step: int) -> None:
+        """Tells the state machine that the function has saved a checkpoint of this step."""
         self._step = step
         self._event_queue.post(events.Committed(self._attempt, step))
         self._event_queue.deliver(events.Stored(step))
 
     def should_stop(self) -> bool:
-        self._listens = True
+        """Whether the function should save and return now, because the state machine has another command for it."""
+        self._checks_should_stop = True
         self._told_to_stop |= self._commands.pending
         return self._told_to_stop
 
     def _serve(self, driver: Driver, started: events.Started) -> BaseException | None:
-        driver_thread = DriverThread(
-            self._policy, driver, InProcessExecutor(self, self._commands, self._event_queue, self._probe_runner), self
-        )
+        """Runs the driver on its thread and the commands on this one. Returns the error to raise, if any."""
+        executor = InProcessExecutor(self, self._commands, self._event_queue, self._probe_runner)
+        driver_thread = DriverThread(self._policy, driver, executor, self)
         driver_thread.start(started)
         try:
             self.run_until_closed()
-        except BaseException as error:  # Ctrl-C while waiting, where it is not handled
+        except BaseException as error:  # Ctrl-C between commands, when no signal handler is installed
             self._event_queue.post(replace(describe_fault(self._policy, error, None), kind=Trigger.FATAL), error)
             raise
         finally:
             self.stopped.set()
             driver_thread.join()
-            # This object lies in a cycle, and must not keep the caller's arrays until that is collected.
-            self._work, self._error = _NO_WORK, None
+            # This object is in a reference cycle, which must not keep the caller's arrays alive until it is collected.
+            self._callbacks = _NO_CALLBACKS
+            self._error = None
         return driver_thread.error
 
     def _execute(self, command: Resume | Run | Save | Abort) -> None:
         match command:
             case Resume():
-                self._attempt, self._active, self._told_to_stop = command.attempt, frozenset(command.slices), False
+                self._attempt = command.attempt
+                self._active = frozenset(command.slices)
+                self._told_to_stop = False
                 self._error = None
-                self._work.begin(command.slices)
+                self._callbacks.begin(command.slices)
                 self._event_queue.post(events.Resumed(command.attempt, self._step))
             case Run():
-                self._run(command.attempt)
-            case Save() if not self._commands.pending:  # else the machine waits for the answer to a later order
+                self._run_function(command.attempt)
+            case Save() if not self._commands.pending:  # else the machine is waiting for the answer to a later command
                 self._event_queue.post(events.Drained(command.attempt, saved=True))
             case Abort():
-                wanted = self._work.after_event(command.attempt, self._error)
+                wanted = self._callbacks.after_event(command.attempt, self._error)
                 self._event_queue.post(events.Drained(command.attempt, saved=False, retry_refused=not wanted))
 
-    def _run(self, attempt: int) -> None:
+    def _run_function(self, attempt: int) -> None:
         try:
-            self._result[:] = [self._work.run()]
+            self._result[:] = [self._callbacks.run()]
         except Exception as error:
             if not (self._told_to_stop and _asks_to_grow(error)):
                 raise
@@ -139,8 +161,9 @@ class FunctionCall(CommandLoop):
             self._event_queue.deliver(events.Finished(attempt))
 
     def _report_error(self, command: Command, error: BaseException) -> None:
-        self._error, fault = error, describe_fault(self._policy, error, command.attempt)
-        may_be_a_loss = self._work.may_be_a_loss
+        self._error = error
+        fault = describe_fault(self._policy, error, command.attempt)
+        may_be_a_loss = self._callbacks.may_be_a_loss
         if isinstance(command, Abort) or not isinstance(error, Exception):
             fault = replace(fault, attempt=None, kind=Trigger.FATAL)
         elif _asks_to_grow(error):
@@ -152,14 +175,14 @@ class FunctionCall(CommandLoop):
         self._event_queue.post(fault, error)
 
     def _probe(self, busy: Collection[int]) -> frozenset[int]:
-        healthy = self._work.probe(busy)
-        # A function that has never asked whether to stop would not stop to grow.
-        return healthy.intersection(busy) if busy and not self._listens else healthy
+        healthy = self._callbacks.probe(busy)
+        # A function that never calls `should_stop` cannot be stopped for growth, so returning slices stay hidden.
+        return healthy.intersection(busy) if busy and not self._checks_should_stop else healthy
 
     def _on_signal(self, name: str) -> None:
         self._event_queue.post(events.Signalled(name))
 
 
 def _asks_to_grow(error: BaseException) -> bool:
-    """By name, for a module that still imports pathwaysutils' own class."""
+    """Whether this is a `ScaleUpSignalError`. It goes by name, so that pathwaysutils' own class counts too."""
     return any(kind.__name__ == ScaleUpSignalError.__name__ for kind in type(error).__mro__)

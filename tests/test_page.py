@@ -10,12 +10,12 @@ import pytest
 from elastic_fsm.policy.vocabulary import State
 from elastic_fsm.report.charts import picture
 from elastic_fsm.report.page import MAX_INCIDENTS, render_page
-from elastic_fsm.sim.results import Incident, Part, Result, Span
+from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident, TimelineSpan
 
 DAY = 86400.0
 YEAR = 349 * DAY
-SHARES = dict(zip(Part, [0.5, 0.2, 0.1, 0.08, 0.07, 0.03, 0.02, 0.0], strict=True))
-RESULT = Result("mine", "finished", 4, 900.0, SHARES, 3, 2, timeline=[Span(0, State.RUNNING, 4)])
+SHARES = dict(zip(BreakdownPart, [0.5, 0.01, 0.19, 0.1, 0.08, 0.07, 0.03, 0.02, 0.0], strict=True))
+RESULT = GoodputResult("mine", "finished", 4, 900.0, SHARES, 3, 2, timeline=[TimelineSpan(0, State.RUNNING, 4)])
 INCIDENT = Incident(90, 1200, "slice_down", "slice 3 is gone", 2.5, 7, 1)
 
 
@@ -53,24 +53,24 @@ def marked_columns(path):
 
 def test_the_bar_lays_the_shares_end_to_end():
     root, left = page(upper_bound=0.9), 0.0
-    for part in list(Part)[:-1]:
+    for part in list(BreakdownPart)[:-1]:
         [bar] = of_class(root, part)
         assert (bar.get("x"), bar.get("width")) == (f"{left:.3%}", f"{SHARES[part]:.3%}")
         left += SHARES[part]
-    assert not of_class(root, Part.STOPPED)
+    assert not of_class(root, BreakdownPart.STOPPED)
     assert [line.get("x1") for line in of_class(root, "bound")] == ["90.000%"]
 
 
 def test_the_table_has_the_figures_with_goodput_first():
     headings, row, bound = table(page(upper_bound=0.9), "figures")
-    assert headings[:3] == ["Policy", "Goodput", "Waiting"]
-    assert " ".join(row) == "mine 50.00% 20.00% 10.00% 8.00% 7.00% 3.00% 2.00% 0.00% 3 2 finished"
+    assert headings[:3] == ["Policy", "Goodput", "Start-up"]
+    assert " ".join(row) == "mine 50.00% 1.00% 19.00% 10.00% 8.00% 7.00% 3.00% 2.00% 0.00% 3 2 finished"
     assert bound[:2] == ["upper bound", "90.00%"]
     assert "upper bound" not in text(page().find("body"))
 
 
 def test_a_tiny_share_is_not_rounded_away():
-    shares = dict.fromkeys(Part, 0.0) | {Part.GOODPUT: 1 - 1e-7, Part.WAITING: 1e-7}
+    shares = dict.fromkeys(BreakdownPart, 0.0) | {BreakdownPart.GOODPUT: 1 - 1e-7, BreakdownPart.START_UP: 1e-7}
     assert table(page(replace(RESULT, shares=shares)), "figures")[1][1:4] == [">99.99%", "<0.01%", "0.00%"]
 
 
@@ -82,12 +82,12 @@ def test_a_run_that_stopped_says_when_and_why():
 
 def test_a_column_stacks_the_shares_of_its_time():
     spans = [
-        Span(0, State.RUNNING, 4),
-        Span(100.5, State.DRAINING, 4),  # of no length
-        Span(100.5, State.WAITING_FOR_SLICES, 0),
-        Span(100.75, State.RESUMING, 2),
-        Span(102, State.RUNNING, 2),
-        Span(600, None, 0),
+        TimelineSpan(0, State.RUNNING, 4),
+        TimelineSpan(100.5, State.DRAINING, 4),  # of no length
+        TimelineSpan(100.5, State.WAITING_FOR_SLICES, 0),
+        TimelineSpan(100.75, State.RESUMING, 2),
+        TimelineSpan(102, State.RUNNING, 2),
+        TimelineSpan(600, None, 0),
     ]
     root = page(replace(RESULT, timeline=spans), healthy=[(0, 4), (100.5, 2)])
     assert fill(root, "running") == [1] * 100 + [0.5, 0] + [1] * 498 + [0] * 300
@@ -101,7 +101,11 @@ def test_a_column_stacks_the_shares_of_its_time():
 
 def test_a_short_outage_is_marked_but_not_inflated():
     down = YEAR * 300.5 / 900
-    spans = [Span(0, State.RUNNING, 4), Span(down, State.WAITING_FOR_SLICES, 0), Span(down + 1, State.RUNNING, 4)]
+    spans = [
+        TimelineSpan(0, State.RUNNING, 4),
+        TimelineSpan(down, State.WAITING_FOR_SLICES, 0),
+        TimelineSpan(down + 1, State.RUNNING, 4),
+    ]
     root = page(replace(RESULT, duration=YEAR, timeline=spans), healthy=[(0, 4), (down, 0), (down + 1, 4)])
     assert [marked_columns(path) for path in of_class(root, "mark")] == [[300], [300]]
     assert fill(root, "running") == fill(root, "healthy") == [1] * 900
@@ -190,7 +194,9 @@ def test_next_to_nothing_can_be_drawn(duration, spans, healthy):
 def noise(count):
     """A year in which no column is like the next, which takes the most to draw."""
     dice = random.Random(0)
-    spans = [Span(YEAR * index / count, dice.choice(list(State)[:4]), dice.randint(0, 4)) for index in range(count)]
+    spans = [
+        TimelineSpan(YEAR * index / count, dice.choice(list(State)[:4]), dice.randint(0, 4)) for index in range(count)
+    ]
     return replace(RESULT, duration=YEAR, timeline=spans), [(span.start, span.slices) for span in spans]
 
 

@@ -78,7 +78,15 @@ def recovered(tmp_path):
 
 def test_the_breakdown_of_a_run(recovered):
     report = command_json("report", recovered, "--verify")
-    parts = {"goodput": 100, "waiting": 21, "restarting": 10 + 8 + 1 + 3, "restoring": 4, "saving": 11, "lost_work": 10}
+    parts = {
+        "goodput": 100,
+        "waiting": 21,
+        "start_up": 10 + 8,
+        "restarting": 1 + 3,
+        "restoring": 4,
+        "saving": 11,
+        "lost_work": 10,
+    }
     assert (seconds(report), report["outcome"], report["verified"]) == (parts, "completed", 8)
     (incident,) = report["incidents"]
     assert "rank 1 <died>" in incident.pop("cause")
@@ -128,8 +136,7 @@ def test_lost_steps_are_charged_to_the_loss_and_a_repeated_signal_is_one_inciden
     Scripted(tmp_path, [*TO_THE_LOSS[:7], *signals, TO_THE_LOSS[7], (94, 70, events.Closed())])
     again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (5, events.Resumed(2, 30))]
     Scripted(tmp_path, [(200 + time, 30, event) for time, event in [*again, (6, events.Signalled("SIGTERM"))]])
-    incidents = [(item["event"], item["lost_steps"]) for item in command_json("report", tmp_path)["incidents"]]
-    assert incidents == [("terminate", 0), ("slice_down", 40), ("terminate", 0)]
+    assert lost_steps(tmp_path) == [("terminate", 0), ("slice_down", 40), ("terminate", 0)]
 
 
 def test_a_crash_keeps_only_what_is_on_disk(tmp_path):
@@ -165,6 +172,106 @@ def test_a_slice_that_was_healed_before_the_next_poll_shrinks_no_replay(tmp_path
     assert command_json("simulate", "replica_resize", "--trace", tmp_path, "--costs-from", tmp_path)[0]["attempts"] == 2
 
 
+def test_a_run_with_no_restart_spends_no_time_restarting(tmp_path):
+    end = [(93, 70, events.Finished(1)), (95, 70, events.Committed(1, 70, 78)), (100, 70, events.Stored(70))]
+    Scripted(tmp_path, [*TO_THE_LOSS[:7], *end, (100, 70, events.Drained(1, True)), (100, 70, events.Closed())])
+    assert seconds(command_json("report", tmp_path)) == {"goodput": 70, "start_up": 18, "waiting": 1, "saving": 11}
+
+
+def test_the_text_names_start_up_assumed_costs_and_verified_decisions(tmp_path):
+    Scripted(tmp_path, TO_THE_LOSS[:7])
+    shown = command("report", tmp_path, "--verify").stdout
+    assert "\nstart-up " in shown
+    assert "never restarted, so restore and compile are taken from its start-up" in shown
+    assert "verified: replaying the journal gives the same 2 decisions" in shown
+
+
+# The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.
+WAIT_RUNS_OUT = [(3694, 70, events.Tick()), (3697, 70, events.Stored(60)), (3697, 70, events.Closed())]
+NO_CHECKPOINT = [line for line in TO_THE_LOSS if not isinstance(line[2], events.Stored)]
+
+
+@pytest.mark.parametrize(
+    ("script", "write"),
+    [
+        pytest.param(NO_CHECKPOINT + WAIT_RUNS_OUT, 3, id="only-after-the-wait"),
+        pytest.param(TO_THE_LOSS + WAIT_RUNS_OUT, 5, id="scheduled-and-after-the-wait"),
+        pytest.param([*TO_THE_LOSS, *TO_THE_END[:2], (120, 60, events.Stored(60))], 5, id="after-a-restart"),
+        pytest.param(
+            [*NO_CHECKPOINT[:6], (91, 68, events.Stored(30)), (131, 108, events.Stored(60))], 40, id="behind-another"
+        ),
+    ],
+)
+def test_a_write_is_measured_without_the_wait_before_it(tmp_path, script, write):
+    Scripted(tmp_path, script)
+    assert command_json("report", tmp_path)["costs"]["write"] == write
+
+
+def lost_steps(run_dir):
+    return [(item["event"], item["lost_steps"]) for item in command_json("report", run_dir)["incidents"]]
+
+
+def test_a_run_that_never_resumes_has_lost_the_steps_that_are_not_on_disk(tmp_path):
+    Scripted(tmp_path, TO_THE_LOSS + WAIT_RUNS_OUT)
+    assert lost_steps(tmp_path) == [("slice_down", 10), ("timeout", 0)]
+
+
+def test_the_next_call_does_not_count_the_same_lost_steps_again(tmp_path):
+    Scripted(tmp_path, TO_THE_LOSS + WAIT_RUNS_OUT)
+    again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (5, events.Resumed(2, 60))]
+    Scripted(tmp_path, [(4000 + time, 60, event) for time, event in again])
+    assert lost_steps(tmp_path) == [("slice_down", 10), ("timeout", 0)]
+
+
+@pytest.mark.parametrize(
+    ("is_live", "script", "lost"),
+    [
+        pytest.param(False, TO_THE_LOSS, ("slice_down", 40), id="killed-while-waiting"),
+        pytest.param(True, TO_THE_LOSS, ("slice_down", 10), id="still-waiting"),
+        pytest.param(True, [*TO_THE_LOSS[:7], (88, 65, events.Signalled("SIGTERM"))], ("terminate", 0), id="saving"),
+    ],
+)
+def test_lost_steps_before_any_ending(tmp_path, monkeypatch, is_live, script, lost):
+    monkeypatch.setattr("elastic_fsm.report.run.is_locked", lambda run_dir: is_live)
+    Scripted(tmp_path, script)
+    assert lost_steps(tmp_path) == [lost]
+
+
+def test_a_step_that_hangs_after_a_save_and_ends_the_run_is_lost_work(tmp_path):
+    end = [(683, 60, events.Faulted(1, Trigger.HANG)), (684, 60, events.Stored(60)), (684, 60, events.Closed())]
+    Scripted(tmp_path, [*TO_THE_LOSS[:7], *end], "fail_fast")
+    parts = seconds(command_json("report", tmp_path))
+    assert (parts["saving"], parts["lost_work"]) == (4, 601)
+
+
+# A `with_policy` function times no steps, and reports a step only once it has saved it.
+OWN_LOOP = [*TO_THE_LOSS[:3], (41, 30, events.Committed(1, 30)), (41, 30, events.Stored(30))]
+SIGTERM = (60, 30, events.Signalled("SIGTERM"))
+
+
+@pytest.mark.parametrize(("script", "lost"), [(OWN_LOOP, 20), (OWN_LOOP[:3], 50)])
+def test_a_function_that_stops_without_saving_is_not_reported_as_saved(tmp_path, script, lost):
+    step = script[-1][1]
+    end = [(60, step, SIGTERM[2]), (61, step, events.Drained(1, True)), (61, step, events.Closed())]
+    Scripted(tmp_path, script + end)
+    report = command_json("report", tmp_path)
+    assert "stopped with no new save; leaving" in report["reason"]
+    assert (seconds(report).get("saving"), seconds(report)["lost_work"]) == (None, lost)
+
+
+def test_a_function_that_saves_when_told_to_stop_loses_nothing(tmp_path):
+    saved = [(62, 50, events.Committed(1, 50)), (62, 50, events.Stored(50)), (63, 50, events.Drained(1, True))]
+    Scripted(tmp_path, [*OWN_LOOP, SIGTERM, *saved, (63, 50, events.Closed())])
+    report = command_json("report", tmp_path)
+    assert "no new save" not in report["reason"]
+    assert seconds(report) == {"goodput": 51, "start_up": 10, "waiting": 1, "saving": 1}
+
+
+def test_a_functions_work_before_a_loss_is_lost_work(tmp_path):
+    Scripted(tmp_path, [*OWN_LOOP, (61, 30, events.Faulted(1, Trigger.SLICE_DOWN))])
+    assert seconds(command_json("report", tmp_path)) == {"goodput": 30, "start_up": 10, "waiting": 1, "lost_work": 20}
+
+
 def test_a_failed_run_names_the_line(tmp_path):
     Scripted(tmp_path, [*TO_THE_LOSS[:8], (95, 70, events.Stored(60)), (95, 70, events.Closed())], "fail_fast")
     report = command_json("report", tmp_path)
@@ -176,7 +283,7 @@ def test_an_error_and_the_poll_that_explains_it_are_one_outage(tmp_path):
     script = [*TO_THE_LOSS[:7], (93, 70, events.Faulted(1, Trigger.UNKNOWN, "?")), *TO_THE_LOSS[8:], *TO_THE_END]
     Scripted(tmp_path, script)
     (run := RecordedRun(tmp_path)).catch_up()
-    assert [change[:3] for change in run.outages.trace(168).changes] == [(93, 1, "down"), (114, 1, "up")]
+    assert [change[:3] for change in run.trace_builder.trace(168).changes] == [(93, 1, "down"), (114, 1, "up")]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +310,7 @@ def test_no_damaged_value_gives_a_traceback(recovered, junk):
             file.write_text("".join(json.dumps(each) + "\n" for each in lines))
             result = (run := RecordedRun(recovered)).catch_up()
             assert sum(result.shares.values()) == pytest.approx(1) and min(result.shares.values()) >= 0
-            assert 0 <= run.outages.trace(result.duration).availability() <= 1
+            assert 0 <= run.trace_builder.trace(result.duration).availability() <= 1
             holder[key] = kept
 
 

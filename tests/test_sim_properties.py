@@ -2,15 +2,15 @@ import math
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sim_reference import PloddingReplay, WalkedLoop
+from sim_reference import StepByStepLoop, StepByStepReplay
 
 from elastic_fsm import load_policy
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import override
-from elastic_fsm.sim.costs import Costs, Returns, Survival
-from elastic_fsm.sim.loop import Loop, Pace
+from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
+from elastic_fsm.sim.loop import LoopTiming, StepLoop
 from elastic_fsm.sim.replay import simulate
-from elastic_fsm.sim.trace import Change, Kind, Trace
+from elastic_fsm.sim.trace import Change, ChangeKind, Trace
 
 BUNDLED = [load_policy(name) for name in bundled_policies()]
 MESSAGES = ["", "DATA_LOSS: gone", "UNAVAILABLE: Socket closed", "RESOURCE_EXHAUSTED: Out of memory", "preempted"]
@@ -38,8 +38,8 @@ costs = st.builds(
     **dict.fromkeys(["snapshot", "save", "write", "restore", "restart", "compile", "cold_start", "detect"], amounts),
     step=st.sampled_from([0.7, 1, 2.5]),
     notice=st.sampled_from([0, 0, 2, 10]),
-    snapshot_survives=st.sampled_from(Survival),
-    returns=st.sampled_from(Returns),
+    snapshot_survives=st.sampled_from(SnapshotSurvival),
+    returns=st.sampled_from(ReturnDetection),
 )
 
 
@@ -70,11 +70,13 @@ def policies(draw):
 def traces(draw):
     slices, changes, down, time = draw(st.integers(1, 4)), [], set(), 0.0
     gaps = st.sampled_from([0, 0, 0.5, 1, 2, 5, 10, 13.37, 30])
-    kinds = st.sampled_from([Kind.DOWN] * 5 + [Kind.NOTICE] * 2 + [Kind.HANG, Kind.ERROR, Kind.UP])
+    kinds = st.sampled_from(
+        [ChangeKind.DOWN] * 5 + [ChangeKind.NOTICE] * 2 + [ChangeKind.HANG, ChangeKind.ERROR, ChangeKind.UP]
+    )
     for gap, index, kind in draw(st.lists(st.tuples(gaps, st.integers(0, slices - 1), kinds), max_size=20)):
-        time, kind = time + gap, Kind.UP if index in down else kind
-        down = down | {index} if kind is Kind.DOWN else down - {index}
-        changes.append(Change(time, index, kind, draw(st.sampled_from(MESSAGES)) if kind is Kind.ERROR else ""))
+        time, kind = time + gap, ChangeKind.UP if index in down else kind
+        down = down | {index} if kind is ChangeKind.DOWN else down - {index}
+        changes.append(Change(time, index, kind, draw(st.sampled_from(MESSAGES)) if kind is ChangeKind.ERROR else ""))
     return Trace(slices, changes, time + draw(st.sampled_from([1, 10, 60])))
 
 
@@ -82,7 +84,7 @@ def traces(draw):
 @given(policies(), traces(), costs)
 def test_jumping_gives_what_taking_every_poll_and_save_gives(policy, trace, costs):
     result = simulate("p", policy, trace, costs, timeline=True)
-    assert result == PloddingReplay(policy, trace, costs).run()
+    assert result == StepByStepReplay(policy, trace, costs).run()
     assert math.isclose(sum(result.shares.values()), 1) and min(result.shares.values()) >= 0
     assert result.goodput <= trace.availability() + 1e-9
 
@@ -90,8 +92,8 @@ def test_jumping_gives_what_taking_every_poll_and_save_gives(policy, trace, cost
 @given(intervals, intervals, costs, st.integers(0, 40), st.integers(0, 40), st.lists(st.integers(0, 10**9), min_size=1))
 def test_the_loop_is_where_the_schedule_puts_it(snapshot, checkpoint, costs, stored, ahead, times):
     policy = override(BUNDLED[0], {"snapshot": {"every": snapshot}, "checkpoint": {"every": checkpoint}}, "p")
-    pace, start = Pace(policy, costs), stored + ahead
-    loop, walked = Loop(pace, start, stored), WalkedLoop(policy, pace, start, stored)
+    timing, start = LoopTiming(policy, costs), stored + ahead
+    loop, walked = StepLoop(timing, start, stored), StepByStepLoop(policy, timing, start, stored)
     assert [loop.after(step) for step in range(start, start + 300)] == [*map(walked.after, range(start, start + 300))]
     for elapsed in times + [time - time % 100_000 for time in times]:
         assert loop.at(elapsed) == walked.at(elapsed)

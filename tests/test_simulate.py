@@ -9,20 +9,23 @@ from commands import FREE, command, command_json
 
 from elastic_fsm import load_policy
 from elastic_fsm.policy.loader import override
-from elastic_fsm.sim.costs import Costs, Returns, Survival
+from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.generator import generate
 from elastic_fsm.sim.replay import simulate
-from elastic_fsm.sim.trace import Change, Kind, Trace, TraceError
+from elastic_fsm.sim.trace import Change, ChangeKind, Trace, TraceError
 
 ROOT = Path(__file__).parents[1]
 INFINITEHBD = ROOT.parent / "shared/data/traces/infinitehbd/fault_trace.json"
 EXAMPLE = ["--trace", ROOT / "examples/trace.csv", "--slices", 8]
+DAY = 86400
 NOTHING = Costs(snapshot=0, save=0, restore=0, restart=0)
 DISK_ONLY = {"snapshot": {"every": "never"}, "checkpoint": {"every": "100s"}}
 
 
 def replayed(changes, name="pause_resume", costs=NOTHING, slices=2, duration=1000, **settings):
-    trace = Trace(slices, [Change(time, index, Kind(kind), *rest) for time, index, kind, *rest in changes], duration)
+    trace = Trace(
+        slices, [Change(time, index, ChangeKind(kind), *rest) for time, index, kind, *rest in changes], duration
+    )
     return simulate(name, override(load_policy(name), settings, "test.yaml"), trace, costs)
 
 
@@ -37,7 +40,8 @@ def test_every_cost_goes_to_its_own_part():
     # Steps begin at 15, and are saved at 125 and 235. Polls find the loss at 302 and the return at 402.
     assert seconds(result) == {
         "goodput": 200 + 520,
-        "restarting": 15 + 8,
+        "start_up": 15,
+        "restarting": 8,
         "restoring": 20,
         "saving": 20 + 50,
         "lost_work": 65 + 2,
@@ -77,18 +81,20 @@ def test_a_notice_time_warns_of_each_loss():
 )
 def test_a_snapshot_may_go_with_its_slices(survives, down, lost):
     changes = [(100, index, kind) for kind in ("down", "up") for index in down]
-    result = replayed(changes, costs=replace(NOTHING, snapshot_survives=Survival(survives)))
+    result = replayed(changes, costs=replace(NOTHING, snapshot_survives=SnapshotSurvival(survives)))
     assert (seconds(result)["lost_work"], result.retries) == (lost, 1)
 
 
 def test_an_announced_return_does_not_wait_for_a_poll():
     changes = [(30, 0, "down"), (31, 0, "up")]
     assert seconds(replayed(changes))["waiting"] == 10
-    assert seconds(replayed(changes, costs=replace(NOTHING, returns=Returns.ANNOUNCED)))["waiting"] == 1
+    assert seconds(replayed(changes, costs=replace(NOTHING, returns=ReturnDetection.ANNOUNCED)))["waiting"] == 1
 
 
 def test_a_spare_takes_over_and_its_own_loss_interrupts_nothing():
-    trace = Trace(3, [Change(60, 2, Kind.DOWN), Change(70, 2, Kind.UP), Change(300, 0, Kind.DOWN)], 900)
+    trace = Trace(
+        3, [Change(60, 2, ChangeKind.DOWN), Change(70, 2, ChangeKind.UP), Change(300, 0, ChangeKind.DOWN)], 900
+    )
     result = simulate("p", override(load_policy("pause_resume"), {"slices": {"max": 2}}, "p"), trace, NOTHING)
     assert (seconds(result), result.attempts) == ({"goodput": 600, "idle_slices": 300}, 2)
 
@@ -118,6 +124,18 @@ def test_a_failure_says_when_and_by_which_line():
     result = replayed([(100, 0, "down")], timeouts={"wait": "5m"})
     assert result.ended_at == 400
     assert "row 'no-slices' at" in result.reason and "timeouts.wait is 5m at test.yaml" in result.reason
+
+
+@pytest.mark.parametrize("days", [2, 45])  # SkyPilot's longest spot trace lasts 45 days
+def test_spot_waits_out_a_long_time_with_no_capacity(days):
+    changes = [(time, index, kind) for time, kind in ((DAY, "down"), ((1 + days) * DAY, "up")) for index in (0, 1)]
+    result = replayed(changes, "spot", duration=(days + 2) * DAY)
+    assert (result.outcome, seconds(result)["goodput"]) == ("completed", pytest.approx(2 * DAY, abs=120))
+
+
+def test_spot_gives_up_on_capacity_that_never_returns():
+    result = replayed([(DAY, 0, "down"), (DAY, 1, "down")], "spot", duration=365 * DAY)
+    assert (result.outcome, result.ended_at) == ("failed", 61 * DAY)
 
 
 def test_the_job_limit_keeps_the_work_in_hand():
@@ -160,7 +178,9 @@ def test_the_exact_formula_is_met(work, save, restore, down, mean):
     settings = DISK_ONLY | {"checkpoint": {"every": f"{work}s"}, "retries": {"max": 1000, "backoff": {"initial": "0s"}}}
     policy, costs = override(load_policy("pause_resume"), settings, "p"), replace(NOTHING, save=save, restore=restore)
     traces = [generate(1, 1000 * mean, mean, down, fixed_repair=True, seed=seed) for seed in range(10)]
-    samples = [simulate("p", policy, trace, replace(costs, returns=Returns.ANNOUNCED)).goodput for trace in traces]
+    samples = [
+        simulate("p", policy, trace, replace(costs, returns=ReturnDetection.ANNOUNCED)).goodput for trace in traces
+    ]
     average = sum(samples) / len(samples)
     error = math.sqrt(sum((sample - average) ** 2 for sample in samples) / 90)
     assert abs(average - exact) < 3 * error < 0.01

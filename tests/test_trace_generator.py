@@ -9,20 +9,20 @@ from click.testing import CliRunner
 
 from elastic_fsm.cli.generate import generate as command
 from elastic_fsm.sim.generator import generate
-from elastic_fsm.sim.readers import Reading, read_trace
-from elastic_fsm.sim.trace import Kind
+from elastic_fsm.sim.readers import ReadOptions, read_trace
+from elastic_fsm.sim.trace import ChangeKind
 
 
 def spells(trace):
     """How long slices stayed up, and how long down."""
-    last = dict.fromkeys(range(trace.slices), (0.0, Kind.UP))
-    lengths = {Kind.UP: [], Kind.DOWN: []}
+    last = dict.fromkeys(range(trace.slices), (0.0, ChangeKind.UP))
+    lengths = {ChangeKind.UP: [], ChangeKind.DOWN: []}
     for time, index, kind, _, _ in trace.changes:
         since, state = last[index]
         assert kind is not state and since <= time < trace.duration
         lengths[state].append(time - since)
         last[index] = time, kind
-    return lengths[Kind.UP], lengths[Kind.DOWN]
+    return lengths[ChangeKind.UP], lengths[ChangeKind.DOWN]
 
 
 @pytest.mark.parametrize("shape", [0.7, 1, 3])
@@ -43,7 +43,7 @@ def test_a_fixed_repair(repair):
 
 def test_correlated_failures_take_a_group_and_keep_the_mean():
     trace = generate(8, 150_000, 100, 0.01, correlated=0.25, group_size=4)
-    downs = [change for change in trace.changes if change.kind is Kind.DOWN]
+    downs = [change for change in trace.changes if change.kind is ChangeKind.DOWN]
     sizes = Counter(Counter(change.time for change in downs).values())
     assert sizes[4] / sizes.total() == pytest.approx(0.25, abs=0.02)
     assert len({(change.time, change.slice // 4) for change in downs}) == sizes.total()
@@ -59,7 +59,7 @@ def test_the_seed_decides():
 def test_what_is_printed_reads_back(tmp_path, repair, seconds):
     result = CliRunner().invoke(command, f"--slices 3 --duration 2d --mtbf 4h --repair {repair} --seed 5")
     (tmp_path / "trace").write_text(result.output)
-    read, made = read_trace(tmp_path / "trace", Reading(3)), generate(3, 172_800, 14_400, seconds, seed=5)
+    read, made = read_trace(tmp_path / "trace", ReadOptions(3)), generate(3, 172_800, 14_400, seconds, seed=5)
     assert read.duration == made.duration
     assert read.availability() == pytest.approx(made.availability())
 

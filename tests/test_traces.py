@@ -13,12 +13,12 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_fsm.cli.trace_options import reading_options
+from elastic_fsm.cli.trace_options import read_options
 from elastic_fsm.machine.classification import classify_text
-from elastic_fsm.sim.readers import Reading, read_trace
-from elastic_fsm.sim.readers.reading import MAX_BYTES, MAX_LINE, MAX_ROWS
+from elastic_fsm.sim.readers import ReadOptions, read_trace
+from elastic_fsm.sim.readers.options import MAX_BYTES, MAX_LINE, MAX_ROWS
 from elastic_fsm.sim.readers.table import CHUNK
-from elastic_fsm.sim.trace import Kind, TraceError
+from elastic_fsm.sim.trace import ChangeKind, TraceError
 
 ROOT = Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared" / "data" / "traces"
@@ -33,7 +33,7 @@ def read(tmp_path_factory):
 
     def read(content, slices=4, **options):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path, Reading(slices, **options))
+        return read_trace(path, ReadOptions(slices, **options))
 
     return read
 
@@ -144,7 +144,7 @@ def test_hangs_and_errors_need_no_slice_and_keep_their_messages(read):
 
 def test_a_json_key_may_first_appear_late(read):
     rows = [{"time": 1, "event": "hang"}] * CHUNK + [{"time": 2, "slice": 3, "event": "error", "message": 1.5}]
-    assert read("\n".join(map(json.dumps, rows))).changes[-1][:4] == (2, 3, Kind.ERROR, "1.5")
+    assert read("\n".join(map(json.dumps, rows))).changes[-1][:4] == (2, 3, ChangeKind.ERROR, "1.5")
 
 
 @pytest.mark.parametrize("content", [HEADER, "[]", "start,end,node", "time,count"])
@@ -172,6 +172,11 @@ def test_slurm_events(read, header):
     assert noted(trace, "Slurm") and noted(trace, "skipped 1 row about") and noted(trace, "3 outages with no end")
 
 
+def test_the_documented_sacctmgr_command_covers_all_time():
+    commands = re.findall(r"sacctmgr show event[^`\n]*", (ROOT / "docs/traces.md").read_text())
+    assert commands and all("All_Time" in command for command in commands)
+
+
 def test_slurm_does_not_quote(read):
     trace = read('NodeName|TimeStart|TimeEnd|Reason\na|2024-03-01T10:00:00|Unknown|"bad" fan\n')
     assert trace.changes[0].message == '"bad" fan'
@@ -183,6 +188,119 @@ def test_any_table_of_outages_by_naming_its_columns(read):
     assert story(trace) == "5 0 down, 5 0 up, 7 1 down"
     with pytest.raises(TraceError, match="no column 'shut'; give --end-column one of 'Ticket', 'Opened'"):
         read(content, start_column="opened", end_column="shut")
+
+
+TWO_SYSTEMS = "System,node,start,end,state\n20,1,5,6,down\n20,1,6,8,up\n7,2,7,8,DOWN\n20.0,3,8,9,Down\n"
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        (["system=7"], "7 2 down, 8 2 up"),
+        (["System=20", "state=down"], "5 1 down, 6 1 up, 8 3 down, 9 3 up"),
+        (["state != up", "node=1", "node=2"], "5 1 down, 6 1 up, 7 2 down, 8 2 up"),
+    ],
+)
+def test_where_selects_rows(read, where, expected):
+    trace = read(TWO_SYSTEMS, where=where)
+    assert story(trace) == expected
+    assert noted(trace, f"--where kept {expected.count('down')} of 4 rows")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "site,time,slice,event\nb,never,x,rebooted\na,5,1,down\n",
+        '{"site": "b", "time": 1, "event": "?"}\n{"Site": "a", "time": 5, "slice": 1, "event": "down"}',
+        "site,time,count\na,0,2\nb,1,0\na,5,1\n",
+    ],
+)
+def test_where_works_in_every_kind_of_table(read, content):
+    assert story(read(content, slices=2, where=["site=a"])) == "5 1 down"
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("sytem=20", "no column 'sytem'; give --where one of 'System', 'node'"),
+        ("system=21", "leaves no row, as 'system' holds '20', '20.0' and '7'"),
+        ("system", "write COLUMN=VALUE"),
+    ],
+)
+def test_a_slip_in_where_is_refused(read, where, message):
+    with pytest.raises(TraceError, match=message):
+        read(TWO_SYSTEMS, where=[where])
+
+
+def test_a_table_that_mixes_systems_or_states_points_to_where(read):
+    trace = read(TWO_SYSTEMS, where=["state=down"])
+    assert noted(trace, "whether 'System' is '20', '20.0' or '7'; to keep only some, give --where 'System=VALUE'")
+    assert not noted(trace, "whether 'state'")
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("node,start,end\n,1,2\n1,5,6\nn/a,3,4\n", "with no node or slice"),
+        ("node,start,end\n2,,2\n1,5,6\n2,3,soon\n", "with a missing or unreadable time"),
+        ("node,start,end\n2,2,1\n1,5,6\n2,9,0\n", "with the end before the start"),
+        (HEADER + "1,,down\n5,1,down\n6,1,up\n7,,up\n", "with no node or slice"),
+        (HEADER + "1,0,drained\n5,1,down\n6,1,up\n7,0,add\n", "with an unknown event"),
+        (HEADER + "#REF!,0,down\n5,1,down\n6,1,up\n-1,0,up\n", "with a missing or unreadable time"),
+        ("time,count\n1,?\n0,2\n5,1\n6,2\n7,\n", "with a missing or unreadable count"),
+    ],
+)
+def test_bad_rows_are_skipped_and_counted_on_request(read, content, problem):
+    with pytest.raises(TraceError, match=r"trace:\d: .*--skip-bad-rows"):
+        read(content, slices=2)
+    trace = read(content, slices=2, skip_bad_rows=True)
+    assert (story(trace), trace.duration) == ("5 1 down, 6 1 up", 6)
+    assert noted(trace, f"skipped 2 rows {problem}, the first on line 2")
+
+
+def test_a_skipped_row_does_not_move_time_zero(read):
+    content = "node,start,end\n0,2024-03-01T00:00,1970-01-01T00:00\n1,2024-03-02T00:00,2024-03-02T00:01\n"
+    assert story(read(content, skip_bad_rows=True)) == "0 1 down, 60 1 up"
+
+
+def test_a_hang_with_no_slice_is_not_a_bad_row(read):
+    assert story(read(HEADER + "1,,hang\n", skip_bad_rows=True)) == "1 None hang"
+
+
+def test_skipping_every_row_is_refused(read):
+    with pytest.raises(TraceError, match="would leave no row: all are rows with no node"):
+        read("node,start,end\n,1,2\n", skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# node start end\n1\t5\t6\n",
+        "# Failures of the test cluster\n#node  start (s)  end (s)\n# -----\n\n1\t5\t6\t\n",
+        "#\tnode\tstart\tend\n1\t5\t6\n",
+        "# node, start, end\n1;5;6\n",
+        "# node time event\n1\t5\tdown\n1\t6\tup\n",  # with no header, the time would be the first column
+        "# time of event\n" + HEADER + "5,1,down\n6,1,up\n",  # prose, as a header follows
+        "# my own log\n5,1,down\n6,1,up\n",
+        "#,node,start,end\n1,1,5,6\n",  # a column of row numbers
+    ],
+)
+def test_a_header_may_be_written_as_a_comment(read, content):
+    assert story(read(content)) == "5 1 down, 6 1 up"
+
+
+def test_a_comment_header_in_unknown_words_is_listed(read):
+    content = "# box opened closed\n1\t5\t6\n"
+    with pytest.raises(TraceError, match="trace:1: these columns do not make a trace: 'box', 'opened', 'closed'"):
+        read(content)
+    assert story(read(content, start_column="opened", end_column="closed", node_column="box")) == "5 1 down, 6 1 up"
+
+
+def test_a_table_with_rows_for_uptime_is_read_with_where(read):
+    header = "# event_id node_id event_type event_start_time event_stop_time event_end_reason\n"
+    rows = "0\t1\t1\t1100000000\t1100000500\tNULL\n1\t1\t0\t1100000500\t1100000560\t7\n"
+    assert noted(read(header + rows), "whether 'event_type' is '0' or '1'")
+    assert story(read(header + rows, where=["event_type=0"])) == "0 1 down, 60 1 up"
 
 
 def test_outages_with_the_date_in_its_own_column(read):
@@ -241,7 +359,7 @@ def test_skypilot_series_lasts_through_its_last_count(read):
         ("time,count\n1,2.5\n", 2, "not a count"),
         ("foo,bar\n1,2\n", 1, "do not make a trace: 'foo', 'bar'"),
         (",add,a\n1,add,b\n", 1, "do not make a trace"),
-        ("  Cluster  NodeName  TimeStart  TimeEnd\n", 1, "sacctmgr with -P"),
+        ("  Cluster  NodeName  TimeStart  TimeEnd\n", 1, "sacctmgr show event All_Time -P"),
         ("start,end,node\n5,4,a\n", 2, "'4' is before the start '5'"),
         ("start,end,node\n1,2,\n", 2, "names no slice or node"),
         ("start,end,node\n1,2,a[3-1]\n", 2, "not a host list"),
@@ -270,7 +388,7 @@ def test_paths_that_are_no_trace(tmp_path):
         file.truncate(MAX_BYTES + 1)
     for path, words in [(tmp_path, "directory"), (tmp_path / "absent", "No such"), (tmp_path / "huge", "256 MiB")]:
         with pytest.raises(TraceError, match=f"{re.escape(str(path))}: .*{words}"):
-            read_trace(path, Reading(1))
+            read_trace(path, ReadOptions(1))
 
 
 @pytest.mark.parametrize("options", [{"slices": 0}, {"slices": 10**6}, {"nodes_per_slice": 10**9}, {"time_unit": "y"}])
@@ -291,18 +409,26 @@ def test_a_slice_is_down_while_any_of_its_nodes_is(read, outages):
     for trace in (read(table, 3, nodes_per_slice=2), read(events, 3, nodes_per_slice=2)):
         for index in range(3):
             kinds = [change.kind for change in trace.changes if change.slice == index]
-            assert kinds == [Kind.DOWN, Kind.UP] * (len(kinds) // 2)
+            assert kinds == [ChangeKind.DOWN, ChangeKind.UP] * (len(kinds) // 2)
         assert not trace.duration or math.isclose(trace.availability(), 1 - len(down) / 3 / trace.duration)
 
 
-_HEADS = [HEADER, "start,end,node\n", "time;count\n", "0,add,a\n", '{"time": 1, "event": "hang", "slice": ', "["]
+_HEADS = [
+    HEADER,
+    "# node start end\n",
+    "start,end,node\n",
+    "time;count\n",
+    "0,add,a\n",
+    '{"time": 1, "event": "hang", "slice": ',
+    "[",
+]
 _PIECES = [*',,,;|\n\n"{}[]#.-: 019', "down", "up", "remove", "5m", "1e9", "2024-03-01", "1/2/24", "10:00", "Z", "²"]
 
 
-@given(st.sampled_from(_HEADS), st.lists(st.sampled_from(_PIECES), max_size=20))
-def test_any_text_is_read_or_refused(read, head, pieces):
+@given(st.sampled_from(_HEADS), st.lists(st.sampled_from(_PIECES), max_size=20), st.booleans())
+def test_any_text_is_read_or_refused(read, head, pieces, skip_bad_rows):
     try:
-        trace = read(head + "".join(pieces))
+        trace = read(head + "".join(pieces), skip_bad_rows=skip_bad_rows)
     except TraceError as error:
         assert re.search(r"trace:\d+: .+; ", str(error))
     else:
@@ -312,25 +438,25 @@ def test_any_text_is_read_or_refused(read, head, pieces):
 
 def test_there_is_an_option_for_each_field():
     @click.command()
-    @reading_options
+    @read_options
     def command(**options):
-        assert options.keys() == {field.name for field in fields(Reading)} - {"slices"}
-        assert Reading(slices=1, **options) == Reading(1)
+        assert options.keys() == {field.name for field in fields(ReadOptions)} - {"slices"}
+        assert ReadOptions(slices=1, **options) == ReadOptions(1)
 
     assert CliRunner().invoke(command, catch_exceptions=False).exit_code == 0
 
 
 def test_the_example_has_a_little_of_everything():
-    trace = read_trace(ROOT / "examples" / "trace.csv", Reading(8))
+    trace = read_trace(ROOT / "examples" / "trace.csv", ReadOptions(8))
     assert trace.duration == 7 * 86400
-    assert Counter(change.kind for change in trace.changes).keys() == set(Kind)
-    (error,) = (change for change in trace.changes if change.kind is Kind.ERROR)
+    assert Counter(change.kind for change in trace.changes).keys() == set(ChangeKind)
+    (error,) = (change for change in trace.changes if change.kind is ChangeKind.ERROR)
     assert classify_text(error.message, "JaxRuntimeError", ()).kind == "transient"
 
 
 @needs_public_traces
 def test_the_infinitehbd_trace():
-    trace = read_trace(PUBLIC / "infinitehbd" / "fault_trace.json", Reading(50, 8))
+    trace = read_trace(PUBLIC / "infinitehbd" / "fault_trace.json", ReadOptions(50, 8))
     assert round(trace.availability(), 6) == 0.901560
     assert noted(trace, "231 nodes") and noted(trace, "2 outages began on a node that was already down")
 
@@ -341,11 +467,11 @@ def test_the_bamboo_traces_keep_every_node_second(name):
     rows = [line.split(",") for line in (PUBLIC / "bamboo" / name).read_text().split()]
     end = int(rows[-1][0])
     alive = sum((end - int(time)) * (1 if event == "add" else -1) for time, event, _ in rows)
-    assert math.isclose(read_trace(PUBLIC / "bamboo" / name, Reading(32)).availability(), alive / 32 / end)
+    assert math.isclose(read_trace(PUBLIC / "bamboo" / name, ReadOptions(32)).availability(), alive / 32 / end)
 
 
 @needs_public_traces
 def test_the_v100_trace_needs_no_sorting():
-    trace = read_trace(PUBLIC / "bamboo" / "v100x1-east1c.txt", Reading(80))
+    trace = read_trace(PUBLIC / "bamboo" / "v100x1-east1c.txt", ReadOptions(80))
     assert noted(trace, "skipped 15 rows") and not noted(trace, "sorted")
     assert list(dict(trace.healthy()).items())[:4] == [(0, 80), (60, 70), (120, 60), (193, 58)]

@@ -6,7 +6,7 @@ import click
 
 from elastic_fsm.policy.quantities import parse_duration
 from elastic_fsm.sim import generator
-from elastic_fsm.sim.trace import Kind, Trace, TraceError
+from elastic_fsm.sim.trace import ChangeKind, Trace, TraceError
 
 _DURATION: dict[str, Any] = {"type": parse_duration, "metavar": "DURATION", "show_default": True}
 
@@ -35,7 +35,7 @@ def _rows(trace: Trace) -> Iterator[str]:
     for time, index, kind, _, _ in trace.changes:
         yield f"{_seconds(time)},{index},{kind},\n"
     # A file ends at its last row, so one that changes nothing marks the end.
-    state = next((change.kind for change in reversed(trace.changes) if change.slice == 0), Kind.UP)
+    state = next((change.kind for change in reversed(trace.changes) if change.slice == 0), ChangeKind.UP)
     yield f"{_seconds(trace.duration)},0,{state},end of the trace\n"
 
 

@@ -1,3 +1,5 @@
+"""`elastic-fsm report`: shows where a real run's time went, from its journal."""
+
 import json
 from pathlib import Path
 
@@ -6,9 +8,10 @@ import click
 from elastic_fsm.cli.common import OUTPUT, echo_lines, write_page
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import page, text
-from elastic_fsm.report.account import RUNNING
+from elastic_fsm.report.breakdown import RUNNING
 from elastic_fsm.report.run import RecordedRun
 from elastic_fsm.report.verify import verify
+from elastic_fsm.sim.results import GoodputResult
 
 
 @click.command()
@@ -19,22 +22,41 @@ from elastic_fsm.report.verify import verify
 def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None:
     """Show where a real run's time went, and each incident. The run may be live."""
     run = RecordedRun(run_dir)
-    result, incidents, last = run.catch_up(), run.incidents.all, run.account.last
-    costs, length = run.account.timings.costs(), format_duration(result.duration)
-    where = last.state if result.outcome == RUNNING else result.outcome
-    facts = [
-        f"{run.path}: {text.count_slices(result.slices)} over {length}; {where} at step {last.step}, "
-        f"with step {last.budget.stored_step} on disk",
-        f"costs (measured): {costs}" if costs else "no costs yet: no save in this journal follows two timed steps",
-    ]
-    confirmed = verify(run.path) if check else None
-    facts += [f"the machine repeats all {confirmed:,} decisions"] if check else []
+    result = run.catch_up()
+    summary = _summary(run, result)
+    verified = verify(run.path) if check else None
+    if check:
+        summary.append(f"verified: replaying the journal gives the same {verified:,} decisions")
     if as_json:
-        details = {"state": last.state, "step": last.step, "stored_step": last.budget.stored_step}
-        details |= {"costs": costs and vars(costs), "incidents": [*map(vars, incidents)], "verified": confirmed}
+        last = run.breakdown.last
+        costs = run.breakdown.cost_measurer.costs()
+        details = {
+            "state": last.state,
+            "step": last.step,
+            "stored_step": last.budget.stored_step,
+            "costs": costs and vars(costs),
+            "incidents": [*map(vars, run.incidents)],
+            "verified": verified,
+        }
         click.echo(json.dumps(text.as_data(result) | details, indent=2))
     else:
-        echo_lines([*facts, "", *text.breakdown([result]), "", *text.list_incidents(incidents)])
+        echo_lines([*summary, "", *text.breakdown([result]), "", *text.list_incidents(run.incidents)])
     if html:
-        healthy = [*run.outages.trace(result.duration).healthy()]
-        write_page(html, page.render_page(f"The run in {run.path.parent}", facts, [result], healthy, incidents))
+        healthy = [*run.trace_builder.trace(result.duration).healthy()]
+        write_page(html, page.render_page(f"The run in {run.path.parent}", summary, [result], healthy, run.incidents))
+
+
+def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
+    """The lines above the breakdown: where the run stands, and its measured costs."""
+    last = run.breakdown.last
+    measurer = run.breakdown.cost_measurer
+    status = last.state if result.outcome == RUNNING else result.outcome
+    lines = [
+        f"{run.path}: {text.count_slices(result.slices)} over {format_duration(result.duration)}; "
+        f"{status} at step {last.step}, with step {last.budget.stored_step} on disk"
+    ]
+    if costs := measurer.costs():
+        lines += [f"costs (measured): {costs}", *(f"  {assumption}" for assumption in measurer.assumptions())]
+    else:
+        lines.append("no costs yet: measuring them needs two timed steps and then a save")
+    return lines

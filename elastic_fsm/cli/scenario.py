@@ -10,11 +10,11 @@ from typing import Any
 import click
 
 from elastic_fsm.cli.common import DURATION, Decorator
-from elastic_fsm.cli.trace_options import reading_options
+from elastic_fsm.cli.trace_options import read_options
 from elastic_fsm.report import text
 from elastic_fsm.report.run import RecordedRun, is_journal
-from elastic_fsm.sim.costs import Costs, Returns, Survival
-from elastic_fsm.sim.readers import Reading, read_trace
+from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
+from elastic_fsm.sim.readers import ReadOptions, read_trace
 from elastic_fsm.sim.trace import MAX_SLICES, Trace, TraceError
 
 _SHORTEST = 1e-6
@@ -47,24 +47,26 @@ def scenario_options(command: Callable[..., None]) -> Callable[..., None]:
         trace: Path, slices: int | None, duration: float | None, costs_from: Path | None, **rest: Any
     ) -> None:
         given = {field.name: rest.pop(field.name) for field in dataclasses.fields(Costs)}
-        how = {field.name: rest.pop(field.name) for field in dataclasses.fields(Reading) if field.name != "slices"}
+        how = {field.name: rest.pop(field.name) for field in dataclasses.fields(ReadOptions) if field.name != "slices"}
         history = _lasting(_read(trace, slices, how), duration, trace)
-        costs, doubts = _costs(costs_from, {name: amount for name, amount in given.items() if amount is not None})
-        command(scenario=Scenario(history, costs, [*text.describe_trace(str(trace), history), *doubts]), **rest)
+        costs, assumptions = _costs(costs_from, {name: amount for name, amount in given.items() if amount is not None})
+        command(scenario=Scenario(history, costs, [*text.describe_trace(str(trace), history), *assumptions]), **rest)
 
     path = click.Path(exists=True, path_type=Path)
     options = [
         click.option("--trace", required=True, type=path, help="A failure trace, or a run's folder or journal."),
         click.option("--slices", type=click.IntRange(1, MAX_SLICES), help="How many the job has. A journal knows."),
         click.option("--duration", type=DURATION, help="How long to simulate.  [default: until the last event]"),
-        reading_options,
+        read_options,
         click.option("--costs-from", type=path, metavar="RUN_DIR", help="Measure from a run the costs not given."),
         *(
             click.option(flag, name, type=DURATION, help=f"{meaning}  [default: {getattr(Costs, name):g}s]")
             for name, (flag, meaning) in _COSTS.items()
         ),
-        _choice("--snapshot-survives", Survival, "Whether it outlives a lost slice; peers: if any slice is left."),
-        _choice("--returns", Returns, "Whether a slice's return waits for a poll, or is known at once."),
+        _choice(
+            "--snapshot-survives", SnapshotSurvival, "Whether it outlives a lost slice; peers: if any slice is left."
+        ),
+        _choice("--returns", ReturnDetection, "Whether a slice's return waits for a poll, or is known at once."),
     ]
     decorated: Callable[..., None] = with_scenario
     for option in reversed(options):
@@ -72,7 +74,7 @@ def scenario_options(command: Callable[..., None]) -> Callable[..., None]:
     return decorated
 
 
-def _choice(flag: str, kind: type[Survival | Returns], meaning: str) -> Decorator:
+def _choice(flag: str, kind: type[SnapshotSurvival | ReturnDetection], meaning: str) -> Decorator:
     words = [member.value for member in kind]
     return click.option(
         flag,
@@ -86,9 +88,9 @@ def _read(path: Path, slices: int | None, how: dict[str, Any]) -> Trace:
     if not is_journal(path):
         if slices is None:
             raise click.UsageError("give --slices: a trace does not show the slices that never failed")
-        return read_trace(path, Reading(slices=slices, **how))
+        return read_trace(path, ReadOptions(slices=slices, **how))
     run = RecordedRun(path)
-    trace = run.outages.without_gaps(run.catch_up().duration)
+    trace = run.trace_builder.without_gaps(run.catch_up().duration)
     if slices and slices < trace.slices:
         raise TraceError(f"{run.path}: this run had {trace.slices} slices; give --slices {trace.slices} or more")
     return dataclasses.replace(trace, slices=slices or trace.slices)
@@ -102,14 +104,18 @@ def _lasting(trace: Trace, duration: float | None, path: Path) -> Trace:
 
 
 def _costs(run_dir: Path | None, given: dict[str, Any]) -> tuple[Costs, list[str]]:
-    base, source, doubts = Costs(), "defaults where not given", list[str]()
+    base, source, assumptions = Costs(), "defaults where not given", list[str]()
     if run_dir:
         run = RecordedRun(run_dir)
         run.catch_up()
-        if not (measured := run.account.timings.costs()):
+        if not (measured := run.breakdown.cost_measurer.costs()):
             raise TraceError(f"{run.path}: no save in it follows two timed steps; measure a longer run")
-        base, source, doubts = measured, f"measured from {run_dir} where not given", run.account.timings.doubts()
+        base, source, assumptions = (
+            measured,
+            f"measured from {run_dir} where not given",
+            run.breakdown.cost_measurer.assumptions(),
+        )
     costs = dataclasses.replace(base, **given)
     if "step" in given and costs.step < _SHORTEST:
         raise click.BadParameter("a step takes at least 0.001ms", param_hint="--step-time")
-    return costs, [f"costs ({source}): {costs}", *(f"  {doubt}" for doubt in doubts)]
+    return costs, [f"costs ({source}): {costs}", *(f"  {assumption}" for assumption in assumptions)]

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from elastic_fsm.sim.readers.reading import DATE_ORDERS, DECIMAL_MARKS, UNITS
+from elastic_fsm.sim.readers.options import DATE_ORDERS, DECIMAL_MARKS, UNITS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -21,17 +21,28 @@ _OPTIONS = (
     click.option("--end-column", metavar="NAME", help="In a table of outages, the column of their ends."),
     click.option("--node-column", metavar="NAME", help="The column that names the nodes."),
     click.option(
+        "--where",
+        multiple=True,
+        metavar="COLUMN=VALUE",
+        help="Read only the rows with this value, or with COLUMN!=VALUE those without it. May be repeated.",
+    ),
+    click.option(
+        "--skip-bad-rows",
+        is_flag=True,
+        help="Skip and count the rows that lack a node, a readable time or a known event, instead of stopping.",
+    ),
+    click.option(
         "--time-unit",
         type=click.Choice(list(UNITS)),
-        help="Of times that are plain numbers.  [default: the format's own, else s]",
+        help="The unit of times that are plain numbers.  [default: the format's own, else s]",
     ),
-    click.option("--date-order", type=click.Choice(DATE_ORDERS), help="How to take a date such as 01/02/2024."),
-    click.option("--decimal-mark", type=click.Choice(DECIMAL_MARKS), help="How to take a time such as 1,234."),
+    click.option("--date-order", type=click.Choice(DATE_ORDERS), help="How to read a date such as 01/02/2024."),
+    click.option("--decimal-mark", type=click.Choice(DECIMAL_MARKS), help="How to read a time such as 1,234."),
 )
 
 
-def reading_options(command: _Command) -> _Command:
-    """Adds an option for each field of `Reading` but `slices`, under the field's name."""
+def read_options(command: _Command) -> _Command:
+    """Adds an option for each field of `ReadOptions` but `slices`, under the field's name."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command

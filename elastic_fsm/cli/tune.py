@@ -18,7 +18,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration, parse_duration
 from elastic_fsm.report import text
 from elastic_fsm.sim.replay import simulate
-from elastic_fsm.sim.tuning import Bounds, Range, Tuner, as_changes, spell
+from elastic_fsm.sim.tuning import Range, SearchBounds, Tuner, as_changes, format_setting
 
 _HEADING = "# Written by `elastic-fsm tune`"
 
@@ -63,8 +63,13 @@ def tune(policy: str, scenario: Scenario, holdout: float, output: Path, as_json:
     seen, unseen = dataclasses.replace(trace, duration=split), trace.after(split)
     echo_lines(scenario.facts, err=as_json)
     faults = {found.rule for found in settings.check(own)}
-    tuner = Tuner(own, seen, costs, Bounds(**bounds), lambda tried: {f.rule for f in settings.check(tried)} <= faults)
-    searched = (f"{name} {spell(name, low)}..{spell(name, high)}" for name, (low, high) in tuner.ranges.items())
+    tuner = Tuner(
+        own, seen, costs, SearchBounds(**bounds), lambda tried: {f.rule for f in settings.check(tried)} <= faults
+    )
+    searched = (
+        f"{name} {format_setting(name, low)}..{format_setting(name, high)}"
+        for name, (low, high) in tuner.ranges.items()
+    )
     click.echo(f"searching {', '.join(searched) or 'nothing'}; see --help to set the bounds", err=as_json)
     with _progress_bar() as progress:
         found = tuner.search(progress)

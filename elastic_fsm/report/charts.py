@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.policy.vocabulary import State
-from elastic_fsm.sim.results import Part, Result
+from elastic_fsm.sim.results import BreakdownPart, GoodputResult
 
 Value = TypeVar("Value")
 Healthy = Sequence[tuple[float, int]]
@@ -22,14 +22,14 @@ STYLE = """
 svg text{font:13px system-ui,sans-serif;fill:#1f2328}
 svg .name{font-weight:600}svg .note{fill:#59636e;font-size:12px}svg .heading{font-size:16px;font-weight:600}
 .goodput,.running{fill:#0072b2}.waiting,.waiting_for_slices{fill:#e69f00}.restarting,.resuming{fill:#cc79a7}
-.restoring{fill:#f0e442}.saving,.draining{fill:#009e73}.lost_work{fill:#d55e00}.stopped,.failed{fill:#30363d}
+.start_up{fill:#7b3a63}.restoring{fill:#f0e442}.saving,.draining{fill:#009e73}.lost_work{fill:#d55e00}.stopped,.failed{fill:#30363d}
 .idle_slices,.healthy{fill:#b8bfc7}.in_use{fill:#56b4e9}.blank{fill:#eef0f3}
 .mark,.bound,.axis{fill:none;stroke:#1f2328;vector-effect:non-scaling-stroke}
 .mark{shape-rendering:crispEdges}.bound{stroke-width:2;stroke-dasharray:4 2}.halo{stroke:#fff;stroke-width:4}
 .axis{stroke:#8c959f}
 """
 
-PART_LABELS = {part: part.replace("_", " ") for part in Part}
+PART_LABELS = {part: part.label for part in BreakdownPart}
 # From the bottom of a column to its top.
 _STATE_LABELS = {
     State.RUNNING: "running",
@@ -100,14 +100,14 @@ def swatch(kind: str) -> str:
     return f'<rect class="{kind}" width="12" height="12" rx="2"/>'
 
 
-def breakdown(results: Sequence[Result], upper_bound: float | None) -> Drawing:
+def breakdown(results: Sequence[GoodputResult], upper_bound: float | None) -> Drawing:
     rows = []
     for result in results:
         rows += [_caption(result.policy, f"{percentage(result.goodput)} goodput"), _bar(result, upper_bound), _gap()]
     return _stack([*rows[:-1], _axis({quarter / 4: f"{quarter * 25}%" for quarter in range(5)})])
 
 
-def timeline(results: Sequence[Result], healthy: Healthy, columns: int) -> Drawing:
+def timeline(results: Sequence[GoodputResult], healthy: Healthy, columns: int) -> Drawing:
     """Its size depends on the number of columns, however many spans there are."""
     duration = results[0].duration if results else 0.0
     if duration <= 0:
@@ -119,7 +119,7 @@ def timeline(results: Sequence[Result], healthy: Healthy, columns: int) -> Drawi
     return _stack([*rows, axis])
 
 
-def picture(results: Sequence[Result], healthy: Healthy, upper_bound: float | None) -> str:
+def picture(results: Sequence[GoodputResult], healthy: Healthy, upper_bound: float | None) -> str:
     """Both charts as an SVG document of its own."""
     width = _PICTURE_WIDTH - 2 * _MARGIN
     charts = _stack(
@@ -143,7 +143,7 @@ def picture(results: Sequence[Result], healthy: Healthy, upper_bound: float | No
     )
 
 
-def _bar(result: Result, upper_bound: float | None) -> Drawing:
+def _bar(result: GoodputResult, upper_bound: float | None) -> Drawing:
     markup, left = "", 0.0
     for part, label in PART_LABELS.items():
         if (share := result.shares.get(part, 0.0)) > 0:
@@ -176,7 +176,7 @@ def _healthy_lane(healthy: Healthy, slices: int, duration: float, columns: int) 
     )
 
 
-def _policy_lane(result: Result, columns: int) -> Drawing:
+def _policy_lane(result: GoodputResult, columns: int) -> Drawing:
     spans, duration = result.timeline, result.duration
     if not spans:
         return _caption(result.policy, "no timeline")

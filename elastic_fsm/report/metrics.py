@@ -13,7 +13,7 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 @contextlib.contextmanager
 def serve_metrics(run_dir: Path | None, address: int | str | None) -> Iterator[None]:
-    """`address` is a port on loopback, `HOST:PORT`, or None to serve nothing."""
+    """Serves the metrics inside the block. `address` is a port on loopback, `HOST:PORT`, or None for no server."""
     if address is None:
         yield
         return
@@ -40,24 +40,28 @@ def serve_metrics(run_dir: Path | None, address: int | str | None) -> Iterator[N
 
 
 class _Collector:
+    """A prometheus_client collector. Scrapes may come from several threads, and share one `RecordedRun`."""
+
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
         self._run: RecordedRun | None = None
-        self._one_at_a_time = threading.Lock()
+        self._lock = threading.Lock()
 
     def collect(self) -> list[Any]:
-        with self._one_at_a_time:
+        with self._lock:
             try:
                 self._run = self._run or RecordedRun(self._run_dir)
-            except ElasticRuntimeError:  # it has not written its first line yet
+            except ElasticRuntimeError:  # the run has not written its first line yet
                 return []
-            return list(_families(self._run))
+            return list(_metric_families(self._run))
 
 
-def _families(run: RecordedRun) -> Iterator[Any]:
+def _metric_families(run: RecordedRun) -> Iterator[Any]:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-    result, last, incidents = run.catch_up(), run.account.last, run.incidents.all
+    result = run.catch_up()
+    last = run.breakdown.last
+    incidents = run.incidents
     recovery = next((item.recovery for item in reversed(incidents) if item.recovery is not None), 0.0)
     gauges = {
         "goodput_ratio": ("The share of all slice time that went on kept work", result.goodput),
@@ -71,7 +75,7 @@ def _families(run: RecordedRun) -> Iterator[Any]:
     for name, (meaning, amount) in gauges.items():
         yield GaugeMetricFamily(f"elastic_fsm_{name}", meaning, amount)
     for name, amount in {"attempts": result.attempts, "retries": result.retries, "incidents": len(incidents)}.items():
-        yield CounterMetricFamily(f"elastic_fsm_{name}", f"All {name} in this run folder", amount)
+        yield CounterMetricFamily(f"elastic_fsm_{name}", f"All {name} in this run directory", amount)
     states = GaugeMetricFamily("elastic_fsm_state", "1 for the state that the machine is in", labels=["state"])
     for state in State:
         states.add_metric([state], state is last.state)

@@ -6,7 +6,7 @@ from importlib import resources
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import charts
 from elastic_fsm.report.charts import escape, percentage
-from elastic_fsm.sim.results import Incident, Part, Result
+from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 
 MAX_INCIDENTS = 200
 
@@ -17,7 +17,7 @@ _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-
 def render_page(
     title: str,
     facts: Sequence[str],
-    results: Sequence[Result],
+    results: Sequence[GoodputResult],
     healthy: Sequence[tuple[float, int]],
     incidents: Sequence[Incident] = (),
     upper_bound: float | None = None,
@@ -40,7 +40,7 @@ def render_page(
     return "\n".join(lines)
 
 
-def _breakdown(results: Sequence[Result], upper_bound: float | None) -> Iterable[str]:
+def _breakdown(results: Sequence[GoodputResult], upper_bound: float | None) -> Iterable[str]:
     yield "<h2>Where the time went</h2>"
     bound = "" if upper_bound is None else " No policy can pass the bound."
     yield f"<p>Shares of all slices over the whole time. Idle slices are down or spare while others work.{bound}</p>"
@@ -54,8 +54,8 @@ def _breakdown(results: Sequence[Result], upper_bound: float | None) -> Iterable
     yield f"<dl>{''.join(map(_ending, results))}</dl>"
 
 
-def _figures(result: Result) -> list[str]:
-    shares = [percentage(result.shares.get(part, 0.0)) for part in Part]
+def _figures(result: GoodputResult) -> list[str]:
+    shares = [percentage(result.shares.get(part, 0.0)) for part in BreakdownPart]
     return [
         escape(result.policy, 60),
         *shares,
@@ -65,14 +65,14 @@ def _figures(result: Result) -> list[str]:
     ]
 
 
-def _ending(result: Result) -> str:
+def _ending(result: GoodputResult) -> str:
     if result.ended_at is None and not result.reason:
         return ""
     when = "" if result.ended_at is None else f" stopped after {format_duration(result.ended_at)}"
     return f"<dt>{escape(result.policy, 100)}{when}</dt><dd>{escape(result.reason)}</dd>"
 
 
-def _timeline(results: Sequence[Result], healthy: charts.Healthy) -> Iterable[str]:
+def _timeline(results: Sequence[GoodputResult], healthy: charts.Healthy) -> Iterable[str]:
     yield "<h2>Timeline</h2>"
     if results and (duration := results[0].duration) > 0:
         yield (

@@ -1,47 +1,53 @@
-"""All that a journal tells of its run, kept up to date as the journal grows."""
+"""Reads a run's journal into its breakdown, its incidents and its trace."""
 
 import time
 from pathlib import Path
 
-from elastic_fsm.report.account import Account
-from elastic_fsm.report.incidents import Incidents
-from elastic_fsm.report.outages import Outages
+from elastic_fsm.report.breakdown import RunBreakdown
+from elastic_fsm.report.incidents import IncidentLog
+from elastic_fsm.report.trace import TraceBuilder
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.lock import is_locked
-from elastic_fsm.sim.results import Result
-
-_MARK = b'"budget"'
+from elastic_fsm.sim.results import GoodputResult, Incident
 
 
 def journal_at(path: Path) -> Path:
-    """A run folder stands for its journal."""
+    """The journal's path, given either that or its run directory."""
     return path / journal.FILE_NAME if path.is_dir() else path
 
 
 def is_journal(path: Path) -> bool:
+    """Whether a `--trace` argument is a run directory or a journal, and not a trace file."""
     if not path.is_file():
         return path.is_dir()
     with path.open("rb") as file:
         start = file.readline(4096)
-    return _MARK in start and b'"first_start"' in start
+    return b'"budget"' in start and b'"first_start"' in start
 
 
 class RecordedRun:
+    """A run as its journal records it. Call `catch_up` first, and again whenever a live run's figures are wanted."""
+
     def __init__(self, path: Path) -> None:
         self.path = journal_at(path)
         self._reader = journal.JournalReader(self.path)
-        likely = self.path.is_file() and (self.path.name == journal.FILE_NAME or is_journal(self.path))
-        first = next(iter(journal.JournalReader(self.path)), None) if likely else None
+        may_be_journal = self.path.is_file() and (self.path.name == journal.FILE_NAME or is_journal(self.path))
+        first = next(iter(journal.JournalReader(self.path)), None) if may_be_journal else None
         if first is None:
-            fault = "holds no line of a journal" if self.path.exists() else "does not exist"
-            raise ElasticRuntimeError(f"{self.path} {fault}; name the run_dir of a run that has started")
-        self.account, self.incidents, self.outages = Account(first), Incidents(first.input.time), Outages(first)
+            problem = "holds no line of a journal" if self.path.exists() else "does not exist"
+            raise ElasticRuntimeError(f"{self.path} {problem}; name the run_dir of a run that has started")
+        self.breakdown = RunBreakdown(first)
+        self.trace_builder = TraceBuilder(first)
+        self.incidents: list[Incident] = []  # as of the last `catch_up`
+        self._incident_log = IncidentLog(first)
 
-    def catch_up(self) -> Result:
-        live = is_locked(self.path.parent)  # asked first: a run that ends meanwhile has not crashed
+    def catch_up(self) -> GoodputResult:
+        """Reads the lines that the journal has gained, and gives the breakdown so far."""
+        is_live = is_locked(self.path.parent)  # asked first, so that a run which ends meanwhile is not called crashed
         for entry in self._reader:
-            self.account.add(entry)
-            self.incidents.add(entry)
-            self.outages.add(entry)
-        return self.account.result(time.time() if live else None)
+            self.breakdown.add(entry)
+            self._incident_log.add(entry)
+            self.trace_builder.add(entry)
+        self.incidents = self._incident_log.incidents(is_live)
+        return self.breakdown.result(time.time() if is_live else None)

@@ -1,40 +1,49 @@
-"""Measures whether a run's snapshots outlive the loss of a slice."""
-
-import collections
+"""Measures whether a run's in-memory snapshots survive the loss of a slice."""
 
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.runtime.journal import Entry
-from elastic_fsm.sim.costs import Survival
+from elastic_fsm.sim.costs import SnapshotSurvival
 
 
-class Survivals:
-    """Each loss of one slice among several has a vote. Two at once may take both copies, and so prove nothing."""
+class SurvivalMeasurer:
+    """Counts how often a recovery restored the newest commit, and how often it had to go further back.
+
+    Only the loss of one slice among several counts. Losing two at once may take both copies of a snapshot even where
+    snapshots normally survive.
+    """
 
     def __init__(self) -> None:
-        self._votes = collections.Counter[bool]()
-        self._supervised = self._process_lost = False
-        self._newest = 0
-        self._active = self._lost = frozenset[int]()
+        self._survived = 0
+        self._did_not_survive = 0
+        self._supervised = False
+        self._process_lost = False
+        self._newest_commit = 0
+        self._active = frozenset[int]()
+        self._lost = frozenset[int]()
 
     def add(self, entry: Entry) -> None:
         match event := entry.input:
             case events.Started():
-                # With no supervisor, a lost slice may end the very process that holds the snapshot.
-                self._supervised, self._lost = bool(event.supervised), frozenset()
-                cut_off = bool(event.mid_attempt) or event.outcome is Outcome.RESTART
-                self._process_lost = not self._supervised and (self._process_lost or cut_off)
+                self._supervised = bool(event.supervised)
+                self._lost = frozenset()
+                # With no supervisor, a lost slice may end the process that holds the snapshot, so that counts too.
+                was_cut_off = bool(event.mid_attempt) or event.outcome is Outcome.RESTART
+                self._process_lost = not self._supervised and (self._process_lost or was_cut_off)
             case events.Resumed():
-                if self._newest and (self._process_lost or len(self._lost) == 1 < len(self._active)):
-                    self._votes[event.step >= self._newest] += 1
-                self._newest, self._process_lost = event.step, False
-                self._active, self._lost = frozenset(entry.slices), frozenset()
+                if self._newest_commit and (self._process_lost or len(self._lost) == 1 < len(self._active)):
+                    self._survived += event.step >= self._newest_commit
+                    self._did_not_survive += event.step < self._newest_commit
+                self._newest_commit = event.step
+                self._process_lost = False
+                self._active = frozenset(entry.slices)
+                self._lost = frozenset()
             case events.Committed():
-                self._newest = event.step
+                self._newest_commit = event.step
             case events.Faulted(healthy=frozenset() as healthy) | events.Polled(healthy=frozenset() as healthy):
                 self._lost |= self._active - healthy
 
-    def verdict(self) -> Survival:
-        if self._votes[False] > self._votes[True]:
-            return Survival.NEVER
-        return Survival.PEERS if self._supervised else Survival.ALWAYS
+    def verdict(self) -> SnapshotSurvival:
+        if self._did_not_survive > self._survived:
+            return SnapshotSurvival.NEVER
+        return SnapshotSurvival.PEERS if self._supervised else SnapshotSurvival.ALWAYS

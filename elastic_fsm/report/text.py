@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from elastic_fsm.policy.quantities import format_duration
-from elastic_fsm.sim.results import Incident, Part, Result
+from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 from elastic_fsm.sim.trace import Trace
 
 MAX_INCIDENTS = 50
@@ -25,12 +25,12 @@ def describe_trace(name: str, trace: Trace) -> list[str]:
     ]
 
 
-def breakdown(results: Sequence[Result]) -> Iterator[str]:
+def breakdown(results: Sequence[GoodputResult]) -> Iterator[str]:
     """A row for each part and a column for each policy, then why any of them stopped."""
     rows = [
         ["", *(result.policy for result in results)],
         ["outcome", *(result.outcome for result in results)],
-        *([part.replace("_", " "), *(f"{result.shares[part]:.2%}" for result in results)] for part in Part),
+        *([part.label, *(f"{result.shares[part]:.2%}" for result in results)] for part in BreakdownPart),
         ["attempts", *(f"{result.attempts:,}" for result in results)],
         ["retries", *(f"{result.retries:,}" for result in results)],
     ]
@@ -52,7 +52,7 @@ def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
     yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
 
 
-def as_data(result: Result) -> dict[str, Any]:
+def as_data(result: GoodputResult) -> dict[str, Any]:
     return {
         "policy": result.policy,
         "outcome": result.outcome,

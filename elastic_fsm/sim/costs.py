@@ -1,4 +1,4 @@
-"""What things cost in the simulated world. Times are in seconds."""
+"""What things cost in the simulated world. ParsedTimes are in seconds."""
 
 from dataclasses import dataclass, fields
 from enum import StrEnum, auto
@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 from elastic_fsm.policy.quantities import format_duration
 
 
-class Survival(StrEnum):
+class SnapshotSurvival(StrEnum):
     """When a snapshot in memory outlives the loss of a slice."""
 
     ALWAYS = auto()
@@ -14,7 +14,7 @@ class Survival(StrEnum):
     NEVER = auto()
 
 
-class Returns(StrEnum):
+class ReturnDetection(StrEnum):
     """How a job learns that a slice is back."""
 
     POLLED = auto()
@@ -33,8 +33,8 @@ class Costs:
     cold_start: float = 0.0  # what the first attempt takes beyond a restart
     detect: float = 0.0
     notice: float = 0.0
-    snapshot_survives: Survival = Survival.ALWAYS
-    returns: Returns = Returns.POLLED
+    snapshot_survives: SnapshotSurvival = SnapshotSurvival.ALWAYS
+    returns: ReturnDetection = ReturnDetection.POLLED
 
     def __str__(self) -> str:
         values = ((field.name.replace("_", " "), getattr(self, field.name)) for field in fields(self))

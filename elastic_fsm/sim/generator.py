@@ -4,7 +4,7 @@ import heapq
 import math
 import random
 
-from elastic_fsm.sim.trace import MAX_DURATION, MAX_SLICES, Change, Kind, Trace, TraceError
+from elastic_fsm.sim.trace import MAX_DURATION, MAX_SLICES, Change, ChangeKind, Trace, TraceError
 
 MAX_EVENTS = 4_000_000  # so that what is written can be read back
 MIN_SHAPE, MAX_SHAPE = 0.1, 100.0
@@ -53,19 +53,19 @@ def generate(
         rivals = 1 + correlated * (len(groups[index // size]) - 1)
         return rng.weibullvariate(scale * math.pow(rivals, 1 / shape), shape)
 
-    due = [(lifetime(index), index, Kind.DOWN) for index in range(slices)]  # each slice's next change
+    due = [(lifetime(index), index, ChangeKind.DOWN) for index in range(slices)]  # each slice's next change
     queue = sorted(due)
     changes: list[Change] = []
     while queue[0][0] < duration:
         time, index, kind = entry = heapq.heappop(queue)
         if entry is not due[index]:  # a neighbour took the slice down first
             continue
-        if kind is Kind.UP:
-            struck, then, opposite = [index], time + lifetime(index), Kind.DOWN
+        if kind is ChangeKind.UP:
+            struck, then, opposite = [index], time + lifetime(index), ChangeKind.DOWN
         else:
             group = groups[index // size] if correlated and rng.random() < correlated else [index]
-            struck = [other for other in group if due[other][2] is Kind.DOWN]
-            then, opposite = time + repair * (1.0 if fixed_repair else rng.expovariate(1.0)), Kind.UP
+            struck = [other for other in group if due[other][2] is ChangeKind.DOWN]
+            then, opposite = time + repair * (1.0 if fixed_repair else rng.expovariate(1.0)), ChangeKind.UP
         for other in struck:
             changes.append(Change(time, other, kind))
             due[other] = (then, other, opposite)

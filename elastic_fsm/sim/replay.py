@@ -13,46 +13,46 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.policy.table import Row
 from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
-from elastic_fsm.sim.costs import Costs, Returns
-from elastic_fsm.sim.job import Job
-from elastic_fsm.sim.results import Result, Span
-from elastic_fsm.sim.trace import Change, Kind, Trace, TraceError
+from elastic_fsm.sim.costs import Costs, ReturnDetection
+from elastic_fsm.sim.job import SimulatedJob
+from elastic_fsm.sim.results import GoodputResult, TimelineSpan
+from elastic_fsm.sim.trace import Change, ChangeKind, Trace, TraceError
 
 MAX_DECISIONS = 100_000
 MAX_DECISIONS_PER_CHANGE = 20
 """A replay may take the first, and the second for each change so far. A policy that needs more is spinning."""
 
 _MOVED_BY_COMMITS = frozenset({"progressed", "retries", "unexplained_retries"})
-_NO_MORE = Change(NEVER, None, Kind.UP)
+_END_OF_TRACE = Change(NEVER, None, ChangeKind.UP)
 _POLLING = (State.WAITING_FOR_SLICES, State.RUNNING)
 
 
-def simulate(name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool = False) -> Result:
+def simulate(name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool = False) -> GoodputResult:
     policy.sizes(trace.slices)  # refuses a policy that this job can never satisfy
-    return Replay(name, policy, trace.with_notice(costs.notice), costs, timeline).run()
+    return TraceReplay(name, policy, trace.with_notice(costs.notice), costs, timeline).run()
 
 
-class Replay:
+class TraceReplay:
     def __init__(self, name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool) -> None:
         self._name, self._policy, self._trace, self._costs = name, policy, trace, costs
         self._machine, self._state = Machine(policy), MachineState()
-        self._job = Job(policy, costs, trace.slices)
+        self._job = SimulatedJob(policy, costs, trace.slices)
         self._up = frozenset(range(trace.slices))
-        self._now, self._allowance, self._changes = 0.0, MAX_DECISIONS, iter(trace.changes)
-        self._next_change = next(self._changes, _NO_MORE)
+        self._now, self._decisions_left, self._changes = 0.0, MAX_DECISIONS, iter(trace.changes)
+        self._next_change = next(self._changes, _END_OF_TRACE)
         self._last_poll: float | None = None
         self._quiet_until: float | None = None  # no poll before this could change anything
         self._reason = ""
-        self._timeline = [Span(0.0, State.WAITING_FOR_SLICES, 0)] if timeline else []
+        self._timeline = [TimelineSpan(0.0, State.WAITING_FOR_SLICES, 0)] if timeline else []
         self._classify = functools.cache(functools.partial(classify_pasted, rules=policy.errors))
         self._polls_need_commits = any(map(_needs_commits, policy.transitions))
 
-    def run(self) -> Result:
+    def run(self) -> GoodputResult:
         job, end = self._job, self._trace.duration
         self._feed(events.Started(self._trace.slices))
         while not self._state.ending:
             if job.due <= self._now:
-                if event := job.go_on(self._now):
+                if event := job.advance(self._now):
                     self._feed(event)
                 continue
             change, deadline = self._next_change.time, self._state.next_deadline
@@ -65,7 +65,7 @@ class Replay:
             if change <= now:
                 self._apply_changes()
             elif deadline <= now:
-                self._catch_up()
+                self._report_commit()
                 self._feed(events.Tick(time=now))
             else:
                 self._last_poll = now
@@ -75,10 +75,10 @@ class Replay:
     def _next_poll(self) -> float:
         state, after = self._state, self._last_poll
         if self._quiet_until is None:
-            content = (
+            is_quiet = (
                 state.live and not self._polls_need_commits and self._machine.is_content(state, self._up, self._now)
             )
-            self._quiet_until = schedule.next_change(state, self._now) if content else self._now
+            self._quiet_until = schedule.next_change(state, self._now) if is_quiet else self._now
         if self._quiet_until == NEVER:
             return NEVER
         if self._quiet_until > (state.since if after is None else after):
@@ -87,7 +87,7 @@ class Replay:
 
     def _poll(self) -> None:
         if self._polls_need_commits:
-            self._catch_up()
+            self._report_commit()
         if not self._feed(events.Polled(self._state.budget.attempt, self._state.phase, self._up, time=self._now)):
             state = self._state
             self._quiet_until = schedule.next_change(state, self._now)
@@ -98,39 +98,39 @@ class Replay:
         """All that happen at this time, so that one outage of many slices is one incident."""
         returned = False
         while (change := self._next_change).time <= self._now:
-            self._next_change, self._allowance = (
-                next(self._changes, _NO_MORE),
-                self._allowance + MAX_DECISIONS_PER_CHANGE,
+            self._next_change, self._decisions_left = (
+                next(self._changes, _END_OF_TRACE),
+                self._decisions_left + MAX_DECISIONS_PER_CHANGE,
             )
             self._apply(change)
-            returned |= change.kind is Kind.UP
+            returned |= change.kind is ChangeKind.UP
         self._quiet_until = self._now
-        if returned and self._costs.returns is Returns.ANNOUNCED and self._state.phase in _POLLING:
+        if returned and self._costs.returns is ReturnDetection.ANNOUNCED and self._state.phase in _POLLING:
             self._poll()
 
     def _apply(self, change: Change) -> None:
         state, index, kind = self._state, change.slice, change.kind
-        if kind is Kind.UP and index is not None:
+        if kind is ChangeKind.UP and index is not None:
             self._up |= {index}
             if state.roster.notices:
                 self._feed(events.Replaced(frozenset({index}), time=self._now))
-        elif kind is Kind.NOTICE and index is not None:
-            self._catch_up()
+        elif kind is ChangeKind.NOTICE and index is not None:
+            self._report_commit()
             self._feed(events.Noticed(frozenset({index}), time=self._now))
         else:
             if state.live and (index is None or index in state.active):
-                self._catch_up()
-                self._strike(change)
-            if kind is Kind.DOWN and index is not None and not state.ending:
+                self._report_commit()
+                self._stop_job(change)
+            if kind is ChangeKind.DOWN and index is not None and not state.ending:
                 self._up -= {index}
-                self._job.lose(index)
+                self._job.lose_slice(index)
 
-    def _strike(self, change: Change) -> None:
-        if change.kind is Kind.HANG:
+    def _stop_job(self, change: Change) -> None:
+        if change.kind is ChangeKind.HANG:
             self._job.hang(self._now)
             return
         attempt, message = self._state.budget.attempt, change.message
-        if change.kind is Kind.DOWN:
+        if change.kind is ChangeKind.DOWN:
             kind, lost = Trigger.SLICE_DOWN, {change.slice}
         else:
             kind, lost = change.fault or Trigger(self._classify(message).kind), set()
@@ -141,7 +141,7 @@ class Replay:
 
         self._job.stall(self._now, self._costs.detect, fault)
 
-    def _catch_up(self) -> None:
+    def _report_commit(self) -> None:
         if commit := self._job.newest_commit(self._now):
             self._feed(commit)
 
@@ -152,14 +152,14 @@ class Replay:
         acted = False
         for action in actions:
             if type(action) is Decision:
-                acted = self._note(action, event)
+                acted = self._record(action, event)
                 continue
             self._job.carry_out(action, self._now)
             if type(action) is Resume and not self._up.issuperset(action.slices):  # a table may act on old news
-                self._strike(Change(self._now, min(set(action.slices) - self._up), Kind.DOWN))
+                self._stop_job(Change(self._now, min(set(action.slices) - self._up), ChangeKind.DOWN))
         return acted
 
-    def _note(self, decision: Decision, event: events.Event) -> bool:
+    def _record(self, decision: Decision, event: events.Event) -> bool:
         state, row = self._state, decision.row
         if decision.outcome:
             self._reason = narrate(self._policy, decision, event, state)
@@ -169,18 +169,18 @@ class Replay:
             return False
         if self._timeline:
             shown = None if state.ending and state.phase is not State.FAILED else state.phase
-            self._timeline.append(Span(self._now, shown, len(state.active) if state.live else 0))
-        self._allowance -= 1
-        if self._allowance < 0:
+            self._timeline.append(TimelineSpan(self._now, shown, len(state.active) if state.live else 0))
+        self._decisions_left -= 1
+        if self._decisions_left < 0:
             raise TraceError(
                 f"{self._name} spins: by {format_duration(self._now)} it has taken {MAX_DECISIONS:,} decisions that no "
                 f"event called for, the last by {row}; lint it, and compare the costs with its timeouts"
             )
         return True
 
-    def _result(self) -> Result:
+    def _result(self) -> GoodputResult:
         trace, state = self._trace, self._state
-        return Result(
+        return GoodputResult(
             policy=self._name,
             outcome=(state.ending and state.ending.outcome) or Outcome.COMPLETED,
             slices=trace.slices,

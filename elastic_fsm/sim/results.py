@@ -8,8 +8,9 @@ from typing import NamedTuple
 from elastic_fsm.policy.vocabulary import State
 
 
-class Part(StrEnum):
+class BreakdownPart(StrEnum):
     GOODPUT = auto()
+    START_UP = auto()  # starting and compiling the run's first attempt
     WAITING = auto()
     RESTARTING = auto()
     RESTORING = auto()
@@ -18,8 +19,13 @@ class Part(StrEnum):
     IDLE_SLICES = auto()  # down or spare, while the others are in an attempt
     STOPPED = auto()  # after a run has failed, or between two calls
 
+    @property
+    def label(self) -> str:
+        """The name that people see. JSON and Prometheus use the value."""
+        return "start-up" if self is BreakdownPart.START_UP else self.replace("_", " ")
 
-class Span(NamedTuple):
+
+class TimelineSpan(NamedTuple):
     """Lasts until the next one."""
 
     start: float
@@ -28,21 +34,21 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class GoodputResult:
     policy: str
     outcome: str
     slices: int
     duration: float
-    shares: Mapping[Part, float]  # of all slices over the whole duration; they sum to 1
+    shares: Mapping[BreakdownPart, float]  # of all slices over the whole duration; they sum to 1
     attempts: int
     retries: int
     ended_at: float | None = None  # if the run stopped before its work was done
     reason: str = ""  # why it did, with the policy's line
-    timeline: Sequence[Span] = ()
+    timeline: Sequence[TimelineSpan] = ()
 
     @property
     def goodput(self) -> float:
-        return self.shares[Part.GOODPUT]
+        return self.shares[BreakdownPart.GOODPUT]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ class TraceError(ValueError):
     """Its message names the file, the line and what to do."""
 
 
-class Kind(StrEnum):
+class ChangeKind(StrEnum):
     DOWN = auto()
     UP = auto()
     NOTICE = auto()
@@ -28,7 +28,7 @@ class Kind(StrEnum):
 class Change(NamedTuple):
     time: float
     slice: int | None  # None for a hang or an error that strikes the job wherever it runs
-    kind: Kind
+    kind: ChangeKind
     message: str = ""
     fault: Trigger | None = None  # where an error's kind is known; else the policy classifies its message
 
@@ -49,8 +49,8 @@ class Trace:
         for time, index, kind, _, _ in self.changes:
             if time >= self.duration:
                 return
-            if kind is Kind.DOWN or kind is Kind.UP:
-                (down.add if kind is Kind.DOWN else down.discard)(index)
+            if kind is ChangeKind.DOWN or kind is ChangeKind.UP:
+                (down.add if kind is ChangeKind.DOWN else down.discard)(index)
                 yield time, self.slices - len(down)
 
     def availability(self) -> float:
@@ -63,8 +63,10 @@ class Trace:
     def after(self, start: float) -> "Trace":
         """The rest, as a trace of its own."""
         first = bisect.bisect_left(self.changes, start, key=itemgetter(0))
-        last = {change.slice: change for change in self.changes[:first] if change.kind in (Kind.DOWN, Kind.UP)}
-        still_down = [change._replace(time=0.0) for change in last.values() if change.kind is Kind.DOWN]
+        last = {
+            change.slice: change for change in self.changes[:first] if change.kind in (ChangeKind.DOWN, ChangeKind.UP)
+        }
+        still_down = [change._replace(time=0.0) for change in last.values() if change.kind is ChangeKind.DOWN]
         rest = [change._replace(time=change.time - start) for change in self.changes[first:]]
         return replace(self, changes=still_down + rest, duration=self.duration - start)
 
@@ -76,10 +78,10 @@ class Trace:
         notices = []
         for change in self.changes:
             before = last.get(change.slice)
-            if change.kind is Kind.DOWN and not (before and before.kind is Kind.NOTICE):
+            if change.kind is ChangeKind.DOWN and not (before and before.kind is ChangeKind.NOTICE):
                 up_since = before.time if before else 0.0
                 if (time := max(up_since, change.time - warning)) < change.time:
-                    notices.append(Change(time, change.slice, Kind.NOTICE))
-            if change.kind in (Kind.DOWN, Kind.UP, Kind.NOTICE):
+                    notices.append(Change(time, change.slice, ChangeKind.NOTICE))
+            if change.kind in (ChangeKind.DOWN, ChangeKind.UP, ChangeKind.NOTICE):
                 last[change.slice] = change
         return replace(self, changes=sorted([*self.changes, *notices], key=itemgetter(0)))

@@ -10,25 +10,25 @@ from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
-from elastic_fsm.sim.costs import Costs, Survival
+from elastic_fsm.sim.costs import Costs, SnapshotSurvival
 from elastic_fsm.sim.replay import simulate
 from elastic_fsm.sim.trace import Trace, TraceError
 
 ROUNDS = 3
-LEAST_GAIN = 1e-4
+MIN_GAIN = 1e-4
 """A setting that gains less stays as the user wrote it."""
 
 _NO_FIT = "no policy within these bounds fits the job and passes the linter; widen them"
 _SIZES = ("slices.min", "slices.max")
 _DAY = 86400.0
-_NEVER_LONGER = 30 * _DAY  # where a grid ends, if its range does not
+_GRID_END = 30 * _DAY  # where a grid ends, if its range does not
 
 Range = tuple[float, float]
 Settings = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Bounds:
+class SearchBounds:
     """What the user allows. Left out, a range keeps to what the policy itself would put up with."""
 
     wait: Range | None = None
@@ -39,7 +39,7 @@ class Bounds:
     stable_for: Range | None = None
 
 
-def spell(name: str, amount: float) -> int | str:
+def format_setting(name: str, amount: float) -> int | str:
     return int(amount) if name in _SIZES else format_duration(amount)
 
 
@@ -48,17 +48,17 @@ def as_changes(settings: Settings) -> dict[str, dict[str, Any]]:
     changes: dict[str, dict[str, Any]] = {}
     for name, amount in sorted(settings.items()):
         section, key = name.split(".")
-        changes.setdefault(section, {})[key] = spell(name, amount)
+        changes.setdefault(section, {})[key] = format_setting(name, amount)
     return changes
 
 
 class Tuner:
     def __init__(
-        self, policy: Policy, trace: Trace, costs: Costs, bounds: Bounds, accepts: Callable[[Policy], bool]
+        self, policy: Policy, trace: Trace, costs: Costs, bounds: SearchBounds, accepts: Callable[[Policy], bool]
     ) -> None:
         self._policy, self._trace, self._costs, self._accepts = policy, trace, costs, accepts
         fewest, most = policy.bounds(trace.slices)
-        self._own = {
+        self._original = {
             "timeouts.wait": policy.timeouts.wait,
             "slices.min": fewest,
             "slices.max": most,
@@ -66,7 +66,7 @@ class Tuner:
             "checkpoint.every": _seconds(policy.checkpoint.every, costs),
             "slices.stable_for": policy.slices.stable_for,
         }
-        self.ranges = _ranges(self._own, bounds, costs, trace.slices)
+        self.ranges = _ranges(self._original, bounds, costs, trace.slices)
         if any(low > high for low, high in self.ranges.values()):
             raise TraceError(_NO_FIT)
         self._scores: dict[frozenset[tuple[str, float]], float] = {}
@@ -78,11 +78,11 @@ class Tuner:
         """The settings that differ from the policy's own. `progress` hears the share of the work that is done."""
         best: Settings = {}
         for name, (low, high) in self.ranges.items():
-            best = self._with(best, name, min(high, max(low, self._own[name])))
+            best = self._changed(best, name, min(high, max(low, self._original[name])))
         for turn in range(ROUNDS):
             before = best
             for index, name in enumerate(self.ranges):
-                best = self._with(best, name, self._best_value(best, name))
+                best = self._changed(best, name, self._best_value(best, name))
                 progress((turn + (index + 1) / len(self.ranges)) / ROUNDS)
             if best == before:
                 break
@@ -91,10 +91,10 @@ class Tuner:
         return best
 
     def _best_value(self, settings: Settings, name: str) -> float:
-        (low, high), current = self.ranges[name], settings.get(name, self._own[name])
+        (low, high), current = self.ranges[name], settings.get(name, self._original[name])
 
         def score(amount: float) -> float:
-            return self._score(self._with(settings, name, amount))
+            return self._score(self._changed(settings, name, amount))
 
         if name == "timeouts.wait":  # a longer one never costs goodput, and the next outage may be the longest yet
             return _best_of([high], current, score)
@@ -109,14 +109,14 @@ class Tuner:
         if near == NEVER:
             return near
         around = _grid(max(low, near / 3), min(high, near * 3), 4)
-        smooth = _peak({amount: score(amount) for amount in around}, score)
+        smooth = _fitted_best_interval({amount: score(amount) for amount in around}, score)
         if smooth is None:
             return _best_of(around, near, score)
         return current if abs(smooth / current - 1) < 0.04 else smooth
 
-    def _with(self, settings: Settings, name: str, amount: float) -> Settings:
+    def _changed(self, settings: Settings, name: str, amount: float) -> Settings:
         others = {key: value for key, value in settings.items() if key != name}
-        return others if amount == self._own[name] else others | {name: amount}
+        return others if amount == self._original[name] else others | {name: amount}
 
     def _score(self, settings: Settings) -> float:
         key = frozenset(settings.items())
@@ -134,7 +134,7 @@ def _seconds(every: Interval, costs: Costs) -> float:
     return min(every.seconds, every.steps * costs.step)
 
 
-def _ranges(own: Settings, bounds: Bounds, costs: Costs, slices: int) -> dict[str, Range]:
+def _ranges(own: Settings, bounds: SearchBounds, costs: Costs, slices: int) -> dict[str, Range]:
     wait, fewest = own["timeouts.wait"], own["slices.min"]
     snapshot, checkpoint = own["snapshot.every"], own["checkpoint.every"]
     smallest = bounds.min_slices[0] if bounds.min_slices else fewest
@@ -142,7 +142,9 @@ def _ranges(own: Settings, bounds: Bounds, costs: Costs, slices: int) -> dict[st
     # With snapshots, a checkpoint guards against the loss of the whole job, which a trace of slices does not show.
     longest = max(_DAY, checkpoint) if snapshot == NEVER else checkpoint
     checkpoints = bounds.checkpoint_every or (min(1.0, checkpoint), longest)
-    rarest = NEVER if costs.snapshot_survives is Survival.NEVER else max(snapshot, min(_DAY, checkpoints[1] / 2))
+    rarest = (
+        NEVER if costs.snapshot_survives is SnapshotSurvival.NEVER else max(snapshot, min(_DAY, checkpoints[1] / 2))
+    )
     snapshots = (NEVER, NEVER) if snapshot == NEVER else (min(1.0, snapshot), rarest)
     ranges = {
         "timeouts.wait": bounds.wait or (wait, max(wait, 7 * _DAY)),
@@ -158,7 +160,7 @@ def _ranges(own: Settings, bounds: Bounds, costs: Costs, slices: int) -> dict[st
 def _best_of(candidates: Iterable[float], current: float, score: Callable[[float], float]) -> float:
     best = current
     for candidate in candidates:
-        if score(candidate) > score(best) + LEAST_GAIN:
+        if score(candidate) > score(best) + MIN_GAIN:
             best = candidate
     return best
 
@@ -167,7 +169,7 @@ def _grid(low: float, high: float, per_doubling: int) -> list[float]:
     """Round numbers, from one lattice, so that later rounds meet the same ones."""
     if low == NEVER or high <= 0:
         return []
-    first, last = (math.log2(end) * per_doubling for end in (low or 8.0, min(high, _NEVER_LONGER)))
+    first, last = (math.log2(end) * per_doubling for end in (low or 8.0, min(high, _GRID_END)))
     points = (_rounded(2 ** (power / per_doubling)) for power in range(math.ceil(first), math.floor(last) + 1))
     return [point for point in points if low <= point <= high]
 
@@ -177,7 +179,7 @@ def _rounded(seconds: float) -> float:
     return float(f"{seconds / unit:.2g}") * unit
 
 
-def _peak(scores: Mapping[float, float], score: Callable[[float], float]) -> float | None:
+def _fitted_best_interval(scores: Mapping[float, float], score: Callable[[float], float]) -> float | None:
     """The best interval, with the luck of where each failure fell smoothed away. None if the curve does not fit.
 
     Saving costs in proportion to 1 / interval, and lost work in proportion to the interval.
@@ -186,11 +188,11 @@ def _peak(scores: Mapping[float, float], score: Callable[[float], float]) -> flo
     if len(points) < 6:
         return None
     lengths, rates, wastes = list(points), [1 / amount for amount in points], [1 / g for g in points.values()]
-    saving, misfits = _slope(_residuals(lengths, rates), _residuals(lengths, wastes))
+    saving, errors = _slope(_residuals(lengths, rates), _residuals(lengths, wastes))
     losing, _ = _slope(lengths, [waste - saving * rate for waste, rate in zip(wastes, rates, strict=True)])
     if saving <= 0 or losing <= 0 or not min(lengths) <= (peak := _rounded(math.sqrt(saving / losing))) <= max(lengths):
         return None
-    luck = math.sqrt(fmean(misfit**2 for misfit in misfits))
+    luck = math.sqrt(fmean(error**2 for error in errors))
     return peak if score(peak) > 0 and 1 / score(peak) <= min(wastes) + 5 * luck else None
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from elastic_fsm.policy.quantities import format_duration
-from elastic_fsm.sim.readers.events import read_kinds
+from elastic_fsm.sim.readers.events import MEMBERSHIP_EVENTS, read_kinds
 from elastic_fsm.sim.readers.numbers import parse_whole
-from elastic_fsm.sim.readers.reading import Reading, Unreadable, check_size, counted, quoted
-from elastic_fsm.sim.readers.table import Table
+from elastic_fsm.sim.readers.options import ReadOptions, UnreadableTrace, check_size, counted, quoted
+from elastic_fsm.sim.readers.table import TraceTable
 from elastic_fsm.sim.readers.times import disorder, read_times, time_order
-from elastic_fsm.sim.trace import Change, Kind, Trace
+from elastic_fsm.sim.trace import Change, ChangeKind, Trace
 
 
-def read_counts(table: Table, reading: Reading) -> Trace:
+def read_counts(table: TraceTable, options: ReadOptions) -> Trace:
     """A count does not tell which node went, so the highest slices go first."""
     counts = _counts(table)
     times: Sequence[float]
@@ -22,7 +22,7 @@ def read_counts(table: Table, reading: Reading) -> Trace:
         times, duration = [row * table.gap for row in range(len(counts))], len(counts) * table.gap
         notes = [table.summary("SkyPilot capacity series"), f"a count every {format_duration(table.gap)} from time 0"]
     else:
-        times, clock = read_times(table.take_times(), table.lines, table, reading)
+        times, clock = read_times(table.take_times(), table.lines, table, options)
         notes, duration = [table.summary("capacity series"), clock], max(times, default=0.0)
     rows = _without_overtaken_repeats(times, counts)
     if rows is None:
@@ -34,38 +34,38 @@ def read_counts(table: Table, reading: Reading) -> Trace:
     if ties := len(rows) - len(latest):
         notes.append(f"{counted(ties, 'row')} at the same time as another; the last one holds")
 
-    per_slice = 1 if table.named("count") == "slices" else reading.nodes_per_slice
+    per_slice = 1 if table.named("count") == "slices" else options.nodes_per_slice
     changes: list[Change] = []
-    up = reading.slices
+    up = options.slices
     if latest and 0 not in latest:
-        changes, up = [Change(0.0, index, Kind.DOWN) for index in range(up)], 0
+        changes, up = [Change(0.0, index, ChangeKind.DOWN) for index in range(up)], 0
     for time, row in latest.items():
-        before, up = up, min(counts[row] // per_slice, reading.slices)
+        before, up = up, min(counts[row] // per_slice, options.slices)
         if up != before:
-            kind = Kind.UP if up > before else Kind.DOWN
+            kind = ChangeKind.UP if up > before else ChangeKind.DOWN
             changes += [Change(time, index, kind) for index in range(min(before, up), max(before, up))]
             check_size(len(changes), table.lines[row])
     if counts:
         notes.append(f"{min(counts):,} to {counted(max(counts), 'node')}, {per_slice} to a slice; the highest go first")
-        notes += _fit(max(counts), reading.slices * per_slice)
-    return Trace(reading.slices, changes, duration, notes)
+        notes += _fit(max(counts), options.slices * per_slice)
+    return Trace(options.slices, changes, duration, notes)
 
 
-def read_membership(table: Table, reading: Reading) -> Trace:
+def read_membership(table: TraceTable, options: ReadOptions) -> Trace:
     """Bamboo's `add` and `remove`. A name is never used again, so each new node takes the lowest free slot."""
-    kinds = read_kinds(table, {"add": Kind.UP, "remove": Kind.DOWN})
-    times, clock = read_times(table.take_times(), table.lines, table, reading)
+    kinds = read_kinds(table, MEMBERSHIP_EVENTS)
+    times, clock = read_times(table.take_times(), table.lines, table, options)
     names = table.columns.get("node") or table.columns.get("slice") or [""]
     if "" in names:
-        raise Unreadable(table.lines[names.index("")], "this row names no node; name one, or drop the row")
-    slots = _Slots(reading)
+        raise UnreadableTrace(table.lines[names.index("")], "this row names no node; name one, or give --skip-bad-rows")
+    slots = _Slots(options)
     peak = skipped = 0
     for time, rows in groupby(time_order(times), times.__getitem__):
         for row in rows:
             name = names[row].casefold()
-            if slots.has(name) == (kinds[row] is Kind.UP):
+            if slots.has(name) == (kinds[row] is ChangeKind.UP):
                 skipped += 1
-            elif kinds[row] is Kind.UP:
+            elif kinds[row] is ChangeKind.UP:
                 slots.waiting[name] = None
             else:
                 slots.remove(time, name)
@@ -76,21 +76,21 @@ def read_membership(table: Table, reading: Reading) -> Trace:
         table.summary("Bamboo nodes added and removed"),
         clock,
         *disorder(times),
-        f"{nodes}, at most {peak:,} at once, put into free slots, {reading.nodes_per_slice} to a slice",
-        *_fit(peak, reading.slices * reading.nodes_per_slice),
+        f"{nodes}, at most {peak:,} at once, put into free slots, {options.nodes_per_slice} to a slice",
+        *_fit(peak, options.slices * options.nodes_per_slice),
     ]
     if skipped:
         notes.append(f"skipped {counted(skipped, 'row')} that added a node twice, or removed one that was not there")
-    return Trace(reading.slices, slots.changes(), max(times), notes)
+    return Trace(options.slices, slots.changes(), max(times), notes)
 
 
 class _Slots:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, options: ReadOptions) -> None:
         self.taken: dict[str, int] = {}
         self.waiting: OrderedDict[str, None] = OrderedDict()  # live nodes that the job has no room for
-        self._per_slice = reading.nodes_per_slice
-        self._free = list(range(reading.slices * reading.nodes_per_slice))
-        self._missing = [reading.nodes_per_slice] * reading.slices
+        self._per_slice = options.nodes_per_slice
+        self._free = list(range(options.slices * options.nodes_per_slice))
+        self._missing = [options.nodes_per_slice] * options.slices
         self._changes: list[Change] = []
 
     def has(self, name: str) -> bool:
@@ -103,30 +103,31 @@ class _Slots:
         heapq.heappush(self._free, slot := self.taken.pop(name))
         self._missing[index := slot // self._per_slice] += 1
         if self._missing[index] == 1:
-            self._changes.append(Change(time, index, Kind.DOWN))
+            self._changes.append(Change(time, index, ChangeKind.DOWN))
 
     def fill(self, time: float) -> None:
         while self._free and self.waiting:
             self.taken[self.waiting.popitem(last=False)[0]] = slot = heapq.heappop(self._free)
             self._missing[index := slot // self._per_slice] -= 1
             if not self._missing[index]:
-                self._changes.append(Change(time, index, Kind.UP))
+                self._changes.append(Change(time, index, ChangeKind.UP))
 
     def changes(self) -> list[Change]:
         """As a trace has them: all slices up at time 0, unless they go down then."""
         at_start = {change.slice for change in self._changes if not change.time}
-        empty = [Change(0.0, index, Kind.DOWN) for index in range(len(self._missing)) if index not in at_start]
+        empty = [Change(0.0, index, ChangeKind.DOWN) for index in range(len(self._missing)) if index not in at_start]
         return empty + self._changes[len(at_start) :]
 
 
-def _counts(table: Table) -> list[int]:
+def _counts(table: TraceTable) -> list[int]:
     texts = table.columns["count"]
     counts = {}
     for text in dict.fromkeys(texts):
         if (count := parse_whole(text)) is None:
             cause = f"{quoted(text)} is not a count of nodes" if text else "the count is missing"
             where = f" (item {texts.index(text)} of `data`)" if table.gap else ""
-            raise Unreadable(table.lines[texts.index(text)], f"{cause}{where}; write a whole number such as 1200")
+            fix = "write a whole number such as 1200" + ("" if table.gap else ", or give --skip-bad-rows")
+            raise UnreadableTrace(table.lines[texts.index(text)], f"{cause}{where}; {fix}")
         counts[text] = count
     return [counts[text] for text in texts]
 

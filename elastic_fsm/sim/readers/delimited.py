@@ -7,14 +7,24 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from elastic_fsm.sim.readers.reading import MAX_LINE, MAX_ROWS, Reading, Unreadable, check_size, counted
-from elastic_fsm.sim.readers.table import CHUNK, Table, find_roles, new_table, plain, resemblance, unrecognised
+from elastic_fsm.sim.readers.options import MAX_LINE, MAX_ROWS, ReadOptions, UnreadableTrace, check_size, counted
+from elastic_fsm.sim.readers.table import (
+    CHUNK,
+    TraceTable,
+    find_roles,
+    new_table,
+    normalize,
+    resemblance,
+    unrecognised,
+    with_filter_columns,
+)
 
 _SYNTAXES = {",": "CSV", ";": "CSV with semicolons", "\t": "CSV with tabs", "|": "CSV with bars"}
 _SACCTMGR = ("Cluster", "NodeName", "TimeStart", "TimeEnd", "State", "Reason", "User")
 _MAX_TITLE = 100  # lines above the header
 _MAX_COLUMNS = 1000
 _LINE = re.compile(r".*\n|.+")
+_COMMENT_WORD = re.compile(r"[^\s,;|]+(?: [(\[]\w+[)\]])?")  # with its unit, as in `time (ms)`
 _LONG_LINE = re.compile(rf"\n.{{{MAX_LINE + 1}}}")
 
 # The forms that come with no header: a pattern for a row's cells joined by bars, and the header that it implies.
@@ -34,25 +44,26 @@ class _Header(NamedTuple):
     implied: bool
 
 
-def parse_delimited(text: str, reading: Reading) -> Table:
+def parse_delimited(text: str, options: ReadOptions) -> TraceTable:
     _check_limits(text)
-    header = _find_header(list(islice(_lines(text), _MAX_TITLE)), reading)
-    roles = find_roles(header.names, reading)
-    table = new_table(_SYNTAXES[header.delimiter], header.line, header.names, roles)
+    header = _find_header(list(islice(_lines(text), _MAX_TITLE)), options)
+    roles = find_roles(header.names, options)
+    columns = with_filter_columns(roles, header.names, options)
+    table = new_table(_SYNTAXES[header.delimiter], header.line, header.names, columns)
     if header.delimiter == ";":
         table.decimal_mark = None
     if title := sum(not _is_blank(line) for line in islice(_lines(text), header.line - (not header.implied))):
         table.notes.append(f"skipped {counted(title, 'line')} above the table")
     for lines, rows in _chunks(text, header, roles):
-        table.extend(lines, {role: map(itemgetter(index), rows) for role, index in roles.items()})
+        table.extend(lines, {role: map(itemgetter(index), rows) for role, index in columns.items()})
     _drop_total(table)
     return table
 
 
-def _drop_total(table: Table) -> None:
+def _drop_total(table: TraceTable) -> None:
     """In a table of outages, a spreadsheet's sum would pass for an outage of a node called Total."""
     last = [column[-1] for role, column in table.columns.items() if column and role != "message"]
-    if any(plain(cell) in ("total", "totals", "grandtotal", "sum") for cell in last):
+    if any(normalize(cell) in ("total", "totals", "grandtotal", "sum") for cell in last):
         table.notes.append(f"skipped the total on line {table.lines.pop()}")
         for column in table.columns.values():
             column.pop()
@@ -71,24 +82,51 @@ def _check_limits(text: str) -> None:
     first, later = _LONG_LINE.match("\n" + text[: MAX_LINE + 1]), _LONG_LINE.search(text)
     if match := first or later:
         line = 1 if first else text.count("\n", 0, match.end()) + 1
-        raise Unreadable(line, f"the line is over {MAX_LINE:,} characters; write one row a line")
+        raise UnreadableTrace(line, f"the line is over {MAX_LINE:,} characters; write one row a line")
 
 
-def _find_header(lines: Sequence[str], reading: Reading) -> _Header:
+def _find_header(lines: Sequence[str], options: ReadOptions) -> _Header:
+    """The first of these lines that names a trace's columns, or is the first row of a format that has no header."""
     others: list[_Header] = []
+    comments: list[_Header] = []
     for number, line in enumerate(lines, 1):
         if _is_blank(line):
             continue
-        for delimiter in _SYNTAXES:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))[:_MAX_COLUMNS]
-            header = _Header(number, delimiter, [cell.strip() for cell in cells], implied=False)
-            if find_roles(header.names, reading):
+        for header in _comment_as_header(lines, number):
+            if find_roles(header.names, options):
                 return header
-            if find_roles(names := _implied_names(header, others), reading):
+            comments.append(header)
+        for delimiter in _SYNTAXES:
+            header = _Header(number, delimiter, _cells(line, delimiter), implied=False)
+            if find_roles(header.names, options):
+                return header
+            if find_roles(names := _implied_names(header, others), options):
                 return _Header(number - 1, delimiter, names, implied=True)
             others.append(header)
-    best = max(others, key=lambda other: resemblance(other.names), default=_Header(1, ",", (), implied=False))
-    raise unrecognised(best.line, best.names, reading)
+    no_header = _Header(1, ",", (), implied=False)
+    best = max([*reversed(comments), *others], key=lambda other: resemblance(other.names), default=no_header)
+    raise unrecognised(best.line, best.names, options)
+
+
+def _comment_as_header(lines: Sequence[str], number: int) -> Iterator[_Header]:
+    """Reads line `number` as a header such as `# node start end`, whose words need not be separated as the rows are.
+
+    To tell it from prose, the next row must have one cell for each word, and must not be a header itself.
+    """
+    comment = lines[number - 1].lstrip()
+    if not comment.startswith("#"):
+        return
+    names = _COMMENT_WORD.findall(comment.lstrip("#"))
+    row = next((line for line in lines[number:] if not (_is_blank(line) or line.startswith("#"))), "")
+    for delimiter in _SYNTAXES:
+        cells = _cells(row, delimiter)
+        if 1 < len(names) <= len(cells) and not any(cells[len(names) :]) and resemblance(cells)[0] < 2:
+            yield _Header(number, delimiter, names, implied=False)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells[:_MAX_COLUMNS]]
 
 
 def _implied_names(row: _Header, above: Sequence[_Header]) -> Sequence[str]:
@@ -128,7 +166,7 @@ def _chunks(text: str, header: _Header, roles: dict[str, int]) -> Iterator[tuple
             line = header.line + reader.line_num + 1
     except csv.Error:
         fix = 'put "..." around the whole cell, and double each " inside it'
-        raise Unreadable(line, f"a quoted cell does not end where it should; {fix}") from None
+        raise UnreadableTrace(line, f"a quoted cell does not end where it should; {fix}") from None
     if rows:
         yield lines, rows
 
@@ -150,7 +188,7 @@ def _fitted(row: list[str], line: int, header: _Header, roles: dict[str, int]) -
     message = roles.get("message")
     if message is None or message < max(roles.values()):
         fix = f"put quotation marks around a cell that holds {header.delimiter!r}"
-        raise Unreadable(line, f"the row has {len(row)} cells, but the table has {width} columns; {fix}")
+        raise UnreadableTrace(line, f"the row has {len(row)} cells, but the table has {width} columns; {fix}")
     end = message + len(row) - width + 1  # the delimiter was typed inside a message
     glue = ", " if header.delimiter == "," else header.delimiter
     return [*row[:message], glue.join(row[message:end]), *row[end:]]

@@ -7,52 +7,54 @@ from itertools import product
 from typing import NamedTuple
 
 from elastic_fsm.sim.readers.numbers import parse_whole
-from elastic_fsm.sim.readers.reading import MAX_NODES, Reading, Unreadable, counted, quoted
+from elastic_fsm.sim.readers.options import MAX_NODES, ReadOptions, UnreadableTrace, counted, quoted
 from elastic_fsm.sim.trace import MAX_SLICES
 
 _HOST = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*")
 
 
-class Numbering(NamedTuple):
+class NodeNumbering(NamedTuple):
     numbers: dict[str, int]  # by each spelling in the file
     per_slice: int
     notes: list[str]
 
 
-def number_nodes(names: Sequence[str], lines: Sequence[int], are_slices: bool, reading: Reading) -> Numbering:
+def number_nodes(names: Sequence[str], lines: Sequence[int], are_slices: bool, options: ReadOptions) -> NodeNumbering:
     """`names` is in order of time, and empty for a row that names nothing."""
     wholes = {name: parse_whole(name) for name in dict.fromkeys(names) if name}
     numbers = {name: number for name, number in wholes.items() if number is not None}
-    per_slice = 1 if are_slices else reading.nodes_per_slice
+    per_slice = 1 if are_slices else options.nodes_per_slice
     if len(numbers) == len(wholes):
         how = "with their own numbers"
     elif are_slices:
         name = next(name for name in wholes if name not in numbers)
         fix = "write a whole number from 0, or call the column `node` if it holds names"
-        raise Unreadable(lines[names.index(name)], f"{quoted(name)} is not a slice; {fix}")
+        raise UnreadableTrace(lines[names.index(name)], f"{quoted(name)} is not a slice; {fix}")
     else:
         hosts: dict[str, int] = {}
         numbers = {name: hosts.setdefault(name.casefold(), len(hosts)) for name in wholes}
         how = "numbered by first appearance"
     needed = max(numbers.values(), default=0) + 1
-    if needed > reading.slices * per_slice:
-        name = next(name for name, number in numbers.items() if number >= reading.slices * per_slice)
-        raise Unreadable(lines[names.index(name)], _no_room(name, needed, are_slices, reading))
+    if needed > options.slices * per_slice:
+        name = next(name for name, number in numbers.items() if number >= options.slices * per_slice)
+        raise UnreadableTrace(lines[names.index(name)], _no_room(name, needed, are_slices, options))
     if are_slices:
-        unused = reading.nodes_per_slice > 1
-        return Numbering(numbers, 1, ["the file names slices, so --nodes-per-slice has no effect"] if unused else [])
+        unused = options.nodes_per_slice > 1
+        return NodeNumbering(
+            numbers, 1, ["the file names slices, so --nodes-per-slice has no effect"] if unused else []
+        )
     note = f"{counted(len(set(numbers.values())), 'node')} {how}, {per_slice} to a slice"
-    return Numbering(numbers, per_slice, [note] if numbers else [])
+    return NodeNumbering(numbers, per_slice, [note] if numbers else [])
 
 
-def _no_room(name: str, needed: int, are_slices: bool, reading: Reading) -> str:
-    slices = needed if are_slices else -(-needed // reading.nodes_per_slice)
+def _no_room(name: str, needed: int, are_slices: bool, options: ReadOptions) -> str:
+    slices = needed if are_slices else -(-needed // options.nodes_per_slice)
     fix = f"give --slices {slices}" if slices <= MAX_SLICES else f"that needs over {MAX_SLICES:,} slices, so correct it"
     if are_slices:
-        return f"slice {name} is out of range, as --slices {reading.slices} means 0 to {reading.slices - 1}; {fix}"
-    room = f"{counted(reading.slices, 'slice')} of {counted(reading.nodes_per_slice, 'node')}"
-    wider = f"--nodes-per-slice {-(-needed // reading.slices)}"
+        return f"slice {name} is out of range, as --slices {options.slices} means 0 to {options.slices - 1}; {fix}"
+    room = f"{counted(options.slices, 'slice')} of {counted(options.nodes_per_slice, 'node')}"
+    wider = f"--nodes-per-slice {-(-needed // options.slices)}"
     return f"node {quoted(name)} does not fit in {room}, as the file needs {needed:,}; {fix}, or give {wider}"
 
 
@@ -60,7 +62,7 @@ def expand_hosts(text: str, line: int) -> list[str]:
     """Slurm's host lists: `gpu[01-02],login` is gpu01, gpu02 and login."""
     if ("[" not in text and "," not in text) or parse_whole(text) is not None:
         return [text]
-    malformed = Unreadable(line, f"{quoted(text)} is not a host list; write one such as gpu[01-04,07],login")
+    malformed = UnreadableTrace(line, f"{quoted(text)} is not a host list; write one such as gpu[01-04,07],login")
     hosts: list[str] = []
     for host in _HOST.findall(text):
         parts = re.split(r"\[(.*?)\]", host.strip())
@@ -73,7 +75,7 @@ def expand_hosts(text: str, line: int) -> list[str]:
                     raise malformed
                 choices[index] += (str(number).zfill(len(match[1])) for number in numbers[: MAX_NODES + 1])
                 if len(hosts) + math.prod(map(len, choices)) > MAX_NODES:
-                    raise Unreadable(line, f"{quoted(text)} names over {MAX_NODES:,} nodes; correct its ranges")
+                    raise UnreadableTrace(line, f"{quoted(text)} names over {MAX_NODES:,} nodes; correct its ranges")
         hosts += filter(None, map("".join, product(*choices)))
     if not hosts or _HOST.sub("", text).strip(","):
         raise malformed

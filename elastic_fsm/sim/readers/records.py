@@ -7,8 +7,16 @@ from itertools import chain, islice
 from typing import Any
 
 from elastic_fsm.sim.readers.numbers import parse_number
-from elastic_fsm.sim.readers.reading import Reading, Unreadable, quoted
-from elastic_fsm.sim.readers.table import CHUNK, Table, find_roles, new_table, plain, unrecognised
+from elastic_fsm.sim.readers.options import ReadOptions, UnreadableTrace, quoted
+from elastic_fsm.sim.readers.table import (
+    CHUNK,
+    TraceTable,
+    find_roles,
+    new_table,
+    normalize,
+    unrecognised,
+    with_filter_columns,
+)
 from elastic_fsm.sim.trace import MAX_DURATION
 
 _BETWEEN = re.compile(r"[\s,]*+(?:(?:#|//|```).*+[\s,]*+)*+")
@@ -18,12 +26,12 @@ _MAX_KEYS = 1000
 Record = dict[str, Any]
 
 
-def parse_records(text: str, reading: Reading) -> Table:
+def parse_records(text: str, options: ReadOptions) -> TraceTable:
     start = _skip(text, 0)
     is_array = text.startswith("[", start)
     syntax = "JSON" if is_array else "JSON Lines"
     records = _records(text, start + is_array, is_array)
-    table = Table(syntax, {"time": [], "event": []})
+    table = TraceTable(syntax, {"time": [], "event": []})
     names: dict[str, None] = {}
     while chunk := list(islice(records, CHUNK)):
         lines, objects = zip(*chunk, strict=True)
@@ -32,8 +40,8 @@ def parse_records(text: str, reading: Reading) -> Table:
         keys = dict.fromkeys(chain.from_iterable(objects))
         if not names or keys.keys() - names:
             names |= keys
-            table = _widened(table, list(names), lines[0], reading)
-        spellings = {role: [key for key in keys if plain(key) == table.named(role)] for role in table.columns}
+            table = _widened(table, list(names), lines[0], options)
+        spellings = {role: [key for key in keys if normalize(key) == table.named(role)] for role in table.columns}
         table.extend(lines, {role: _cells(objects, spellings[role]) for role in table.columns})
     return table
 
@@ -57,27 +65,32 @@ def _records(text: str, position: int, is_array: bool) -> Iterator[tuple[int, Re
         except json.JSONDecodeError as error:
             at = line if text[error.pos :].isspace() or error.pos == len(text) else error.lineno
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise Unreadable(at, f"this is not valid JSON ({cause}, column {error.colno}); mend or drop it") from None
+            raise UnreadableTrace(
+                at, f"this is not valid JSON ({cause}, column {error.colno}); mend or drop it"
+            ) from None
         except RecursionError:
-            raise Unreadable(line, "this JSON is nested too deeply; write one flat object for each event") from None
+            raise UnreadableTrace(
+                line, "this JSON is nested too deeply; write one flat object for each event"
+            ) from None
         yield line, record
         position += text.startswith("\n", position)
     if is_array and position == len(text):
-        raise Unreadable(line, "the JSON array never ends; copy the whole file, or close it with ]")
+        raise UnreadableTrace(line, "the JSON array never ends; copy the whole file, or close it with ]")
     if is_array and text.startswith("]", position):
         position = _skip(text, position + 1)
     if rest := text[position : position + 100].partition("\n")[0]:
         example = '{"time": 60, "slice": 0, "event": "down"}'
         line += text.count("\n", counted_to, position)
-        raise Unreadable(line, f"{quoted(rest)} is not a row; write one JSON object for each, such as {example}")
+        raise UnreadableTrace(line, f"{quoted(rest)} is not a row; write one JSON object for each, such as {example}")
 
 
-def _widened(table: Table, names: list[str], line: int, reading: Reading) -> Table:
+def _widened(table: TraceTable, names: list[str], line: int, options: ReadOptions) -> TraceTable:
     """A key such as `message` may first turn up far into the file."""
     if len(names) > _MAX_KEYS:
-        raise Unreadable(line, f"the objects have over {_MAX_KEYS:,} different keys; keep those of the trace")
-    if not (roles := find_roles(names, reading)):
-        raise unrecognised(line, names, reading)
+        raise UnreadableTrace(line, f"the objects have over {_MAX_KEYS:,} different keys; keep those of the trace")
+    if not (roles := find_roles(names, options)):
+        raise unrecognised(line, names, options)
+    roles = with_filter_columns(roles, names, options)
     wider = new_table(table.syntax, line, names, roles)
     wider.lines = table.lines
     wider.columns = {role: table.columns.get(role) or [""] * len(table.lines) for role in roles}
@@ -100,16 +113,16 @@ def _text(value: Any, depth: int = 0) -> str:
 
 def _get(record: Any, name: str) -> Any:
     items = record.items() if isinstance(record, dict) else ()
-    return next((value for key, value in items if plain(key) == name), None)
+    return next((value for key, value in items if normalize(key) == name), None)
 
 
-def _series(line: int, record: Record) -> Table:
+def _series(line: int, record: Record) -> TraceTable:
     data, spelling = _get(record, "data"), _text(_get(_get(record, "metadata"), "gapseconds"))
     gap = parse_number(spelling.strip(), "point") or 0.0
     if not (gap > 0 and gap * len(data) <= MAX_DURATION):
         fix = "give the seconds between two counts in `data`, for a series of at most 20 years"
-        raise Unreadable(line, f"metadata.gap_seconds is {quoted(spelling) if spelling else 'missing'}; {fix}")
-    table = Table("JSON", {"count": []}, gap=gap)
+        raise UnreadableTrace(line, f"metadata.gap_seconds is {quoted(spelling) if spelling else 'missing'}; {fix}")
+    table = TraceTable("JSON", {"count": []}, gap=gap)
     if data:
         table.extend([line] * len(data), {"count": map(_text, data)})
     return table

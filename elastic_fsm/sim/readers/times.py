@@ -12,8 +12,8 @@ from typing import NamedTuple
 from elastic_fsm.policy.quantities import parse_duration
 from elastic_fsm.sim.readers.dates import YEAR_LAST, parse_date, to_seconds
 from elastic_fsm.sim.readers.numbers import parse_number
-from elastic_fsm.sim.readers.reading import DECIMAL_MARKS, UNITS, Reading, Unreadable, counted, quoted
-from elastic_fsm.sim.readers.table import Table
+from elastic_fsm.sim.readers.options import DECIMAL_MARKS, UNITS, ReadOptions, UnreadableTrace, counted, quoted
+from elastic_fsm.sim.readers.table import TraceTable
 from elastic_fsm.sim.trace import MAX_DURATION
 
 _UNIT_NAMES = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
@@ -23,26 +23,16 @@ _CALENDAR_TIMES = 9e8, 5.2e9  # seconds since 1970, or a spreadsheet's since 190
 _SPREADSHEET_DAYS = 40_000, 60_000  # the years 2009 to 2064
 
 
-class Times(NamedTuple):
+class ParsedTimes(NamedTuple):
     seconds: Sequence[float]
-    note: str
+    note: str  # how they were understood, for the user to check
 
 
-def read_times(texts: Sequence[str], lines: Sequence[int], table: Table, reading: Reading) -> Times:
-    if texts and _elapsed(texts[0], 1.0, "point") is None and _elapsed(texts[0], 1.0, "comma") is None:
-        seconds, how = _dates(texts, lines, reading)
-        from_earliest, fix = True, "correct it, or the earliest row"
-    else:
-        unit = reading.time_unit or table.unit or "s"
-        seconds, how = _numbers(texts, lines, UNITS[unit], table, reading), f"plain numbers are {_UNIT_NAMES[unit]}"
-        if not (reading.time_unit or table.unit):
-            _refuse_spreadsheet_days(seconds, texts, lines)
-            if texts and all(_PACKED_DATE.fullmatch(text.strip()) for text in texts):
-                advice = "write dates as 2024-03-01, or give --time-unit s"
-                raise Unreadable(lines[0], f"{quoted(texts[0])} could be seconds, or a date; {advice}")
-        from_earliest = _CALENDAR_TIMES[0] < min(seconds, default=0.0) < _CALENDAR_TIMES[1]
-        fix = f"correct it, or give --time-unit if these are not {_UNIT_NAMES[unit]}"
-    if from_earliest:
+def read_times(texts: Sequence[str], lines: Sequence[int], table: TraceTable, options: ReadOptions) -> ParsedTimes:
+    """Seconds from time 0. That is the earliest row for dates and Unix times, and 0 for other numbers."""
+    seconds, how = parse_times(texts, lines, table, options)
+    are_dates = _are_dates(texts)
+    if are_dates or _CALENDAR_TIMES[0] < min(seconds, default=0.0) < _CALENDAR_TIMES[1]:
         zero = min(seconds)
         how = f"time 0 is the earliest row, {' '.join(texts[seconds.index(zero)].split())}; {how}"
         seconds = array("d", (round((time - zero) * 1e6) / 1e6 for time in seconds))
@@ -50,8 +40,33 @@ def read_times(texts: Sequence[str], lines: Sequence[int], table: Table, reading
         how = f"time 0 is 0; {how}"
     if max(seconds, default=0.0) > MAX_DURATION:
         row = next(row for row, time in enumerate(seconds) if time > MAX_DURATION)
-        raise Unreadable(lines[row], f"the time {quoted(texts[row])} is over 20 years after time 0; {fix}")
-    return Times(seconds, how)
+        unit = _UNIT_NAMES[_unit(table, options)]
+        fix = "the earliest row" if are_dates else f"give --time-unit if these are not {unit}"
+        cause = f"the time {quoted(texts[row])} is over 20 years after time 0"
+        raise UnreadableTrace(lines[row], f"{cause}; correct it, or {fix}")
+    return ParsedTimes(seconds, how)
+
+
+def parse_times(texts: Sequence[str], lines: Sequence[int], table: TraceTable, options: ReadOptions) -> ParsedTimes:
+    """The times in seconds as they are written, so that dates count from 1970."""
+    if _are_dates(texts):
+        return ParsedTimes(*_dates(texts, lines, options))
+    unit = _unit(table, options)
+    seconds = _numbers(texts, lines, UNITS[unit], table, options)
+    if not (options.time_unit or table.unit):
+        _refuse_spreadsheet_days(seconds, texts, lines)
+        if texts and all(_PACKED_DATE.fullmatch(text.strip()) for text in texts):
+            advice = "write dates as 2024-03-01, or give --time-unit s"
+            raise UnreadableTrace(lines[0], f"{quoted(texts[0])} could be seconds, or a date; {advice}")
+    return ParsedTimes(seconds, f"plain numbers are {_UNIT_NAMES[unit]}")
+
+
+def is_time(text: str) -> bool:
+    """Whether this one cell is a time under any decimal mark or date order."""
+    for mark in DECIMAL_MARKS:
+        if (seconds := _elapsed(text, 1.0, mark)) is not None:
+            return 0 <= seconds < math.inf
+    return bool(parse_date(text, day_first=True) or parse_date(text, day_first=False))
 
 
 def time_order(seconds: Sequence[float]) -> Sequence[int]:
@@ -65,12 +80,23 @@ def disorder(seconds: Sequence[float]) -> list[str]:
     return [f"{counted(steps, 'row')} earlier than the row above; sorted by time"] if steps else []
 
 
+def _are_dates(texts: Sequence[str]) -> bool:
+    """The first cell decides for the whole column."""
+    return bool(texts) and all(_elapsed(texts[0], 1.0, mark) is None for mark in DECIMAL_MARKS)
+
+
+def _unit(table: TraceTable, options: ReadOptions) -> str:
+    return options.time_unit or table.unit or "s"
+
+
 def _steps_back(seconds: Sequence[float]) -> int:
     return sum(map(operator.gt, seconds, islice(seconds, 1, None)))
 
 
-def _numbers(texts: Sequence[str], lines: Sequence[int], unit: float, table: Table, reading: Reading) -> "array[float]":
-    mark = reading.decimal_mark
+def _numbers(
+    texts: Sequence[str], lines: Sequence[int], unit: float, table: TraceTable, options: ReadOptions
+) -> "array[float]":
+    mark = options.decimal_mark
     if (mark or table.decimal_mark) == "point":
         with suppress(ValueError):  # the usual file, at the speed of C
             seconds = array("d", map(unit.__mul__, map(float, texts)))
@@ -83,11 +109,11 @@ def _numbers(texts: Sequence[str], lines: Sequence[int], unit: float, table: Tab
         if time is None and parse_date(text, True):
             raise _mixed(line, text, "a date", texts[0], "a number")
         if time is None and any(parse_number(text, other) is not None for other in DECIMAL_MARKS):
-            raise Unreadable(line, f"{quoted(text)} does not have a decimal {mark}; write every number one way")
+            raise UnreadableTrace(line, f"{quoted(text)} does not have a decimal {mark}; write every number one way")
         if time is None or not math.isfinite(time):
             raise _not_a_time(line, text)
         if time < 0:
-            raise Unreadable(line, f"the time {quoted(text)} is negative; count from 0, or write dates")
+            raise UnreadableTrace(line, f"the time {quoted(text)} is negative; count from 0, or write dates")
         seconds.append(time)
     return seconds
 
@@ -98,7 +124,7 @@ def _refuse_spreadsheet_days(seconds: Sequence[float], texts: Sequence[str], lin
         for text, line in zip(texts, lines, strict=True):
             if re.search(r"[.,]\d{4}", text):
                 cause = f"{quoted(text)} could be seconds, or a spreadsheet's date in days"
-                raise Unreadable(line, f"{cause}; give --time-unit s or --time-unit d")
+                raise UnreadableTrace(line, f"{cause}; give --time-unit s or --time-unit d")
 
 
 def _decimal_mark(texts: Sequence[str], lines: Sequence[int]) -> str:
@@ -110,7 +136,7 @@ def _decimal_mark(texts: Sequence[str], lines: Sequence[int]) -> str:
                 return "comma" if point is None else "point"
             if point != comma and not doubt:
                 fix = "give --decimal-mark point or --decimal-mark comma"
-                doubt = Unreadable(line, f"{quoted(text)} could be {point:g} or {comma:g}; {fix}")
+                doubt = UnreadableTrace(line, f"{quoted(text)} could be {point:g} or {comma:g}; {fix}")
     if doubt:
         raise doubt
     return "point"
@@ -126,8 +152,8 @@ def _elapsed(text: str, unit: float, decimal_mark: str) -> float | None:
     return None
 
 
-def _dates(texts: Sequence[str], lines: Sequence[int], reading: Reading) -> tuple["array[float]", str]:
-    order = _date_order(texts, lines, reading)
+def _dates(texts: Sequence[str], lines: Sequence[int], options: ReadOptions) -> tuple["array[float]", str]:
+    order = _date_order(texts, lines, options)
     seconds, zoned = array("d"), False
     for text, line in zip(texts, lines, strict=True):
         moment = parse_date(text, order == "day-first")
@@ -135,7 +161,9 @@ def _dates(texts: Sequence[str], lines: Sequence[int], reading: Reading) -> tupl
             if _elapsed(text, 1.0, "point") is not None:
                 raise _mixed(line, text, "a number", texts[0], "a date")
             if order and parse_date(text, order != "day-first"):
-                raise Unreadable(line, f"{quoted(text)} is not {order}; write every date one way, such as 2024-03-01")
+                raise UnreadableTrace(
+                    line, f"{quoted(text)} is not {order}; write every date one way, such as 2024-03-01"
+                )
             raise _not_a_time(line, text)
         if seconds and zoned != bool(moment.tzinfo):
             kinds = "a time with no zone", "a time with a zone"
@@ -145,30 +173,31 @@ def _dates(texts: Sequence[str], lines: Sequence[int], reading: Reading) -> tupl
     return seconds, f"dates {f'are {order} and ' if order else ''}have {'time zones' if zoned else 'no time zone'}"
 
 
-def _date_order(texts: Sequence[str], lines: Sequence[int], reading: Reading) -> str | None:
+def _date_order(texts: Sequence[str], lines: Sequence[int], options: ReadOptions) -> str | None:
     """None if every date has its year first, or its month in letters."""
     doubt, order = None, None
     for text, line in zip(texts, lines, strict=True):
         if match := YEAR_LAST.match(text):
             first, second = int(match[1]), int(match[3])
-            if reading.date_order:
-                return reading.date_order
+            if options.date_order:
+                return options.date_order
             if max(first, second) > 12:
                 return "day-first" if first > 12 else "month-first"
             order = "day-first"
             if first != second and match[2] != "." and not doubt:  # nobody writes the month first with dots
                 fix = "give --date-order day-first or --date-order month-first"
-                doubt = Unreadable(line, f"{quoted(text)} could have its day or its month first; {fix}")
+                doubt = UnreadableTrace(line, f"{quoted(text)} could have its day or its month first; {fix}")
     if doubt:
         raise doubt
     return order
 
 
-def _mixed(line: int, text: str, kind: str, first: str, first_kind: str) -> Unreadable:
+def _mixed(line: int, text: str, kind: str, first: str, first_kind: str) -> UnreadableTrace:
     cause = f"{quoted(text)} is {kind}, but the first time, {quoted(first)}, is {first_kind}"
-    return Unreadable(line, f"{cause}; write them all one way")
+    return UnreadableTrace(line, f"{cause}; write them all one way")
 
 
-def _not_a_time(line: int, text: str) -> Unreadable:
+def _not_a_time(line: int, text: str) -> UnreadableTrace:
     cause = f"{quoted(text)} is not a time" if text else "the time is missing"
-    return Unreadable(line, f"{cause}; write seconds, a duration such as 5m, or a date such as 2024-03-01T12:00:00Z")
+    forms = "seconds, a duration such as 5m, or a date such as 2024-03-01T12:00:00Z"
+    return UnreadableTrace(line, f"{cause}; write {forms}, or give --skip-bad-rows")

@@ -1,6 +1,8 @@
 """What the user says about a file, the limits on one, and how a reader refuses it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from elastic_fsm.sim.trace import MAX_SLICES
 
@@ -14,7 +16,7 @@ DATE_ORDERS = ("day-first", "month-first")
 DECIMAL_MARKS = ("point", "comma")
 
 
-class Unreadable(Exception):
+class UnreadableTrace(Exception):
     """`cause; what to do`, at a line, or at 0 for the file as a whole."""
 
     def __init__(self, line: int, message: str) -> None:
@@ -22,8 +24,16 @@ class Unreadable(Exception):
         self.line = line
 
 
+class Condition(NamedTuple):
+    """One `--where`: `COLUMN=VALUE`, or `COLUMN!=VALUE` if `negated`."""
+
+    column: str
+    value: str
+    negated: bool
+
+
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """Whatever is None is worked out from the file."""
 
     slices: int
@@ -34,24 +44,38 @@ class Reading:
     time_unit: str | None = None  # of plain numbers
     date_order: str | None = None
     decimal_mark: str | None = None
+    where: Sequence[str] = ()
+    skip_bad_rows: bool = False
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [_parse_condition(text) for text in self.where]
 
     def check(self) -> None:
         if not 1 <= self.slices <= MAX_SLICES:
-            raise Unreadable(0, f"--slices is {self.slices}; give 1 to {MAX_SLICES:,}")
+            raise UnreadableTrace(0, f"--slices is {self.slices}; give 1 to {MAX_SLICES:,}")
         if not 1 <= self.nodes_per_slice <= (most := MAX_NODES // self.slices):
-            raise Unreadable(0, f"--nodes-per-slice is {self.nodes_per_slice}; give 1 to {most:,}")
+            raise UnreadableTrace(0, f"--nodes-per-slice is {self.nodes_per_slice}; give 1 to {most:,}")
         for option, value, choices in (
             ("--time-unit", self.time_unit, tuple(UNITS)),
             ("--date-order", self.date_order, DATE_ORDERS),
             ("--decimal-mark", self.decimal_mark, DECIMAL_MARKS),
         ):
             if value is not None and value not in choices:
-                raise Unreadable(0, f"{option} is {quoted(value)}; give one of {', '.join(choices)}")
+                raise UnreadableTrace(0, f"{option} is {quoted(value)}; give one of {', '.join(choices)}")
+
+
+def _parse_condition(text: str) -> Condition:
+    column, equals, value = text.partition("=")
+    name = column.removesuffix("!").strip()
+    if not (equals and name):
+        raise UnreadableTrace(0, f"--where is {quoted(text)}; write COLUMN=VALUE or COLUMN!=VALUE")
+    return Condition(name, value.removeprefix("=").strip(), negated=column.endswith("!"))
 
 
 def check_size(count: int, line: int) -> None:
     if count > MAX_ROWS:
-        raise Unreadable(line, f"the trace has over {MAX_ROWS:,} rows or events; keep a shorter period")
+        raise UnreadableTrace(line, f"the trace has over {MAX_ROWS:,} rows or events; keep a shorter period")
 
 
 def quoted(text: str) -> str:

@@ -61,7 +61,9 @@ def passed(checks: Mapping[int, Future[Any]], timeout: float) -> frozenset[int]:
 def _check(devices: list[Any]) -> None:
     sharding = NamedSharding(Mesh(np.array(devices), ("device",)), PartitionSpec("device"))
     values = np.arange(len(devices), dtype=np.int32)
-    if not np.array_equal(_increment(jax.device_put(values, sharding)), values + 1):
+    # Wait explicitly: this is the call in which pathwaysutils' DeviceLossSimulator raises for a lost device.
+    result = jax.block_until_ready(_increment(jax.device_put(values, sharding)))
+    if not np.array_equal(result, values + 1):
         raise ArithmeticError("the slice computed a wrong sum")
 
 

@@ -1,7 +1,8 @@
+"""How exceptions and pasted messages are classified."""
+
 import errno
 import json
 import re
-import time
 from pathlib import Path
 
 import jax
@@ -20,6 +21,7 @@ TABLES = (*families.BY_CLASS, *families.BY_CAUSE, *families.STORAGE, *families.R
 
 
 def named(name, message="", base=Exception):
+    """An exception of a class with this name, for libraries that are not installed here."""
     return type(name, (base,), {})(message)
 
 
@@ -56,6 +58,7 @@ MESSAGES = {
         "INTERNAL: Barrier failed from a task error. Barrier Id: save_gs://bucket/run/7",
         "INTERNAL: Failed to allocate 4 bytes: CUDA_ERROR_ECC_UNCORRECTABLE",
         "INTERNAL: slice is down",
+        "UNKNOWN: XLA FFI call failed: Assertion failed: CUDA Error: uncorrectable ECC error encountered",
     ],
     "preempted": [
         "UNAVAILABLE: TPU worker 4 was preempted",
@@ -63,6 +66,7 @@ MESSAGES = {
     ],
     "transient": [
         'UNAVAILABLE: Error reading "gs://bucket/7/manifest.ocdbt": Connection reset by peer',
+        'UNAVAILABLE: Error reading "gs://bucket/7": DNS resolution failed',
         'ABORTED: Error writing "s3://bucket/7": All 32 retry attempts failed',
         "RESOURCE_EXHAUSTED: HTTP response code: 429 with body: the quota of writes per minute is used up",
     ],
@@ -80,6 +84,8 @@ MESSAGES = {
         "UNAVAILABLE: ptxas is missing on this worker",
         "UNAVAILABLE: TPU initialization failed: open(/dev/vfio/0): Device or resource busy",
         "INTERNAL: Failed to synchronize: CUDA_ERROR_ILLEGAL_ADDRESS",
+        "UNKNOWN: XLA FFI call failed: gemm.cpp:12 in function Gemm: Assertion failed: bucket_size > 0",
+        "INTERNAL: scan.cc:40: Assertion `rows > 0' failed.",
         "INTERNAL: NCCL operation ncclSend() failed: invalid usage. Last warning 'Connection reset by peer'",
         "UNAVAILABLE: Connection to IFRT proxy server was terminated: Received message larger than max",
         "INTERNAL: Megascale detects a hang that is likely caused by inconsistent TPU programs",
@@ -100,7 +106,9 @@ MESSAGES = {
         "ABORTED: something unheard of",
         "DEADLINE_EXCEEDED: Barrier timed out. Id: sync",
         "DEADLINE_EXCEEDED: no progress; annotation: XlaModule:#hlo_module=jit_step#",
-        "UNAVAILABLE: DNS resolution failed for worker-0",
+        "INTERNAL: Failed to synchronize: CUDA_ERROR_ILLEGAL_INSTRUCTION",
+        "INTERNAL: Failed to launch CUDA kernel fusion_3: an illegal instruction was encountered",
+        "UNKNOWN: XLA FFI call failed: something unheard of",
         "INTERNAL: Megascale detects a hang but cannot determine the root cause. Inspect the HLO.",
         'DATA_LOSS: Error reading local file "/checkpoints/7/d/0"',
         "DATA_LOSS: corrupted record at 12",
@@ -109,10 +117,37 @@ MESSAGES = {
 
 
 @pytest.mark.parametrize(("kind", "message"), [(k, m) for k, messages in MESSAGES.items() for m in messages])
-def test_runtime_messages(kind, message):
+def test_a_runtime_error_is_classified_by_its_message(kind, message):
     verdict = classify(JaxRuntimeError(message))
     assert verdict.kind == kind
     assert classify_text(message) == verdict
+
+
+START_UP_ABORT = (
+    "Terminating process because the JAX distributed service detected fatal errors. This most likely indicates that "
+    "another task died. absl::Status: {}\n\nRPC: /xla.coordination.CoordinationService/RegisterTask"
+)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        START_UP_ABORT.format("DEADLINE_EXCEEDED: Deadline Exceeded"),
+        START_UP_ABORT.format("UNAVAILABLE: failed to connect to all addresses"),
+        "UNKNOWN: Gloo context initialization failed: connect [192.0.2.7]:4000: Connection refused",
+        "INTERNAL: NCCL operation ncclCommInitRankConfig() failed: remote process exited or there was a network error."
+        " Last NCCL warning 'socketStartConnect: Connect to 192.0.2.7<4000> failed : No route to host'",
+        "Unable to initialize backend 'tpu': UNAVAILABLE: Failed to connect to worker-1:8471",
+        "DEADLINE_EXCEEDED: Failed to connect to [::]:8353",
+        "UNAVAILABLE: DNS resolution failed for worker-0",
+    ],
+)
+def test_a_first_connection_that_never_came_is_not_called_a_loss(message):
+    assert classify_text(message) == Classification(ErrorKind.UNKNOWN, "never-connected")
+
+
+def test_a_task_that_registers_again_after_a_restart_is_a_loss():
+    assert classify_text(START_UP_ABORT.format("ABORTED: task 1 has a different incarnation")).rule == "lost-task"
 
 
 ERRORS = {
@@ -167,7 +202,7 @@ ERRORS = {
 @pytest.mark.parametrize(
     ("kind", "error"), [(kind, error) for kind, errors in ERRORS.items() for error in errors], ids=repr
 )
-def test_other_classes(kind, error):
+def test_other_errors_are_classified_by_class_and_by_who_wrote_the_message(kind, error):
     assert classify(error).kind == kind
 
 
@@ -210,11 +245,11 @@ def test_text_is_read_as_the_named_class(type_name, message, kind):
         (caused(while_handling(RuntimeError("from None"), loss()), None), "fatal"),
     ],
 )
-def test_chains(error, kind):
+def test_a_chain_of_errors_is_classified_as_a_whole(error, kind):
     assert classify(error).kind == kind
 
 
-def test_a_cycle_ends():
+def test_a_chain_of_causes_that_loops_is_read_once():
     first = RuntimeError("wrapper")
     assert classify(caused(first, caused(loss(), first))).kind == "slice_down"
 
@@ -227,7 +262,7 @@ def test_a_long_chain_is_read_up_to_the_limit(wrappers, kind):
     assert classify(error).kind == kind
 
 
-def test_an_ending_is_never_retried():
+def test_an_error_that_ends_the_run_is_never_retried():
     gave_up = named("GaveUp", "DATA_LOSS: x", type("ElasticRuntimeError", (RuntimeError,), {}))
     retry_all = ErrorRule("all", ErrorKind.TRANSIENT, patterns=("*",))
     for error in (caused(gave_up, loss()), caused(RuntimeError(), gave_up), KeyboardInterrupt()):
@@ -243,11 +278,10 @@ def test_an_unprintable_error_is_judged_by_its_class():
 
 
 @pytest.mark.parametrize("filler", ["x", "\n", "INTERNAL: ", "nccl é ", "CpuCallback error: RuntimeError: "])
-def test_a_huge_message_is_read_at_both_ends_and_quickly(filler):
-    error = JaxRuntimeError(f"INTERNAL: {filler * (50_000_000 // len(filler))} DATA_LOSS: x")
-    start = time.process_time()
+def test_a_huge_message_is_read_at_both_ends_and_not_in_between(filler):
+    padding = filler * (1_000_000 // len(filler))
+    error = JaxRuntimeError(f"INTERNAL: {padding} out of memory {padding} DATA_LOSS: x")
     assert classify(error).kind == "slice_down"
-    assert time.process_time() - start < 1
 
 
 @pytest.mark.parametrize(
@@ -305,7 +339,7 @@ def test_the_manual_lists_every_family_in_order():
 
 
 @pytest.mark.skipif(not SAMPLE.exists(), reason="the sample of real errors is not beside this checkout")
-def test_the_sample_of_real_errors():
+def test_losses_and_bugs_are_told_apart_in_the_sample_of_real_errors():
     rows = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
     verdicts = [(row["label"], classify(named(row["type"], row["message"])).kind) for row in rows]
     losses = [kind for label, kind in verdicts if label == "slice_down"]

@@ -15,7 +15,7 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 def _phrases(text: str) -> tuple[str, ...]:
-    """One phrase from each `|` or line end to the next."""
+    """Splits the text into phrases, at each `|` and each line end."""
     return tuple(filter(None, map(str.strip, text.replace("\n", "|").split("|"))))
 
 
@@ -24,6 +24,7 @@ def _family(name: str, kind: ErrorKind, text: str = "", *, types: str = "", stat
 
 
 def _errnos(names: str) -> str:
+    """The phrases by which an `OSError` reports these error numbers."""
     return "|".join(f"[Errno {getattr(errno, name)}]" for name in names.split())
 
 
@@ -34,7 +35,8 @@ STATUSES = _words("""
 """)
 _NEVER_RETRIED = "ALREADY_EXISTS INVALID_ARGUMENT OUT_OF_RANGE PERMISSION_DENIED UNAUTHENTICATED UNIMPLEMENTED"
 
-# Whose text is worth reading. That of other errors is the user's own, whatever words it has.
+# The rules read a message only if a runtime or an I/O library wrote it, which these classes and marks show.
+# Any other message is the user's own, and may contain words such as "preempted" by chance.
 
 RUNTIME_TYPES = _words("JaxRuntimeError XlaRuntimeError")
 STORAGE_TYPES = _words("OSError ClientError GoogleAPIError HTTPError HttpError OpError RpcError")
@@ -55,8 +57,10 @@ STORAGE_MARKS = _phrases("""
     local file | error reading " | error writing " | error opening " | [source locations=
 """)
 
+# A run that has decided to end is never retried, whatever loss its message quotes.
 ENDING = _family("ending", ErrorKind.FATAL, types="ElasticRuntimeError KeyboardInterrupt SystemExit")
 
+# Tried first, on every error.
 BY_CLASS = (
     _family("memory-error", ErrorKind.OUT_OF_MEMORY, types="MemoryError OutOfMemoryError"),
     _family("dead-process", ErrorKind.SLICE_DOWN, types="ProcessFailureError NodeDiedError"),
@@ -65,7 +69,7 @@ BY_CLASS = (
         ErrorKind.FATAL,
         types="FileExistsError FileNotFoundError IsADirectoryError NotADirectoryError PermissionError",
     ),
-    # HTTP clients raise this as a connection error, yet it never clears.
+    # HTTP clients raise this as a connection error, yet no retry can cure it.
     _family("bad-certificate", ErrorKind.FATAL, "certificate verify failed", types="OSError HTTPError"),
     _family(
         "connection-error",
@@ -131,7 +135,7 @@ BY_CAUSE = (
         "bad-kernel",
         ErrorKind.FATAL,
         """
-        illegal_address | illegal memory access | illegal_instruction | illegal instruction
+        illegal_address | illegal memory access | ffi call failed*assert
         misaligned_address | misaligned address | cuda_error_assert | device-side assert
         scheckne | scheckeq | schecklt | scheckge | scheckbetween | boundscheck | nonzero value upon exit
         launch_out_of_resources | observed errors are: [user]
@@ -166,6 +170,16 @@ BY_CAUSE = (
         is unplaced | placementdataloss
         """,
     ),
+    # Before `lost-task`: JAX words a failure to reach the coordinator at start-up as the death of another task.
+    _family(
+        "never-connected",
+        ErrorKind.UNKNOWN,
+        """
+        deadline_exceeded*/registertask | failed to connect*/registertask | gloo context initialization failed
+        connectfullmesh failed | ncclcomminit*socketstartconnect | ncclcomminit*socketpollconnect
+        initialize backend*failed to connect | initialization failed*failed to connect
+        """,
+    ),
     # Before `preemption`: these messages offer a preemption as one guess among several.
     _family(
         "lost-task",
@@ -192,6 +206,7 @@ BY_CAUSE = (
     ),
 )
 
+# After BY_CAUSE, for an I/O error or a message with one of the STORAGE_MARKS.
 STORAGE = (
     _family(
         "storage-setup",
@@ -223,11 +238,12 @@ STORAGE = (
         """,
     ),
     _family("storage-unavailable", ErrorKind.TRANSIENT, statuses="ABORTED DEADLINE_EXCEEDED UNAVAILABLE"),
-    # A flaky mount and a file that is really damaged read the same.
+    # A flaky mount gives the same message as a file that is really damaged.
     _family("storage-damage", ErrorKind.UNKNOWN, "corrupt | checksum | truncated"),
     _family("storage-mismatch", ErrorKind.FATAL, statuses="FAILED_PRECONDITION"),
 )
 
+# After BY_CAUSE, for any other error from a runtime.
 RUNTIME = (
     _family(
         "preemption",
@@ -238,11 +254,15 @@ RUNTIME = (
         spot instance interruption | spot interruption | pod was evicted | instance was reclaimed
         """,
     ),
-    # A wrong address or a host that was never launched reads the same as a loss.
+    # A wrong address, or a host that was never launched, gives the same message as a loss. Storage clients use
+    # these phrases too, so they cannot join the rest of this family in BY_CAUSE.
     _family(
         "never-connected",
         ErrorKind.UNKNOWN,
-        "unable to establish connection | dns resolution failed | cluster registration failed",
+        """
+        unable to establish connection | dns resolution failed | cluster registration failed
+        deadline_exceeded: failed to connect to
+        """,
     ),
     _family(
         "lost-collective",
@@ -275,7 +295,8 @@ RUNTIME = (
     ),
     _family("data-loss", ErrorKind.SLICE_DOWN, statuses="DATA_LOSS"),
     _family("resource-exhausted", ErrorKind.OUT_OF_MEMORY, statuses="RESOURCE_EXHAUSTED"),
-    # Their advice names compilers and kernels, so they come before the broad families below.
+    # These messages mention compilers and kernels as possible causes, so they come before the broad families below.
+    # An illegal instruction can be a bad kernel, but failing GPUs also raise it, on random ranks.
     _family(
         "unexplained-fault",
         ErrorKind.UNKNOWN,
@@ -283,6 +304,7 @@ RUNTIME = (
         program or fatal error | continuator has halted | no error message available | megascale detects
         megascale hang | halted with an unrecoverable error | unhandled cuda error | unhandled system error
         cuda_error_launch_failed | cuda_error_unknown | already in an error state | cusolver internal error
+        illegal_instruction | illegal instruction
         """,
     ),
     _family(
@@ -337,6 +359,7 @@ RUNTIME = (
         out-of-bounds | shape | layout | sharding | dimension | operand | dtype | element type | donat
         been deleted | custom call | customcall | kernel | gpu graph | cuda graph | cuda_error_not_
         stream capture | `check` failed | nan generated | division by zero | addressable
+        assertion fail | assertion `*' failed
         """,
     ),
     _family("bad-request", ErrorKind.FATAL, statuses=_NEVER_RETRIED),

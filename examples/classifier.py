@@ -21,7 +21,9 @@ parser.add_argument("--steps", type=int, default=3000)
 parser.add_argument("--eval-every", type=int, default=200)
 options = parser.parse_args()
 
-FEATURES, CLASSES, BATCH = 32, 8, 96
+FEATURES = 32
+CLASSES = 8
+BATCH = 96
 BY_ROW = PartitionSpec(("slice", "device"))
 
 random = np.random.default_rng(0)
@@ -38,11 +40,12 @@ def build_model():
     return nnx.Sequential(nnx.Linear(FEATURES, 256, rngs=rngs), nnx.gelu, nnx.Linear(256, CLASSES, rngs=rngs))
 
 
-graph, optimizer = nnx.graphdef(nnx.eval_shape(build_model)), optax.adamw(1e-3)
+graph = nnx.graphdef(nnx.eval_shape(build_model))
+optimizer = optax.adamw(1e-3)
 
 
 def init_fn(ctx):
-    """All that must survive a loss. Every process makes the same, as arrays of the whole mesh."""
+    """Returns everything that must survive a failure. Every process builds the same values, replicated on the mesh."""
 
     @functools.partial(jax.jit, out_shardings=NamedSharding(ctx.mesh, PartitionSpec()))
     def fresh():
@@ -53,10 +56,10 @@ def init_fn(ctx):
 
 
 def data(ctx):
-    """Its position counts samples, and not batches, so each sample is seen once however the job is resized."""
-    mine = grain.sharding.ShardOptions(jax.process_index(), jax.process_count())
-    in_line = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    return grain.experimental.ElasticIterator(samples, ctx.scale(BATCH), mine, read_options=in_line)
+    """Returns an iterator whose position counts samples, not batches, so a resize repeats or skips none."""
+    this_process = grain.sharding.ShardOptions(jax.process_index(), jax.process_count())
+    no_prefetch = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return grain.experimental.ElasticIterator(samples, ctx.scale(BATCH), this_process, read_options=no_prefetch)
 
 
 def loss_fn(params, batch):
@@ -86,7 +89,7 @@ def step_fn(state, ctx):
 
 
 class Printer(Listener):
-    """Every process has one."""
+    """Prints progress. Every process has its own listener, so only process 0 prints."""
 
     def on_log(self, step, attempt, values):
         if jax.process_index() == 0:

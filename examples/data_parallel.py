@@ -1,4 +1,4 @@
-"""A job for several processes. Kill any worker that it names, and watch it go on.
+"""A job for several processes. Each worker prints its process id: kill one, and watch the job recover.
 
 elastic-fsm run --policy pause_resume --slices 3 --devices-per-slice 2 --run-dir runs/b examples/data_parallel.py
 """

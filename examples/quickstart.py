@@ -1,4 +1,4 @@
-"""Fits a line under a policy. Stop it with Ctrl-C or SIGTERM, and run it again: it goes on where it was."""
+"""Fits a line under a policy. Stop it with Ctrl-C or SIGTERM, and run it again: it continues where it stopped."""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""As much of Cloud Storage's JSON API as gcsfs and TensorStore use, on loopback, with one bucket in memory."""
+"""A fake Cloud Storage server on loopback, with one bucket in memory. It has what gcsfs and TensorStore use."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ _ROUTE = re.compile(r"(?:/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?([^/]*)(
 
 
 class Refused(Exception):
-    """Raised by a hook, or for a bad request: the status, and the message."""
+    """Makes the server answer with an error. Its arguments are the HTTP status and the message."""
 
 
 class BucketServer(ThreadingHTTPServer):
@@ -25,10 +25,12 @@ class BucketServer(ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.objects = {}
         self.hook = lambda verb, name: None
-        self._generations, self._counter, self._lock = {}, itertools.count(2), threading.Lock()
+        self._generations = {}
+        self._counter = itertools.count(2)
+        self._lock = threading.Lock()
 
     def environment(self):
-        """Points every client here, with no credentials, and no search for any."""
+        """Returns the variables that point every client at this server, and stop it from looking for credentials."""
         return {
             "STORAGE_EMULATOR_HOST": f"http://{self.address}",
             "TENSORSTORE_GCS_HTTP_URL": f"http://{self.address}",

@@ -1,4 +1,4 @@
-"""What the tests of real runs share."""
+"""Helpers for the tests that run real training jobs: a small job, a policy with short waits, and a listener."""
 
 import functools
 import json
@@ -26,11 +26,12 @@ def _without_waits(name):
 
 
 def quick(name="pause_resume", **changes):
-    """A bundled policy with short polls and backoffs, and these sections laid over it."""
+    """Returns a bundled policy with short polls and backoffs, and with these sections overridden."""
     return override(_without_waits(name), changes, "test.yaml")
 
 
 def lost_slice():
+    """Returns the error that JAX raises when a slice is lost."""
     return jax.errors.JaxRuntimeError("DATA_LOSS: a slice is gone")
 
 
@@ -51,6 +52,8 @@ def step_fn(state, ctx):
 
 
 def bits(state):
+    """Returns each leaf's raw bytes, for comparing two states exactly."""
+
     def raw(leaf):
         is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         return np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
@@ -59,15 +62,18 @@ def bits(state):
 
 
 def journal(run_dir):
+    """Returns the run's journal lines, without a last line that is still being written."""
     text = (run_dir / "journal.jsonl").read_text()
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 def rows_taken(run_dir):
+    """Returns the names of the policy table's rows that the run has taken, in order."""
     return [line["row"] for line in journal(run_dir) if "row" in line]
 
 
 def wait_until(condition, seconds=120):
+    """Polls until `condition()` is true, and returns its value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came to hold"
@@ -76,10 +82,14 @@ def wait_until(condition, seconds=120):
 
 
 class Recorder(Listener):
-    """`kept` is the log as a logger that rewinds at each rollback would leave it."""
+    """A listener that records every call. `logs` has all logged values, and `kept` only those not rolled back."""
 
     def __init__(self):
-        self.kept, self.logs, self.commits, self.rollbacks, self.transitions = [], [], [], [], []
+        self.kept = []
+        self.logs = []
+        self.commits = []
+        self.rollbacks = []
+        self.transitions = []
 
     def on_log(self, step, attempt, values):
         self.logs.append((step, attempt, values))

@@ -22,7 +22,7 @@ MANIFEST = "elastic_fsm.json"
 
 
 def run(run_dir, num_steps, policy=POLICY, init_fn=init_fn, step=step_fn):
-    """The final state, and the steps that this call took."""
+    """Runs the job. Returns its final state, and the steps that this call ran."""
     taken = []
 
     def counted(state, ctx):
@@ -32,38 +32,38 @@ def run(run_dir, num_steps, policy=POLICY, init_fn=init_fn, step=step_fn):
     return run_with_policy(counted, policy, init_fn=init_fn, num_steps=num_steps, run_dir=run_dir).state, taken
 
 
-def stored(run_dir):
+def checkpoint_steps(run_dir):
     return sorted(int(folder.name) for folder in (run_dir / "checkpoints").iterdir())
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("original")
+def completed_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("completed_run")
     run(folder, 4)
     return folder
 
 
 @pytest.fixture
-def run_dir(original, tmp_path):
+def run_dir(completed_run, tmp_path):
     """A run that was completed at step 4, with checkpoints of steps 2 and 4."""
-    return shutil.copytree(original, tmp_path / "run")
+    return shutil.copytree(completed_run, tmp_path / "run")
 
 
 @pytest.mark.parametrize(("keep", "steps"), [(1, [7]), (3, [4, 6, 7]), ("all", [2, 4, 6, 7])])
 def test_only_the_newest_checkpoints_are_kept(tmp_path, keep, steps):
     run(tmp_path, 7, quick(checkpoint={"every": "2 steps", "keep": keep}))
-    assert stored(tmp_path) == steps
+    assert checkpoint_steps(tmp_path) == steps
     assert not (tmp_path / "unfinished").exists()
 
 
-def test_retention_leaves_what_is_not_ours(run_dir):
+def test_retention_keeps_directories_without_a_manifest(run_dir):
     for name in ("1", "best"):
         (run_dir / "checkpoints" / name).mkdir()
     run(run_dir, 5, quick(checkpoint={"keep": 1}))
     assert {folder.name for folder in (run_dir / "checkpoints").iterdir()} == {"1", "5", "best"}
 
 
-def test_what_a_killed_process_left_half_written_is_removed(run_dir):
+def test_a_half_written_checkpoint_is_removed_at_the_next_start(run_dir):
     (run_dir / "unfinished" / "draft" / "step").mkdir(parents=True)
     assert run(run_dir, 5)[1] == [4]
     assert not (run_dir / "unfinished").exists()
@@ -105,7 +105,7 @@ def truncate_the_arrays(folder):
 
 
 def swap_in_other_arrays(folder):
-    """Leaves a folder that Orbax finds nothing wrong with."""
+    """Leaves a checkpoint that Orbax finds nothing wrong with, so only our checksums can catch it."""
     shutil.rmtree(folder / "default")
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(folder / "default", {"key": np.zeros(2, np.uint32), "weights": np.zeros(48, np.float32)})
@@ -154,7 +154,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(run_dir, d
     assert bits(state) == bits(run(None, num_steps)[0])
     assert "the checkpoint of step 4 is damaged" in caplog.text
     assert [folder.name[:2] for folder in (run_dir / "damaged").iterdir()] == ["4-"]
-    assert 4 in stored(run_dir)
+    assert 4 in checkpoint_steps(run_dir)
 
 
 def test_a_flipped_bit_in_a_large_array_is_found(tmp_path, caplog):
@@ -169,7 +169,7 @@ def test_a_flipped_bit_in_a_large_array_is_found(tmp_path, caplog):
     assert "state['large'] does not match its checksum" in caplog.text
 
 
-def test_a_deleted_checkpoint_is_missed_with_a_warning(run_dir, caplog):
+def test_a_deleted_checkpoint_falls_back_to_the_one_before_with_a_warning(run_dir, caplog):
     shutil.rmtree(run_dir / "checkpoints" / "4")
     assert run(run_dir, 5)[1] == [2, 3, 4]
     assert "the checkpoint of step 4 is gone; restoring step 2" in caplog.text
@@ -185,7 +185,7 @@ def no_step(state, ctx):
 
 
 def assert_refused(run_dir, message, **options):
-    """Twice, since the first refusal must not clear the way to step 0."""
+    """Checks twice, because a first refusal must not change anything that lets the next run start from step 0."""
     for _ in range(2):
         with pytest.raises(ElasticRuntimeError, match=message):
             run(run_dir, 6, step=no_step, **options)
@@ -195,13 +195,13 @@ def test_a_run_whose_checkpoints_are_all_unreadable_stops_and_leaves_them(run_di
     truncate_the_arrays(run_dir / "checkpoints" / "4")
     remove_the_manifest(run_dir / "checkpoints" / "2")
     assert_refused(run_dir, r"(?s)no checkpoint in .* can be read:\n  step 4: .*\n  step 2: FileNotFoundError")
-    assert stored(run_dir) == [2, 4]
+    assert checkpoint_steps(run_dir) == [2, 4]
 
 
-def test_a_run_whose_checkpoints_are_all_deleted_stops_until_one_is_put_back(run_dir, original):
+def test_a_run_whose_checkpoints_are_all_deleted_stops_until_one_is_put_back(run_dir, completed_run):
     shutil.rmtree(run_dir / "checkpoints")
     assert_refused(run_dir, "the journal records one at step 4, which is gone")
-    shutil.copytree(original / "checkpoints", run_dir / "checkpoints")
+    shutil.copytree(completed_run / "checkpoints", run_dir / "checkpoints")
     assert run(run_dir, 5)[1] == [4]
 
 
@@ -217,24 +217,24 @@ def test_a_run_whose_checkpoints_are_all_deleted_stops_until_one_is_put_back(run
 )
 def test_a_checkpoint_that_does_not_fit_init_fn_stops_the_run(run_dir, change, message):
     assert_refused(run_dir, message, init_fn=lambda ctx: init_fn(ctx) | change)
-    assert stored(run_dir) == [2, 4]
+    assert checkpoint_steps(run_dir) == [2, 4]
     assert run(run_dir, 5)[1] == [4]
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(run_dir):
     (run_dir / "checkpoints" / "4" / MANIFEST).write_text(json.dumps({"version": 2}))
     assert_refused(run_dir, "has format version 2, and this release reads version 1; upgrade")
-    assert stored(run_dir) == [2, 4]
+    assert checkpoint_steps(run_dir) == [2, 4]
 
 
 @pytest.mark.parametrize("num_steps", [3, 4])
-def test_a_completed_folder_returns_its_result(run_dir, num_steps):
+def test_a_completed_run_returns_its_result(run_dir, num_steps):
     result = run_with_policy(no_step, POLICY, init_fn=init_fn, num_steps=num_steps, run_dir=run_dir)
     assert (result.step, bits(result.state)) == (4, bits(run(None, 4)[0]))
     assert journal(run_dir)[-1]["outcome"] == "completed"
 
 
-def test_a_completed_folder_continues_if_num_steps_grew(run_dir):
+def test_a_completed_run_continues_if_num_steps_grew(run_dir):
     state, taken = run(run_dir, 6)
     assert (taken, bits(state)) == ([4, 5], bits(run(None, 6)[0]))
 
@@ -274,7 +274,7 @@ def continue_version_1_job(run_dir, num_steps):
     return run_with_policy(step, POLICY, init_fn=init, num_steps=num_steps, run_dir=run_dir, data=Counter, slices=4)
 
 
-def test_a_run_folder_of_format_version_1_is_continued(tmp_path):
+def test_a_run_directory_of_format_version_1_is_continued(tmp_path):
     run_dir = shutil.copytree(Path(__file__).parent / "data" / "run_v1", tmp_path / "run")
     history = journal(run_dir)
     count, arrays, (key, values) = continue_version_1_job(run_dir, 3).state
@@ -282,6 +282,6 @@ def test_a_run_folder_of_format_version_1_is_continued(tmp_path):
     assert arrays["weights"].tolist() == list(range(0, 64, 8))
     assert arrays["weights"].sharding.shard_shape((8,)) == (1,)
     assert (arrays["weak"].weak_type, arrays["bits"].dtype, key) == (True, jnp.uint4, jax.random.key(7))
-    assert stored(run_dir) == [2, 3]
+    assert checkpoint_steps(run_dir) == [2, 3]
     assert journal(run_dir)[: len(history)] == history
     assert journal(run_dir)[-1]["budget"]["attempt"] == 2

@@ -1,4 +1,4 @@
-"""What flattening a state would forget."""
+"""A restore keeps what flattening a pytree loses: shared nodes, key order and dict classes."""
 
 import collections
 
@@ -45,21 +45,29 @@ def test_tied_weights_stay_tied(fault):
 
 
 @FROM_MEMORY_OR_DISK
-def test_a_dict_keeps_its_order_and_an_array_under_two_names_stays_one(fault):
+def test_a_dict_keeps_its_key_order(fault):
+    def init(ctx):
+        return {"z": 0, "inner": [{2: 0, 1: 0}], "a": 0}
+
+    state = run_with_faults(lambda state, ctx: state, POLICY, [fault], init_fn=init, num_steps=6).state
+    assert (list(state), list(state["inner"][0])) == (["z", "inner", "a"], [2, 1])
+
+
+@FROM_MEMORY_OR_DISK
+def test_an_array_under_two_keys_stays_one_object(fault):
     def init(ctx):
         shared = np.zeros(2)
-        return {"z": shared, "inner": [{2: 0, 1: 0}], "a": shared}
+        return {"z": shared, "a": shared}
 
     def step(state, ctx):
         state["z"] += 1
         return state
 
     state = run_with_faults(step, POLICY, [fault], init_fn=init, num_steps=6).state
-    assert (list(state), list(state["inner"][0])) == (["z", "inner", "a"], [2, 1])
     assert state["a"].tolist() == [6, 6]
 
 
-def test_a_model_built_outside_init_fn_is_not_trained_twice_over():
+def test_a_model_built_outside_init_fn_is_rolled_back_too():
     built = build()
     result = run_with_faults(step_in_place, "pause_resume", [Loss(4)], init_fn=lambda ctx: built, num_steps=10)
     assert result.state[1].step[...] == 10
@@ -82,6 +90,6 @@ def test_a_dict_of_another_class_may_gain_keys(empty):
     assert (type(state), state) == (type(empty()), {step: step for step in range(6)})
 
 
-def test_a_leaf_that_the_first_step_adds_and_no_save_could_hold_is_refused_at_once():
+def test_an_unsaveable_leaf_that_the_first_step_adds_is_refused_at_once():
     with pytest.raises(TypeError, match="cannot be saved"):
         run_with_policy(lambda state, ctx: {"file": object()} if ctx.step == 0 else 1 / 0, quick())

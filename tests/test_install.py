@@ -1,3 +1,5 @@
+"""The package works when it is installed from a wheel or from git, away from the checkout."""
+
 import os
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""The journal and the lock in a run directory."""
+
 import json
 import time
 
@@ -16,7 +18,7 @@ def count(state, ctx):
     return (state or 0) + 1
 
 
-def test_the_journal_feeds_the_machine_again_to_the_same_decisions(tmp_path):
+def test_replaying_the_journal_gives_the_same_decisions(tmp_path):
     began = time.time()
     faults = [Loss(3, slice=1, down_for="4 steps"), Hang(9), Notice(12), Sigterm(15)]
     policy = quick("replica_resize", snapshot={"every": "2 steps"})
@@ -36,7 +38,7 @@ def test_the_journal_feeds_the_machine_again_to_the_same_decisions(tmp_path):
 
 
 @pytest.mark.parametrize("tail", ['{"version": 1, "time": 17', '{"ver', "\n\n", "\0\0\0\0", "a note\n"])
-def test_a_torn_or_foreign_last_line_costs_nothing(tail, tmp_path):
+def test_a_torn_or_foreign_last_line_does_not_stop_the_next_run(tail, tmp_path):
     run_with_policy(count, quick(), num_steps=3, run_dir=tmp_path)
     file = tmp_path / "journal.jsonl"
     before = file.read_text()
@@ -64,7 +66,7 @@ def test_a_failed_run_starts_again_with_fresh_retries(tmp_path):
     assert rows_taken(tmp_path).count("retry") == 4
 
 
-def test_a_run_cannot_share_its_folder_with_another_in_the_same_process(tmp_path):
+def test_a_run_cannot_share_its_directory_with_another_in_the_same_process(tmp_path):
     def step(state, ctx):
         with pytest.raises(ElasticRuntimeError, match="in use by another run"):
             run_with_policy(count, quick(), num_steps=1, run_dir=tmp_path)
@@ -73,7 +75,7 @@ def test_a_run_cannot_share_its_folder_with_another_in_the_same_process(tmp_path
     assert run_with_policy(step, quick(), num_steps=1, run_dir=tmp_path).state == "checked"
 
 
-def test_a_run_folder_that_is_a_file_is_named(tmp_path):
+def test_a_run_directory_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "run").touch()
     with pytest.raises(ElasticRuntimeError, match=r"cannot use .*run as the run directory"):
         run_with_policy(count, quick(), num_steps=1, run_dir=tmp_path / "run")

@@ -1,3 +1,5 @@
+"""What listeners receive, and that they cannot slow down or break a run."""
+
 import threading
 
 import jax
@@ -20,19 +22,19 @@ def logging_step(state, ctx):
 
 
 def test_a_logger_that_rewinds_ends_with_each_step_once_in_order():
-    heard = Recorder()
-    result = run_with_policy(logging_step, quick(snapshot={"every": "5 steps"}), listeners=[heard], **JOB)
-    assert [step for step, _ in heard.kept] == list(range(20))
-    assert (heard.commits, heard.rollbacks) == ([5, 10, 15, 20], [10])
-    step, attempt, values = heard.logs[-1]
+    recorder = Recorder()
+    result = run_with_policy(logging_step, quick(snapshot={"every": "5 steps"}), listeners=[recorder], **JOB)
+    assert [step for step, _ in recorder.kept] == list(range(20))
+    assert (recorder.commits, recorder.rollbacks) == ([5, 10, 15, 20], [10])
+    step, attempt, values = recorder.logs[-1]
     assert (step, attempt, type(values["total"]), values["note"]) == (19, 2, float, "text")
     assert np.array_equal(values["weights"], result.state["weights"])
 
 
 def test_a_value_that_the_next_step_donates_is_still_delivered():
-    heard = Recorder()
-    run_with_policy(logging_step, quick(), listeners=[heard], **JOB)
-    assert all(np.isclose(values["weights"].sum(), values["total"], atol=1e-3) for _, values in heard.kept)
+    recorder = Recorder()
+    run_with_policy(logging_step, quick(), listeners=[recorder], **JOB)
+    assert all(np.isclose(values["weights"].sum(), values["total"], atol=1e-3) for _, values in recorder.kept)
 
 
 def test_a_slow_listener_does_not_hold_up_the_steps():
@@ -48,19 +50,19 @@ def test_a_slow_listener_does_not_hold_up_the_steps():
         if ctx.step == 99:
             stepped.set()
 
-    heard = Slow()
-    run_with_policy(step, quick(), num_steps=100, listeners=[heard])
-    assert len(heard.logs) == 100
+    recorder = Slow()
+    run_with_policy(step, quick(), num_steps=100, listeners=[recorder])
+    assert len(recorder.logs) == 100
 
 
-def test_a_listener_that_raises_is_reported_once_and_costs_nothing(caplog):
+def test_a_listener_that_raises_is_reported_once_and_the_run_goes_on(caplog):
     class Broken(Listener):
         def on_log(self, step, attempt, values):
             raise OSError("no network")
 
-    heard = Recorder()
-    assert run_with_policy(logging_step, quick(), listeners=[Broken(), heard], **JOB).step == 20
-    assert len(heard.kept) == 20
+    recorder = Recorder()
+    assert run_with_policy(logging_step, quick(), listeners=[Broken(), recorder], **JOB).step == 20
+    assert len(recorder.kept) == 20
     assert caplog.text.count("Broken.on_log failed") == 1
 
 

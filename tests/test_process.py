@@ -1,4 +1,4 @@
-"""What only a whole process can show: exit codes, deaths, a terminal."""
+"""Tests that need a process of their own: exit codes, being killed, a full disk, a terminal."""
 
 import contextlib
 import os
@@ -20,9 +20,9 @@ import numpy as np
 from elastic_fsm import run_with_policy
 from support import quick
 
-def run(misbehave, policy=quick(), size=1):
+def run(on_step, policy=quick(), size=1):
     def step(state, ctx):
-        misbehave(ctx)
+        on_step(ctx)
         return state + 1
     return run_with_policy(step, policy, init_fn=lambda ctx: np.zeros(size), num_steps=20, run_dir=sys.argv[1])
 """
@@ -45,7 +45,7 @@ def first_step_of_next_call(run_dir):
     return steps[0]
 
 
-def test_a_running_job_locks_its_folder_and_exits_143_on_sigterm(tmp_path):
+def test_a_running_job_locks_its_run_directory_and_exits_143_on_sigterm(tmp_path):
     script = """
         def wait_for_the_signal(ctx):
             if ctx.step == 3:
@@ -84,21 +84,21 @@ def test_a_hang_that_cannot_be_interrupted_exits_42_after_writing_the_snapshot(t
     assert first_step_of_next_call(tmp_path) == 5
 
 
-@pytest.mark.parametrize("stalled_file", ["elastic_fsm.json", "_METADATA"])
-def test_a_save_slower_than_the_grace_time_is_given_up_and_the_old_checkpoint_stands(stalled_file, tmp_path):
+@pytest.mark.parametrize("stalled_file", [pytest.param("elastic_fsm.json", marks=pytest.mark.long), "_METADATA"])
+def test_a_save_slower_than_the_drain_timeout_is_cancelled_and_the_old_checkpoint_is_kept(stalled_file, tmp_path):
     """ai2cm/ace PR 1398"""
     script = f"""
         def stall(event, arguments):
             if event == "open" and str(arguments[0]).endswith("/{stalled_file}"):
                 threading.Event().wait()
 
-        def misbehave(ctx):
+        def on_step(ctx):
             if ctx.step == 7:
                 while not os.path.exists(sys.argv[1] + "/checkpoints/5"):
                     pass
                 sys.addaudithook(stall)
                 os.kill(os.getpid(), signal.SIGTERM)
-        run(misbehave, quick(timeouts={{"drain": "2s"}}, checkpoint={{"every": "5 steps"}}))
+        run(on_step, quick(timeouts={{"drain": "2s"}}, checkpoint={{"every": "5 steps"}}))
     """
     result = run(script, tmp_path)
     assert result.returncode == 143
@@ -106,7 +106,7 @@ def test_a_save_slower_than_the_grace_time_is_given_up_and_the_old_checkpoint_st
     assert first_step_of_next_call(tmp_path) == 5
 
 
-def test_a_full_disk_stops_the_run_names_the_cause_and_leaves_older_checkpoints_whole(tmp_path):
+def test_a_full_disk_stops_the_run_names_the_cause_and_leaves_older_checkpoints_intact(tmp_path):
     """AI-Hypercomputer/maxtext PR 4927"""
     disk, kept = tmp_path / "disk", tmp_path / "kept"
     disk.mkdir()

@@ -1,3 +1,5 @@
+"""How a job in one process recovers from errors, lost slices and timeouts, and when it stops instead."""
+
 import contextlib
 import errno
 import logging
@@ -23,7 +25,7 @@ def unbroken():
 
 
 def failing(errors):
-    """A step function that raises `errors[step]`, each once and in turn, after donating its state."""
+    """Returns a step function that raises the errors in `errors[step]`, one each time that step runs."""
     pending = {step: list(raised) for step, raised in errors.items()}
 
     def step(state, ctx):
@@ -64,27 +66,27 @@ def test_the_run_pauses_until_every_slice_is_back(unbroken):
     polls_while_down = []
 
     def probe():
-        if inner_failed and len(polls_while_down) < 5:
+        if has_failed and len(polls_while_down) < 5:
             polls_while_down.append(True)
             return [0, 1, 3]
         return range(4)
 
-    inner_failed = False
+    has_failed = False
 
     def step(state, ctx):
-        nonlocal inner_failed
+        nonlocal has_failed
         assert ctx.slices == (0, 1, 2, 3)
         assert ctx.attempt == 1 or len(polls_while_down) == 5
-        if ctx.step == 7 and not inner_failed:
-            inner_failed = True
+        if ctx.step == 7 and not has_failed:
+            has_failed = True
             raise lost_slice()
         return step_fn(state, ctx)
 
     assert bits(run_with_policy(step, quick(snapshot=EVERY_5), probe=probe, **JOB).state) == unbroken
 
 
-def poison(array, mesh):
-    """A real error, raised on the devices long after this returns."""
+def with_async_error(array, mesh):
+    """Returns an array whose computation fails on the devices, some time after this call has returned."""
 
     def fail(shard):
         raise lost_slice()
@@ -100,14 +102,14 @@ def test_an_error_that_surfaces_late_is_never_committed(at, unbroken):
     def step(state, ctx):
         state = step_fn(state, ctx)
         if (ctx.attempt, ctx.step) == (1, at):
-            state["weights"] = poison(state["weights"], ctx.mesh)
+            state["weights"] = with_async_error(state["weights"], ctx.mesh)
         return state
 
-    heard = Recorder()
-    result = run_with_policy(step, quick(snapshot=EVERY_5), listeners=[heard], **JOB)
+    recorder = Recorder()
+    result = run_with_policy(step, quick(snapshot=EVERY_5), listeners=[recorder], **JOB)
     assert bits(result.state) == unbroken
-    assert heard.rollbacks == [at // 5 * 5]
-    assert heard.events.count("slice_down") == 1
+    assert recorder.rollbacks == [at // 5 * 5]
+    assert recorder.events.count("slice_down") == 1
     jax.effects_barrier()  # raises if the lost attempt's error is still on record
 
 
@@ -116,52 +118,54 @@ def test_a_loss_that_a_logging_call_swallows_is_still_recovered(unbroken):
         state = step_fn(state, ctx)
         with contextlib.suppress(Exception):
             if (ctx.attempt, ctx.step) == (1, 12):
-                state["weights"] = poison(state["weights"], ctx.mesh)
+                state["weights"] = with_async_error(state["weights"], ctx.mesh)
             float(state["weights"].sum())
         return state
 
-    heard = Recorder()
-    assert bits(run_with_policy(step, quick(snapshot=EVERY_5), listeners=[heard], **JOB).state) == unbroken
-    assert heard.rollbacks == [10]
+    recorder = Recorder()
+    assert bits(run_with_policy(step, quick(snapshot=EVERY_5), listeners=[recorder], **JOB).state) == unbroken
+    assert recorder.rollbacks == [10]
 
 
 def test_a_loss_that_only_the_probe_sees_is_recovered(unbroken):
-    heard, down = Recorder(), threading.Event()
+    recorder, down = Recorder(), threading.Event()
 
     def probe():
-        return range(1, 4) if down.is_set() and "slice_down" not in heard.events else range(4)
+        return range(1, 4) if down.is_set() and "slice_down" not in recorder.events else range(4)
 
     def step(state, ctx):
         if (ctx.attempt, ctx.step) == (1, 7):
             down.set()
-            wait_until(lambda: "slice_down" in heard.events)
+            wait_until(lambda: "slice_down" in recorder.events)
         return step_fn(state, ctx)
 
-    result = run_with_policy(step, quick(snapshot=EVERY_5), probe=probe, listeners=[heard], **JOB)
+    result = run_with_policy(step, quick(snapshot=EVERY_5), probe=probe, listeners=[recorder], **JOB)
     assert bits(result.state) == unbroken
-    assert heard.rollbacks == [5]
+    assert recorder.rollbacks == [5]
 
 
-def test_many_preemptions_with_progress_finish_and_a_bug_still_stops_the_run():
+def run_through_200_preemptions(recorder, bug_at=None):
+    def step(count, ctx):
+        if ctx.step == bug_at:
+            raise ZeroDivisionError("mine")
+        if ctx.step == 2 * ctx.attempt and ctx.attempt <= 200:
+            raise JaxRuntimeError("UNAVAILABLE: The TPU worker was preempted")
+        return (count or 0) + 1
+
+    policy = quick(snapshot={"every": "1 step"}, retries={"max": 1})
+    return run_with_policy(step, policy, num_steps=402, listeners=[recorder])
+
+
+def test_many_preemptions_with_progress_between_them_do_not_use_up_the_retries():
     """ray-project/ray issue 50640"""
+    recorder = Recorder()
+    assert run_through_200_preemptions(recorder).state == 402
+    assert recorder.events.count("preempted") == 200
 
-    def run(bug_at):
-        def step(count, ctx):
-            if ctx.step == bug_at:
-                raise ZeroDivisionError("mine")
-            if ctx.step == 2 * ctx.attempt and ctx.attempt <= 200:
-                raise JaxRuntimeError("UNAVAILABLE: The TPU worker was preempted")
-            return (count or 0) + 1
 
-        return run_with_policy(
-            step, quick(snapshot={"every": "1 step"}, retries={"max": 1}), num_steps=402, listeners=[heard]
-        )
-
-    heard = Recorder()
-    assert run(bug_at=None).state == 402
-    assert heard.events.count("preempted") == 200
+def test_a_bug_after_many_preemptions_still_stops_the_run():
     with pytest.raises(ZeroDivisionError, match="mine"):
-        run(bug_at=401)
+        run_through_200_preemptions(Recorder(), bug_at=401)
 
 
 def test_the_same_internal_error_on_healthy_slices_stops_within_the_limit():
@@ -179,7 +183,7 @@ def test_used_up_retries_name_the_policy_line_and_chain_the_last_cause():
     assert raised.value.__cause__ is errors[2]
 
 
-def test_out_of_memory_is_itself_and_is_not_retried():
+def test_out_of_memory_is_raised_unchanged_with_no_retry():
     """AI-Hypercomputer/maxtext PR 4124"""
     attempts = []
 
@@ -222,19 +226,19 @@ def test_a_loss_during_a_save_restores_the_checkpoint_before_and_later_saves_are
         def set_state(self, position):
             pass
 
-    heard, policy = Recorder(), quick(snapshot={"every": "never"}, checkpoint={**EVERY_5, "keep": "all"})
-    result = run_with_policy(step_fn, policy, data=LostOnce, run_dir=tmp_path, listeners=[heard], **JOB)
+    recorder, policy = Recorder(), quick(snapshot={"every": "never"}, checkpoint={**EVERY_5, "keep": "all"})
+    result = run_with_policy(step_fn, policy, data=LostOnce, run_dir=tmp_path, listeners=[recorder], **JOB)
     assert bits(result.state) == unbroken
-    assert heard.rollbacks == [5]
+    assert recorder.rollbacks == [5]
     assert sorted(int(folder.name) for folder in (tmp_path / "checkpoints").iterdir()) == [5, 10, 15, 20]
 
 
-def test_a_storage_blip_is_retried(unbroken):
+def test_a_transient_storage_error_is_retried(unbroken):
     """facebook/Ax PR 4362"""
-    heard, blip = Recorder(), OSError(errno.ESTALE, "Stale file handle")
-    result = run_with_policy(failing({8: [blip]}), quick(snapshot=EVERY_5), listeners=[heard], **JOB)
+    recorder, blip = Recorder(), OSError(errno.ESTALE, "Stale file handle")
+    result = run_with_policy(failing({8: [blip]}), quick(snapshot=EVERY_5), listeners=[recorder], **JOB)
     assert bits(result.state) == unbroken
-    assert heard.events.count("transient") == 1
+    assert recorder.events.count("transient") == 1
 
 
 def test_the_job_limit_ends_a_run_that_never_stalls_and_holds_until_it_is_raised(tmp_path):
@@ -263,7 +267,7 @@ def test_the_job_limit_ends_a_stuck_step():
         run_with_policy(stuck, quick(timeouts={"job": "300ms", "first_step": "never"}))
 
 
-def test_the_wait_for_slices_ends():
+def test_the_wait_for_slices_times_out():
     with pytest.raises(ElasticRuntimeError, match=r"3 of 4 slices are healthy.*timeouts.wait is 1s"):
         run_with_policy(step_fn, quick(timeouts={"wait": "1s"}), probe=lambda: [0, 1, 2], **JOB)
 
@@ -296,39 +300,44 @@ def test_a_restore_that_hangs_times_out_and_is_retried(unbroken):
         if ctx.attempt == 1:
             threading.Event().wait()
 
-    heard = Recorder()
-    result = run_with_policy(step_fn, quick(timeouts={"resume": "2s"}), on_attempt=hook, listeners=[heard], **JOB)
+    recorder = Recorder()
+    result = run_with_policy(step_fn, quick(timeouts={"resume": "2s"}), on_attempt=hook, listeners=[recorder], **JOB)
     assert bits(result.state) == unbroken
-    assert (heard.transitions[1].source, heard.transitions[1].event) == ("RESUMING", "timeout")
+    assert (recorder.transitions[1].source, recorder.transitions[1].event) == ("RESUMING", "timeout")
 
 
-def test_a_flapping_slice_causes_a_save_before_each_growth_and_no_more_resizes_than_it_earns():
+def run_with_a_flapping_slice(stable_for):
+    """One slice comes and goes for 40 polls. Returns each attempt's number of slices, and the recorder."""
+    polls, recorder, sizes = [], Recorder(), []
+
+    def probe():
+        polls.append(None)
+        return range(4) if len(polls) % 4 in (2, 3) or len(polls) > 40 else range(3)
+
+    def step(count, ctx):
+        if len(polls) > 40 and (stable_for != "0s" or len(ctx.slices) == 4):
+            ctx.finish()
+        return (count or 0) + 1
+
+    policy = quick("replica_resize", slices={"stable_for": stable_for}, retries={"max": "never"})
+    options = {"slices": 4, "probe": probe, "listeners": [recorder]}
+    result = run_with_policy(step, policy, on_attempt=lambda ctx: sizes.append(len(ctx.slices)), **options)
+    assert result.state == result.step
+    return sizes, recorder
+
+
+def test_a_flapping_slice_causes_a_save_before_each_growth():
     """pytorch/elastic issue 97"""
-
-    def sizes_under(stable_for):
-        polls, heard, sizes = [], Recorder(), []
-
-        def probe():
-            polls.append(None)
-            return range(4) if len(polls) % 4 in (2, 3) or len(polls) > 40 else range(3)
-
-        def step(count, ctx):
-            if len(polls) > 40 and (stable_for != "0s" or len(ctx.slices) == 4):
-                ctx.finish()
-            return (count or 0) + 1
-
-        policy = quick("replica_resize", slices={"stable_for": stable_for}, retries={"max": "never"})
-        options = {"slices": 4, "probe": probe, "listeners": [heard]}
-        result = run_with_policy(step, policy, on_attempt=lambda ctx: sizes.append(len(ctx.slices)), **options)
-        assert result.state == result.step
-        return sizes, heard
-
-    sizes, heard = sizes_under("0s")
-    growths = [index for index, t in enumerate(heard.transitions) if (t.source, t.event) == ("RUNNING", "polled")]
+    sizes, recorder = run_with_a_flapping_slice(stable_for="0s")
+    growths = [index for index, t in enumerate(recorder.transitions) if (t.source, t.event) == ("RUNNING", "polled")]
     assert growths
-    assert all(heard.transitions[index + 1].step in heard.commits for index in growths)
-    assert len(sizes) <= 22
-    assert sizes_under("1h")[0] == [3]
+    assert all(recorder.transitions[index + 1].step in recorder.commits for index in growths)
+    assert len(sizes) <= 22  # no more resizes than the slice had changes
+
+
+def test_stable_for_keeps_a_flapping_slice_out():
+    sizes, _ = run_with_a_flapping_slice(stable_for="1h")
+    assert sizes == [3]
 
 
 def test_an_edited_table_changes_the_next_run(tmp_path, unbroken):
@@ -373,7 +382,7 @@ def test_bad_arguments_are_named(options, message):
         run_with_policy(step_fn, load_policy("pause_resume"), **JOB | options)
 
 
-def test_a_step_that_forgets_to_return_is_told_so():
+def test_a_step_that_returns_none_raises_a_clear_error():
     with pytest.raises(TypeError, match="must return the new state"):
         run_with_policy(lambda state, ctx: None, quick(), **JOB)
 

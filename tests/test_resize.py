@@ -19,12 +19,12 @@ EACH_STEP = {"every": "1 steps"}
 RESIZE = quick("replica_resize", snapshot=EACH_STEP)
 ONE_SPARE = quick(slices={"min": 3, "max": 3}, snapshot=EACH_STEP)
 
-Visit = collections.namedtuple("Visit", "slices mesh state")
+AttemptStart = collections.namedtuple("AttemptStart", "slices mesh state")
 
 
-def tour(*stages, step=step_fn, policy=RESIZE, init_fn=init_fn, **options):
-    """Takes three steps with each set of healthy slices. Gives the result, and how each attempt began."""
-    stage, growths, steps, visits, recorder = 0, 0, collections.Counter(), {}, Recorder()
+def run_through_resizes(*stages, step=step_fn, policy=RESIZE, init_fn=init_fn, **options):
+    """Takes three steps with each set of healthy slices in turn. Returns the result, and how each attempt began."""
+    stage, growths, steps, attempts, recorder = 0, 0, collections.Counter(), {}, Recorder()
 
     def has_begun_to_grow():
         return sum((seen.source, seen.event) == ("RUNNING", "polled") for seen in recorder.transitions) == growths
@@ -32,7 +32,7 @@ def tour(*stages, step=step_fn, policy=RESIZE, init_fn=init_fn, **options):
     def guided_step(state, ctx):
         nonlocal stage, growths
         shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-        visits.setdefault(ctx.attempt, Visit(ctx.slices, ctx.mesh, shardings))
+        attempts.setdefault(ctx.attempt, AttemptStart(ctx.slices, ctx.mesh, shardings))
         state = step(state, ctx)
         steps[ctx.attempt] += 1
         if steps[ctx.attempt] == 3 and stage == len(stages) - 1:
@@ -47,11 +47,11 @@ def tour(*stages, step=step_fn, policy=RESIZE, init_fn=init_fn, **options):
 
     options["listeners"] = [recorder, *options.get("listeners", ())]
     result = run_with_policy(guided_step, policy, init_fn=init_fn, slices=4, probe=lambda: stages[stage], **options)
-    return result, list(visits.values())
+    return result, list(attempts.values())
 
 
-def rows_per_device(visits, name="weights", length=48):
-    return [visit.state[name].shard_shape((length,))[0] for visit in visits]
+def rows_per_device(attempts, name="weights", length=48):
+    return [attempt.state[name].shard_shape((length,))[0] for attempt in attempts]
 
 
 def unbroken(steps):
@@ -59,16 +59,16 @@ def unbroken(steps):
 
 
 def test_a_run_shrinks_and_grows_back_to_the_unbroken_result():
-    result, visits = tour(ALL, (0, 2, 3), ALL)
-    assert [visit.slices for visit in visits] == [ALL, (0, 2, 3), ALL]
-    assert [device.id for device in visits[1].mesh.devices.flat] == [0, 1, 4, 5, 6, 7]
-    assert rows_per_device(visits) == [6, 8, 6]
+    result, attempts = run_through_resizes(ALL, (0, 2, 3), ALL)
+    assert [attempt.slices for attempt in attempts] == [ALL, (0, 2, 3), ALL]
+    assert [device.id for device in attempts[1].mesh.devices.flat] == [0, 1, 4, 5, 6, 7]
+    assert rows_per_device(attempts) == [6, 8, 6]
     np.testing.assert_allclose(result.state["weights"], unbroken(result.step)["weights"], atol=1e-5)
 
 
 def test_four_slices_to_one_and_back_gives_the_same_shards():
-    _, visits = tour(ALL, (2,), ALL)
-    assert rows_per_device(visits) == [6, 24, 6]
+    _, attempts = run_through_resizes(ALL, (2,), ALL)
+    assert rows_per_device(attempts) == [6, 24, 6]
 
 
 def test_four_slices_to_one_and_back_gives_the_same_shards_across_restarts(tmp_path):
@@ -90,23 +90,23 @@ def test_every_kind_of_array_follows_a_resize():
             "on one device": jax.device_put(np.arange(48), ctx.devices[0]),
         }
 
-    result, visits = tour(ALL, (1, 2, 3), step=lambda state, ctx: state, init_fn=init)
-    rows = {name: rows_per_device(visits, name)[-1] for name in result.state}
+    result, attempts = run_through_resizes(ALL, (1, 2, 3), step=lambda state, ctx: state, init_fn=init)
+    rows = {name: rows_per_device(attempts, name)[-1] for name in result.state}
     assert rows == {"keys": 8, "weak": 8, "pinned": 8, "on one device": 48}
-    assert all(leaf.sharding.mesh == visits[-1].mesh for leaf in result.state.values())
+    assert all(leaf.sharding.mesh == attempts[-1].mesh for leaf in result.state.values())
     assert result.state["weak"].weak_type
     assert result.state["pinned"].sharding.memory_kind == "pinned_host"
 
 
 def test_a_run_that_began_on_one_slice_grows_and_warns_that_axes_may_be_lost(caplog):
-    _, visits = tour((1,), ALL)
-    assert rows_per_device(visits) == [24, 6]
+    _, attempts = run_through_resizes((1,), ALL)
+    assert rows_per_device(attempts) == [24, 6]
     assert "has only been on one slice" in caplog.text
 
 
 def test_a_spare_takes_a_lost_slice_s_place():
-    result, visits = tour(ALL, (0, 2, 3), policy=ONE_SPARE)
-    assert [visit.slices for visit in visits] == [(0, 1, 2), (0, 2, 3)]
+    result, attempts = run_through_resizes(ALL, (0, 2, 3), policy=ONE_SPARE)
+    assert [attempt.slices for attempt in attempts] == [(0, 1, 2), (0, 2, 3)]
     assert {device.id for device in result.state["weights"].devices()} == {0, 1, 4, 5, 6, 7}
     assert bits(result.state) == bits(run_with_policy(step_fn, ONE_SPARE, init_fn=init_fn, num_steps=5, slices=4).state)
 
@@ -127,16 +127,16 @@ def test_a_size_that_does_not_divide_is_logged_before_the_first_step_and_skipped
         assert "3 slices are ruled out: state['table'] has a dimension of 64, which cannot be split in 6" in caplog.text
         return state
 
-    _, visits = tour(ALL, (0, 1, 3), step=step, init_fn=init_64)
-    assert [len(visit.slices) for visit in visits] == [4, 2]
-    assert rows_per_device(visits, "table", 64) == [8, 16]
+    _, attempts = run_through_resizes(ALL, (0, 1, 3), step=step, init_fn=init_64)
+    assert [len(attempt.slices) for attempt in attempts] == [4, 2]
+    assert rows_per_device(attempts, "table", 64) == [8, 16]
     assert caplog.text.count("ruled out") == 1
     assert "weights" not in caplog.text
 
 
 def test_a_first_start_on_a_size_that_does_not_divide_takes_the_next(caplog):
-    _, visits = tour((0, 1, 3), step=lambda state, ctx: state, init_fn=init_64)
-    assert [len(visit.slices) for visit in visits] == [2]
+    _, attempts = run_through_resizes((0, 1, 3), step=lambda state, ctx: state, init_fn=init_64)
+    assert [len(attempt.slices) for attempt in attempts] == [2]
     assert "3 slices are ruled out" in caplog.text
 
 
@@ -165,18 +165,18 @@ def test_a_builder_s_mesh_is_rebuilt_with_its_axis_types(kind):
         assert jax.sharding.get_abstract_mesh() == ctx.mesh.abstract_mesh
         return state | {"weights": state["weights"] + state["weak"]}
 
-    result, visits = tour(
+    result, attempts = run_through_resizes(
         ALL, (3,), ALL, step=step, init_fn=init, mesh=lambda grid: Mesh(grid, ("data", "model"), (kind, kind))
     )
-    assert [visit.mesh.shape["data"] for visit in visits] == [4, 1, 4]
-    assert {visit.mesh.axis_types for visit in visits} == {(kind, kind)}
-    assert [rows_per_device(visits, name) for name in result.state] == [[12, 48, 12]] * 3
+    assert [attempt.mesh.shape["data"] for attempt in attempts] == [4, 1, 4]
+    assert {attempt.mesh.axis_types for attempt in attempts} == {(kind, kind)}
+    assert [rows_per_device(attempts, name) for name in result.state] == [[12, 48, 12]] * 3
     assert set(np.asarray(result.state["weights"])) == {result.step}
 
 
 def test_a_size_that_the_builder_refuses_is_ruled_out(caplog):
-    _, visits = tour(ALL, (0, 1, 2), mesh=lambda grid: Mesh(grid.reshape(-1, 4), ("slice", "device")))
-    assert [len(visit.slices) for visit in visits] == [4, 2]
+    _, attempts = run_through_resizes(ALL, (0, 1, 2), mesh=lambda grid: Mesh(grid.reshape(-1, 4), ("slice", "device")))
+    assert [len(attempt.slices) for attempt in attempts] == [4, 2]
     assert "3 slices are ruled out: the mesh builder raised ValueError" in caplog.text
 
 
@@ -187,14 +187,16 @@ def test_a_builder_that_ignores_its_devices_cannot_bring_a_lost_slice_back(caplo
 
 
 @pytest.mark.parametrize("wrap", [lambda mesh, spec: spec, NamedSharding], ids=["spec", "sharding"])
-def test_the_shardings_hook_places_leaves_and_rescues_a_size(wrap):
+def test_the_shardings_hook_places_leaves_and_makes_an_indivisible_size_usable(wrap):
     def shardings(mesh, shapes):
         spec = PartitionSpec("device") if shapes["table"].shape[0] % mesh.size else EVERYWHERE
         return {"table": wrap(mesh, spec), "weights": None, "key": None}
 
-    _, visits = tour(ALL, (0, 1, 3), ALL, step=lambda state, ctx: state, init_fn=init_64, shardings=shardings)
-    assert rows_per_device(visits, "table", 64) == [8, 32, 8]
-    assert rows_per_device(visits) == [6, 8, 6]
+    _, attempts = run_through_resizes(
+        ALL, (0, 1, 3), ALL, step=lambda state, ctx: state, init_fn=init_64, shardings=shardings
+    )
+    assert rows_per_device(attempts, "table", 64) == [8, 32, 8]
+    assert rows_per_device(attempts) == [6, 8, 6]
 
 
 def test_a_wrong_shardings_hook_is_refused_before_any_loss():
@@ -212,7 +214,7 @@ def test_on_attempt_rebuilds_what_holds_devices():
     def step(state, ctx):
         return step_fn(state | {"weights": state["weights"] * held[-1]}, ctx)
 
-    tour(ALL, (1, 2), step=step, on_attempt=on_attempt)
+    run_through_resizes(ALL, (1, 2), step=step, on_attempt=on_attempt)
     assert [len(frozen.devices()) for frozen in held] == [8, 4]
 
 
@@ -245,10 +247,13 @@ def test_scale_follows_the_active_slices():
     def on_attempt(ctx):
         seen.append((ctx.scale(8), ctx.scale(0.5), ctx.total_slices))
 
-    tour(ALL, (0, 1, 2), on_attempt=on_attempt)
+    run_through_resizes(ALL, (0, 1, 2), on_attempt=on_attempt)
     assert repr(seen) == "[(8, 0.5, 4), (6, 0.375, 4)]"
+
+
+def test_scale_refuses_an_int_that_does_not_divide():
     with pytest.raises(ValueError, match=r"10 \* 3 / 4 slices is not a whole number"):
-        tour((0, 1, 2), on_attempt=lambda ctx: ctx.scale(10))
+        run_through_resizes((0, 1, 2), on_attempt=lambda ctx: ctx.scale(10))
 
 
 def test_each_sample_is_committed_exactly_once_through_a_shrink_and_a_grow():
@@ -265,7 +270,7 @@ def test_each_sample_is_committed_exactly_once_through_a_shrink_and_a_grow():
 
     policy = quick("replica_resize", snapshot={"every": "2 steps"})
     options = {"init_fn": lambda ctx: jnp.zeros(480, int), "data": data, "listeners": [recorder]}
-    result, _ = tour(ALL, (0, 1, 3), ALL, step=step, policy=policy, **options)
+    result, _ = run_through_resizes(ALL, (0, 1, 3), ALL, step=step, policy=policy, **options)
     batches = [values["batch"].tolist() for _, values in recorder.kept]
     drawn = [sample for batch in batches for sample in batch]
     assert [size for size, _ in itertools.groupby(map(len, batches))] == [16, 12, 16]

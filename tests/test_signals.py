@@ -1,3 +1,5 @@
+"""SIGTERM and Ctrl-C in a job of one process: it saves and stops, whatever it was doing."""
+
 import asyncio
 import os
 import signal
@@ -39,29 +41,29 @@ def test_the_step_is_finished_and_saved_and_the_next_call_goes_on_from_it(number
     with pytest.raises(ending):
         run_with_policy(signalling(number, at=7), quick(), run_dir=tmp_path, **JOB)
     assert checkpoints(tmp_path) == [8]
-    heard = Recorder()
-    assert bits(run_with_policy(step_fn, quick(), run_dir=tmp_path, listeners=[heard], **JOB).state) == unbroken
-    assert heard.rollbacks == []
+    recorder = Recorder()
+    assert bits(run_with_policy(step_fn, quick(), run_dir=tmp_path, listeners=[recorder], **JOB).state) == unbroken
+    assert recorder.rollbacks == []
     assert journal(tmp_path)[-1]["budget"]["total_retries"] == 0
 
 
 @pytest.mark.parametrize("state", ["WAITING_FOR_SLICES", "RESUMING", "RUNNING", "DRAINING"])
-def test_sigterm_in_every_state_leaves_with_the_newest_snapshot_on_disk(state, tmp_path, unbroken):
+def test_sigterm_in_every_state_exits_with_the_newest_snapshot_on_disk(state, tmp_path, unbroken):
     """goodfire-ai/spd issue 741"""
-    heard, lost = Recorder(), threading.Event()
+    recorder, lost = Recorder(), threading.Event()
 
-    def arrive():
+    def send_and_wait():
         send()
         wait_until(lambda: any(line["event"] == "terminate" for line in journal(tmp_path)))
 
     def probe():
-        if state == "WAITING_FOR_SLICES" and "drained" in heard.events:
+        if state == "WAITING_FOR_SLICES" and "drained" in recorder.events:
             send()
         return [] if state == "WAITING_FOR_SLICES" and lost.is_set() else range(4)
 
     def hook(ctx):
         if state == "RESUMING" and ctx.attempt == 2:
-            arrive()
+            send_and_wait()
 
     class Data:
         def __init__(self, ctx):
@@ -69,7 +71,7 @@ def test_sigterm_in_every_state_leaves_with_the_newest_snapshot_on_disk(state, t
 
         def get_state(self):
             if state == "DRAINING" and self.ctx.step == 20:
-                arrive()
+                send_and_wait()
 
         def set_state(self, position):
             pass
@@ -79,16 +81,16 @@ def test_sigterm_in_every_state_leaves_with_the_newest_snapshot_on_disk(state, t
             lost.set()
             raise lost_slice()
         if state == "RUNNING" and (ctx.attempt, ctx.step) == (2, 8):
-            arrive()
+            send_and_wait()
         return step_fn(value, ctx)
 
     policy, options = quick(snapshot={"every": "5 steps"}), JOB | {"run_dir": tmp_path}
     with pytest.raises(Preempted) as raised:
-        run_with_policy(step, policy, probe=probe, on_attempt=hook, data=Data, listeners=[heard], **options)
+        run_with_policy(step, policy, probe=probe, on_attempt=hook, data=Data, listeners=[recorder], **options)
     assert raised.value.code == 143
     assert checkpoints(tmp_path) == [{"RUNNING": 9, "DRAINING": 20}.get(state, 5)]
-    heard_in = [line.get("from", line["state"]) for line in journal(tmp_path) if line["event"] == "terminate"]
-    assert heard_in[0] == state
+    signalled_in = [line.get("from", line["state"]) for line in journal(tmp_path) if line["event"] == "terminate"]
+    assert signalled_in[0] == state
     assert bits(run_with_policy(step_fn, policy, **options).state) == unbroken
 
 
@@ -112,7 +114,7 @@ def test_a_last_save_that_stalls_after_sigterm_leaves_the_snapshot_before_on_dis
     assert checkpoints(tmp_path) == [15]
 
 
-def test_sigterm_outranks_a_later_loss(tmp_path, caplog):
+def test_a_loss_after_sigterm_is_not_retried(tmp_path, caplog):
     def step(state, ctx):
         if ctx.step == 7:
             send()
@@ -127,21 +129,21 @@ def test_sigterm_outranks_a_later_loss(tmp_path, caplog):
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_step(tmp_path):
-    heard = Recorder()
+    recorder = Recorder()
 
     def step(state, ctx):
         send(signal.SIGINT)
-        wait_until(lambda: "interrupt" in heard.events)
+        wait_until(lambda: "interrupt" in recorder.events)
         send(signal.SIGINT)
         threading.Event().wait()
 
     never = dict.fromkeys(["first_step", "drain", "save"], "never")
     with pytest.raises(KeyboardInterrupt):
-        run_with_policy(step, quick(timeouts=never), run_dir=tmp_path, listeners=[heard], **JOB)
+        run_with_policy(step, quick(timeouts=never), run_dir=tmp_path, listeners=[recorder], **JOB)
     assert journal(tmp_path)[-1]["outcome"] == "preempted"
 
 
-def test_slow_listeners_have_the_rest_of_the_grace_time():
+def test_slow_listeners_have_the_rest_of_the_drain_timeout():
     class Slow(Recorder):
         def on_log(self, *entry):
             time.sleep(0.5)
@@ -151,10 +153,10 @@ def test_slow_listeners_have_the_rest_of_the_grace_time():
         ctx.log()
         return signalling(signal.SIGTERM, at=3)(state, ctx)
 
-    heard = Slow()
+    recorder = Slow()
     with pytest.raises(Preempted):
-        run_with_policy(step, quick(), listeners=[heard], **JOB)
-    assert len(heard.logs) == 4
+        run_with_policy(step, quick(), listeners=[recorder], **JOB)
+    assert len(recorder.logs) == 4
 
 
 def test_the_policy_chooses_the_signals_and_the_exit_code():
@@ -164,7 +166,7 @@ def test_the_policy_chooses_the_signals_and_the_exit_code():
     assert raised.value.code == 99
 
 
-def test_earlier_handlers_come_back():
+def test_the_users_signal_handlers_are_restored():
     calls = []
     earlier = signal.signal(signal.SIGTERM, lambda *_: calls.append("mine"))
     try:

@@ -1,4 +1,4 @@
-"""Whatever a state holds comes back as it was, from memory and from disk."""
+"""Every kind of state is restored fingerprint, from memory and from disk."""
 
 import collections
 import dataclasses
@@ -49,8 +49,8 @@ def keep(state, ctx):
     return state
 
 
-def exactly(state):
-    """The structure, and all that can be told of each leaf."""
+def fingerprint(state):
+    """Returns the state's structure, and each leaf's type, placement and bytes."""
 
     def traits(leaf):
         if isinstance(leaf, jax.Array):
@@ -64,14 +64,14 @@ def exactly(state):
     return treedef, {jax.tree_util.keystr(path): traits(leaf) for path, leaf in keyed}
 
 
-def recover(source, init, step=keep, **options):
-    """Demands the unbroken run's state of a broken run that did restore one."""
+def assert_restored_exactly(source, init, step=keep, **options):
+    """Breaks a run so that it restores from `source`, and checks that it ends as an unbroken run does."""
     options |= {"init_fn": init, "num_steps": 5, "slices": 4}
     starts = []
-    unbroken = exactly(run_with_policy(step, POLICY, **options).state)
+    unbroken = fingerprint(run_with_policy(step, POLICY, **options).state)
     broken = run_with_faults(step, POLICY, [FAULTS[source]], on_attempt=lambda ctx: starts.append(ctx.step), **options)
     assert starts == [0, {"memory": 2, "disk": 3}[source]]
-    assert exactly(broken.state) == unbroken
+    assert fingerprint(broken.state) == unbroken
 
 
 def keys(ctx):
@@ -139,7 +139,7 @@ STATES = [keys, dtypes, unusual_arrays, python_values, numpy_values, containers,
 @from_each_source
 @pytest.mark.parametrize("init", [*STATES, pytest.param(lambda ctx: jnp.ones(3), id="lone_array")])
 def test_a_state_comes_back_exactly(init, source):
-    recover(source, init)
+    assert_restored_exactly(source, init)
 
 
 @from_each_source
@@ -151,7 +151,7 @@ def test_a_donated_state_comes_back(source):
         deleted.append(state["weights"].is_deleted())
         return new
 
-    recover(source, init_fn, step)
+    assert_restored_exactly(source, init_fn, step)
     assert all(deleted), "a snapshot or a restore disabled donation"
 
 
@@ -160,7 +160,7 @@ def test_steps_may_change_the_structure_and_the_types(source):
     def step(state, ctx):
         return {"total": state["total"] + jnp.float32(ctx.step), "seen": [*state["seen"], ctx.step]}
 
-    recover(source, lambda ctx: {"total": 0, "seen": []}, step)
+    assert_restored_exactly(source, lambda ctx: {"total": 0, "seen": []}, step)
 
 
 INPUTS = np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
@@ -227,7 +227,7 @@ def nnx_graph_state_job():
 def test_a_library_s_training_state_comes_back(job):
     init, step = job()
     for source in FAULTS:
-        recover(source, init, step)
+        assert_restored_exactly(source, init, step)
 
 
 def test_without_init_fn_classes_come_back_from_disk_as_plain_containers(tmp_path):
@@ -250,12 +250,14 @@ def test_a_restart_only_traces_init_fn():
         traced.append(isinstance(state.content, jax.core.Tracer))
         return state
 
-    recover("disk", init)
+    assert_restored_exactly("disk", init)
     assert traced == [False, False, True]
 
 
 def test_an_init_fn_that_cannot_be_traced_is_called_and_its_values_are_dropped():
-    recover("disk", lambda ctx: Box(float(jnp.ones(3).sum())), lambda state, ctx: Box(state.content + 1))
+    assert_restored_exactly(
+        "disk", lambda ctx: Box(float(jnp.ones(3).sum())), lambda state, ctx: Box(state.content + 1)
+    )
 
 
 class UnregisteredModel:
@@ -278,7 +280,7 @@ def test_a_leaf_that_cannot_be_saved_is_named_before_the_first_step(leaf):
     assert not steps
 
 
-def test_a_64_bit_array_is_not_narrowed_in_silence(tmp_path):
+def test_a_64_bit_array_is_not_silently_narrowed(tmp_path):
     with jax.enable_x64():
         run_with_policy(lambda state, ctx: jnp.ones(2, jnp.float64), POLICY, num_steps=1, run_dir=tmp_path)
     with pytest.raises(ElasticRuntimeError, match=r"saved as float64.*jax_enable_x64"):
@@ -314,7 +316,7 @@ def test_a_step_that_writes_in_place_leaves_the_snapshot_alone():
 
 
 @pytest.mark.parametrize("enabled", [False, True])
-def test_clear_caches_traces_again_and_spares_the_snapshot(enabled):
+def test_clear_caches_traces_again_and_keeps_the_snapshot(enabled):
     traces = []
     traced = jax.jit(lambda: traces.append(1))
 
@@ -327,7 +329,7 @@ def test_clear_caches_traces_again_and_spares_the_snapshot(enabled):
     assert len(traces) == 1 + enabled
 
 
-def test_delete_live_arrays_spares_the_snapshot():
+def test_delete_live_arrays_keeps_the_snapshot():
     # In a process of its own, where there are no other tests' arrays to delete.
     script = """
         import jax, support
@@ -369,7 +371,7 @@ def test_data_position_and_rng_come_back_with_the_weights(source):
     def step(state, ctx):
         return step_fn(state | {"weights": state["weights"] * next(ctx.data).sum()}, ctx)
 
-    recover(source, init_fn, step, data=samples)
+    assert_restored_exactly(source, init_fn, step, data=samples)
 
 
 def test_an_iterator_that_outlives_a_loss_before_any_save_is_rewound():

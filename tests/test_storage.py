@@ -1,4 +1,4 @@
-"""Checkpoints outside the run folder: in another folder, and in a bucket."""
+"""Checkpoints outside the run directory: in another directory, and in a bucket."""
 
 import shutil
 import sys
@@ -20,7 +20,8 @@ from elastic_fsm.checkpoint.store import CheckpointStore
 
 URL = "gs://bucket/run"
 MANIFEST = "elastic_fsm.json"
-UNFINISHED, DAMAGED = "elastic-fsm-unfinished", "elastic-fsm-damaged"
+UNFINISHED = "elastic-fsm-unfinished"
+DAMAGED = "elastic-fsm-damaged"
 
 
 def policy(keep=3):
@@ -28,7 +29,7 @@ def policy(keep=3):
 
 
 def run(run_dir, location, num_steps, keep=3):
-    """The steps that this call took. Its result must be that of an unbroken run."""
+    """Runs the job, checks its result against an unbroken run's, and returns the steps that this call ran."""
     taken = []
 
     def counted(state, ctx):
@@ -52,7 +53,7 @@ def names(folder):
     return {entry.name for entry in folder.iterdir()}
 
 
-def test_a_new_run_folder_continues_from_a_folder(tmp_path):
+def test_a_new_run_directory_continues_from_the_checkpoint_dir(tmp_path):
     location = tmp_path / "deep" / "down"
     assert run(tmp_path / "a", location, 4) == [0, 1, 2, 3]
     assert run(tmp_path / "b", location, 7) == [4, 5, 6]
@@ -60,7 +61,7 @@ def test_a_new_run_folder_continues_from_a_folder(tmp_path):
     assert names(tmp_path / "b") == {"journal.jsonl", "lock"}
 
 
-def test_a_folder_on_another_file_system_keeps_its_own_damage(tmp_path):
+def test_a_checkpoint_dir_on_another_file_system_sets_damage_aside_within_itself(tmp_path):
     memory = Path("/dev/shm")
     if not memory.is_dir() or memory.stat().st_dev == tmp_path.stat().st_dev:
         pytest.skip("there is no second file system")
@@ -72,12 +73,12 @@ def test_a_folder_on_another_file_system_keeps_its_own_damage(tmp_path):
         assert [name[:2] for name in names(Path(location, DAMAGED))] == ["4-"]
 
 
-def test_a_folder_that_cannot_be_made_is_refused_before_any_step(tmp_path):
+def test_a_checkpoint_dir_that_cannot_be_made_is_refused_before_any_step(tmp_path):
     (tmp_path / "file").touch()
     assert_refused(tmp_path, tmp_path / "file" / "steps", "cannot keep checkpoints in .*NotADirectoryError")
 
 
-def test_a_location_needs_a_run_folder(tmp_path):
+def test_a_location_needs_a_run_directory(tmp_path):
     assert_refused(None, tmp_path, "checkpoint_dir needs run_dir", ValueError)
 
 
@@ -102,7 +103,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def original(server, tmp_path_factory):
-    """The objects of a run that was completed at step 4, and its checkpoints as they read."""
+    """Returns the objects of a run that completed at step 4, and its two checkpoints as read back."""
     folder = tmp_path_factory.mktemp("original")
     assert run(folder, URL, 4) == [0, 1, 2, 3]
     checkpoints = CheckpointStore(folder, policy(), 0, URL)
@@ -117,22 +118,22 @@ def bucket(server, original):
 
 
 @pytest.fixture
-def four(bucket, original):
-    """The checkpoint of step 4, taken out of the bucket."""
+def checkpoint_4(bucket, original):
+    """Removes the checkpoint of step 4 from the bucket, and returns it for the test to write again."""
     bucket.objects = {name: content for name, content in bucket.objects.items() if not name.startswith("run/4/")}
     return original[1][4]
 
 
-def held(bucket):
+def top_level_names(bucket):
     return {name.split("/")[1] for name in bucket.objects if name.startswith("run/")}
 
 
-def values(stored):
-    return stored.metadata.progress.step, bits([leaf.value for leaf in stored.leaves])
+def step_and_bits(checkpoint):
+    return checkpoint.metadata.progress.step, bits([leaf.value for leaf in checkpoint.leaves])
 
 
 def fail_from(bucket, is_first):
-    """As if the process had died there: neither that change nor any later one reaches the bucket."""
+    """Refuses every write and delete from the first that `is_first` matches, as if the process had died there."""
     failed = threading.Event()
 
     def hook(verb, name):
@@ -164,11 +165,11 @@ class TestBucket:
         fail_from(bucket, lambda verb, name: True)
         assert_refused(tmp_path, URL, f"cannot keep checkpoints in {URL}: OSError: Forbidden")
 
-    def test_a_new_run_folder_continues_and_retention_leaves_what_is_not_ours(self, bucket, tmp_path):
+    def test_a_new_run_directory_continues_and_retention_leaves_what_is_not_ours(self, bucket, tmp_path):
         others = dict.fromkeys(["run/1/a", "run/2.txt", "run/4-best/a", "run2/4/a"], b"mine")
         bucket.objects |= others
         assert run(tmp_path, URL, 7, keep=2) == [4, 5, 6]
-        assert held(bucket) == {"6", "7", "1", "2.txt", "4-best"}
+        assert top_level_names(bucket) == {"6", "7", "1", "2.txt", "4-best"}
         assert others.items() <= bucket.objects.items()
         assert names(tmp_path) == {"journal.jsonl", "lock"}
         assert run(tmp_path, URL, 7) == []
@@ -208,7 +209,7 @@ class TestBucket:
         bucket.hook = hook
         assert run(tmp_path, URL, 5) == [4]
         assert [line["row"] for line in journal(tmp_path) if line.get("event") == "transient"] == ["retry"]
-        assert held(bucket) == {"2", "4", "5"}
+        assert top_level_names(bucket) == {"2", "4", "5"}
 
     @pytest.mark.parametrize(
         ("verb", "part", "survivor"),
@@ -219,26 +220,28 @@ class TestBucket:
             ("delete", f"run/{UNFINISHED}/4", 4),
             ("delete", "run/2/default/", 4),
         ],
-        ids=["in the draft", "in the copy", "at the manifest", "at the claim", "in retiring"],
+        ids=["in staging", "in the copy", "at the manifest", "at the claim", "in deleting the old one"],
     )
-    def test_a_save_that_is_cut_off_leaves_no_trace(self, bucket, original, four, tmp_path, verb, part, survivor):
+    def test_a_save_that_is_cut_off_leaves_no_trace(
+        self, bucket, original, checkpoint_4, tmp_path, verb, part, survivor
+    ):
         fail_from(bucket, lambda done, name: done == verb and part in name)
         with pytest.raises(OSError, match="cut off"):
-            CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(four, threading.Event())
-        assert UNFINISHED in held(bucket)
+            CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(checkpoint_4, threading.Event())
+        assert UNFINISHED in top_level_names(bucket)
         bucket.hook = lambda verb, name: None
         checkpoints = CheckpointStore(tmp_path, policy(keep=1), 2, URL)
         assert checkpoints.is_complete(survivor)
-        assert values(checkpoints.restore()) == values(original[1][survivor])
-        assert all(f"run/{name}/{MANIFEST}" in bucket.objects for name in held(bucket))
-        checkpoints.write(four, threading.Event())
-        assert (held(bucket), values(checkpoints.restore())) == ({"4"}, values(four))
+        assert step_and_bits(checkpoints.restore()) == step_and_bits(original[1][survivor])
+        assert all(f"run/{name}/{MANIFEST}" in bucket.objects for name in top_level_names(bucket))
+        checkpoints.write(checkpoint_4, threading.Event())
+        assert (top_level_names(bucket), step_and_bits(checkpoints.restore())) == ({"4"}, step_and_bits(checkpoint_4))
 
-    def test_a_first_save_that_is_cut_off_is_not_saved_progress(self, bucket, four, tmp_path):
+    def test_a_first_save_that_is_cut_off_is_not_saved_progress(self, bucket, checkpoint_4, tmp_path):
         bucket.objects.clear()
         fail_from(bucket, lambda verb, name: name == f"run/4/{MANIFEST}")
         with pytest.raises(OSError, match="cut off"):
-            CheckpointStore(tmp_path, policy(), 0, URL).write(four, threading.Event())
+            CheckpointStore(tmp_path, policy(), 0, URL).write(checkpoint_4, threading.Event())
         bucket.hook = lambda verb, name: None
         assert CheckpointStore(tmp_path, policy(), 0, URL).restore() is None
         assert bucket.objects == {}
@@ -246,23 +249,23 @@ class TestBucket:
     def test_a_save_that_is_tried_again_does_not_risk_the_one_that_is_there(self, bucket, original, tmp_path):
         fail_from(bucket, lambda verb, name: name.startswith("run/4/"))
         CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(original[1][4], threading.Event())
-        assert held(bucket) == {"4"}
+        assert top_level_names(bucket) == {"4"}
 
-    def test_a_stranger_s_folder_in_the_way_is_kept(self, bucket, four, tmp_path):
+    def test_someone_elses_directory_with_a_checkpoints_name_is_set_aside(self, bucket, checkpoint_4, tmp_path):
         bucket.objects["run/4/notes"] = b"mine"
         checkpoints = CheckpointStore(tmp_path, policy(), 2, URL)
-        checkpoints.write(four, threading.Event())
+        checkpoints.write(checkpoint_4, threading.Event())
         assert [name.split("/")[1] for name, content in bucket.objects.items() if content == b"mine"] == [DAMAGED]
-        assert values(checkpoints.restore()) == values(four)
+        assert step_and_bits(checkpoints.restore()) == step_and_bits(checkpoint_4)
 
-    def test_a_write_given_up_during_the_copy_does_not_appear(self, bucket, four, tmp_path):
-        given_up = threading.Event()
-        bucket.hook = lambda verb, name: verb == "write" and name.startswith("run/4/") and given_up.set()
-        CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(four, given_up)
-        assert (given_up.is_set(), held(bucket)) == (True, {"2"})
+    def test_a_write_cancelled_during_the_copy_does_not_appear(self, bucket, checkpoint_4, tmp_path):
+        cancelled = threading.Event()
+        bucket.hook = lambda verb, name: verb == "write" and name.startswith("run/4/") and cancelled.set()
+        CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(checkpoint_4, cancelled)
+        assert (cancelled.is_set(), top_level_names(bucket)) == (True, {"2"})
 
-    def test_a_write_that_hangs_neither_blocks_nor_spoils_the_next_of_its_step(self, bucket, four, tmp_path):
-        hanging, released, given_up = threading.Event(), threading.Event(), threading.Event()
+    def test_a_write_that_hangs_neither_blocks_nor_spoils_the_next_of_its_step(self, bucket, checkpoint_4, tmp_path):
+        hanging, released, cancelled = threading.Event(), threading.Event(), threading.Event()
 
         def hook(verb, name):
             if verb == "write" and name.endswith("/manifest.ocdbt") and not hanging.is_set():
@@ -272,11 +275,14 @@ class TestBucket:
         bucket.hook = hook
         checkpoints = CheckpointStore(tmp_path, policy(), 2, URL)
         with ThreadPoolExecutor() as pool:
-            first = pool.submit(checkpoints.write, four, given_up)
+            first = pool.submit(checkpoints.write, checkpoint_4, cancelled)
             assert hanging.wait(60)
-            given_up.set()
-            checkpoints.write(four, threading.Event())
+            cancelled.set()
+            checkpoints.write(checkpoint_4, threading.Event())
             assert not first.done()
             released.set()
             first.result()
-        assert (held(bucket), values(checkpoints.restore())) == ({"2", "4"}, values(four))
+        assert (top_level_names(bucket), step_and_bits(checkpoints.restore())) == (
+            {"2", "4"},
+            step_and_bits(checkpoint_4),
+        )

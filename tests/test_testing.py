@@ -1,3 +1,5 @@
+"""`elastic_fsm.testing`, the fault injection that users apply to their own jobs."""
+
 import itertools
 
 import pytest
@@ -26,7 +28,7 @@ def test_a_job_that_keeps_state_outside_fails_and_names_the_leaf():
         assert_recovers(step, "pause_resume", [Loss(3)], num_steps=10)
 
 
-def test_a_fault_that_is_never_met_is_no_pass():
+def test_a_fault_that_the_run_never_reaches_fails_the_test():
     with pytest.raises(AssertionError, match="without reaching"):
         run_with_faults(step_fn, "pause_resume", [Loss(99)], **JOB)
 
@@ -47,6 +49,7 @@ notices = st.builds(Notice, steps, slices, outages)
 intervals = st.sampled_from(["1 step", "3 steps", "7 steps", "1ms", "never"])
 
 
+@pytest.mark.long
 @settings(max_examples=settings().max_examples // 4)
 @given(
     name=st.sampled_from(["pause_resume", "replica_resize", "spot"]),
@@ -62,9 +65,9 @@ def test_random_faults_give_the_unbroken_result(
         ctx.log(step=ctx.step)
         return step_fn(state, ctx)
 
-    heard, run_dir = Recorder(), tmp_path_factory.mktemp("run") if on_disk else None
+    recorder, run_dir = Recorder(), tmp_path_factory.mktemp("run") if on_disk else None
     policy = quick(name, snapshot={"every": snapshot}, checkpoint={"every": checkpoint})
-    result = run_with_faults(step, policy, faults, run_dir=run_dir, listeners=[heard], **JOB)
+    result = run_with_faults(step, policy, faults, run_dir=run_dir, listeners=[recorder], **JOB)
     assert bits(result.state) == unbroken
-    assert [step for step, _ in heard.kept] == list(range(24))
-    assert heard.commits == sorted(heard.commits)
+    assert [step for step, _ in recorder.kept] == list(range(24))
+    assert recorder.commits == sorted(recorder.commits)

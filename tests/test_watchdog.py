@@ -1,3 +1,5 @@
+"""Detecting and interrupting a hung step in a job of one process."""
+
 import cProfile
 import threading
 import time
@@ -28,8 +30,8 @@ def test_a_hung_step_has_its_stack_dumped_and_is_run_again(caplog):
 
 
 def test_the_watchdog_goes_by_finished_device_work_not_by_dispatch():
-    release, heard = threading.Event(), Recorder()
-    heard.on_transition = lambda transition: transition.event == "hang" and release.set()
+    release, recorder = threading.Event(), Recorder()
+    recorder.on_transition = lambda transition: transition.event == "hang" and release.set()
 
     @jax.jit
     def update(values, blocks):
@@ -47,27 +49,27 @@ def test_the_watchdog_goes_by_finished_device_work_not_by_dispatch():
         quick(timeouts={"step": "500ms"}),
         init_fn=init,
         num_steps=50,
-        listeners=[heard],
+        listeners=[recorder],
         mesh=lambda grid: jax.sharding.Mesh(grid[:1, :1], ("slice", "device")),
     )
     assert release.is_set()
     assert np.all(result.state == 50)
 
 
-@pytest.mark.parametrize("slow_step", [0, 3])
-def test_a_long_first_step_or_a_declared_evaluation_does_not_trip_it(slow_step):
+@pytest.mark.parametrize("slow_step", [0, 3], ids=["first step", "ctx.allow"])
+def test_a_step_with_a_longer_limit_of_its_own_is_not_a_hang(slow_step):
     def step(state, ctx):
         if ctx.step == slow_step:
             if slow_step:
                 ctx.allow("1h")
             time.sleep(1.5)
 
-    heard = Recorder()
-    run_with_policy(step, quick(timeouts={"step": "1s"}), num_steps=slow_step + 1, listeners=[heard])
-    assert "hang" not in heard.events
+    recorder = Recorder()
+    run_with_policy(step, quick(timeouts={"step": "1s"}), num_steps=slow_step + 1, listeners=[recorder])
+    assert "hang" not in recorder.events
 
 
-def test_an_allowance_ends_with_its_step():
+def test_ctx_allow_applies_to_one_step_only():
     def step(state, ctx):
         if ctx.step == 2:
             ctx.allow("never")

@@ -1,4 +1,7 @@
-"""The real pathwaysutils and ours, through the same faults."""
+"""Puts the real pathwaysutils and our drop-in through the same faults, and compares what the caller sees.
+
+Each `test_defect_*` shows a place where ours differs on purpose.
+"""
 
 import contextlib
 import inspect
@@ -25,7 +28,7 @@ ERRORS = {
     "late": lambda: jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED: no answer"),
     "vague": lambda: jax.errors.JaxRuntimeError("INTERNAL: something broke"),
     "odd": lambda: jax.errors.JaxRuntimeError("UNKNOWN: something else"),
-    "invalid": lambda: jax.errors.JaxRuntimeError("INVALID_ARGUMENT: wrong shape"),
+    "invalid": lambda: jax.errors.JaxRuntimeError("INVALID_ARGUMENT: wrong positional_parameters"),
     "memory": lambda: jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes"),
     "bug": lambda: KeyError("bug"),
     "interrupt": KeyboardInterrupt,
@@ -44,18 +47,18 @@ def wrapped(cause):
 
 
 def attempt(function=None, before=None, callback=None, again=True, polls=()):
-    """What each part does in one attempt, and the probe's answers before all slices are back."""
+    """Scripts one attempt: what the function and each callback raise, and what the probe answers beforehand."""
     return {"function": function, "before": before, "callback": callback, "again": again, "polls": polls}
 
 
-def play(library, attempts, decorator="elastic_retry", hooks=("before", "callback"), probe=None, **options):
-    """All that the caller's code sees, in order."""
+def record_calls(library, attempts, decorator="elastic_retry", hooks=("before", "callback"), probe=None, **options):
+    """Runs the scripted attempts under one library, and returns every call and result that the caller sees."""
     seen, script, now = [], iter(attempts), SimpleNamespace(step=attempt(), polls=[], waiting=False)
 
     def health(slice_to_devices=None, checker=None):
         if "monitor" in threading.current_thread().name:
             return frozenset()
-        if now.waiting is None:  # the attempt is over, and this asks why
+        if now.waiting is None:  # a probe after the attempt has failed, to explain its error
             return ALL
         return probe() if probe and now.waiting else frozenset(now.polls.pop(0)) if now.polls else ALL
 
@@ -64,7 +67,9 @@ def play(library, attempts, decorator="elastic_retry", hooks=("before", "callbac
         now.polls, now.waiting = list(now.step["polls"]), True
 
     def act(part, *details):
-        seen.append((part, *details, set(boss.active_slice_indices), set(boss.inactive_slice_indices)))
+        seen.append(
+            (part, *details, set(elastic_manager.active_slice_indices), set(elastic_manager.inactive_slice_indices))
+        )
         if part != "callback":
             now.waiting, now.polls = None, []
         if (fault := now.step[part]) == "grow":
@@ -80,7 +85,9 @@ def play(library, attempts, decorator="elastic_retry", hooks=("before", "callbac
         raise RuntimeError("No profile started")
 
     def callback():
-        seen.append(("callback", set(boss.active_slice_indices), set(boss.available_inactive_slices)))
+        seen.append(
+            ("callback", set(elastic_manager.active_slice_indices), set(elastic_manager.available_inactive_slices))
+        )
         if ended["callback"]:
             raise ERRORS[ended["callback"]]()
 
@@ -103,10 +110,10 @@ def play(library, attempts, decorator="elastic_retry", hooks=("before", "callbac
         patch.setattr(library.elastic, "get_active_slice_indices", health)
         patch.setattr(jax, "default_device", default_device)
         patch.setattr(jax.profiler, "stop_trace", stop_trace)
-        boss = library.manager.Manager(DEVICES)
+        elastic_manager = library.manager.Manager(DEVICES)
         advance()
         try:
-            train = getattr(boss, decorator)(**{"poll_interval": 0.001} | options)
+            train = getattr(elastic_manager, decorator)(**{"poll_interval": 0.001} | options)
             seen.append(train(lambda *args, **kwargs: act("function", args, kwargs))(1, b=2))
         except BaseException as error:
             own_text = "" if isinstance(error, TimeoutError) else str(error)
@@ -138,11 +145,11 @@ calls = st.one_of(
 @settings(max_examples=3 * settings.default.max_examples)
 @given(st.lists(attempts, max_size=8), calls)
 def test_the_same_calls_come_in_the_same_order_and_end_the_same_way(script, call):
-    assert play(OURS, script, **call) == play(THEIRS, script, **call)
+    assert record_calls(OURS, script, **call) == record_calls(THEIRS, script, **call)
 
 
 def test_a_wait_that_runs_out_is_the_same():
-    theirs, ours = (play(library, [], probe=lambda: {0}, timeout=0.05) for library in (THEIRS, OURS))
+    theirs, ours = (record_calls(library, [], probe=lambda: {0}, timeout=0.05) for library in (THEIRS, OURS))
     assert theirs == ours == [("TimeoutError", "", "None"), []]
 
 
@@ -150,7 +157,7 @@ def public(thing):
     return {name: value for name, value in vars(thing).items() if not name.startswith("_")}
 
 
-def shape(function):
+def positional_parameters(function):
     parameters = inspect.signature(function).parameters.values()
     return [(each.name, each.kind, each.default) for each in parameters if each.kind is not each.KEYWORD_ONLY]
 
@@ -161,16 +168,20 @@ def test_every_public_name_is_there_with_its_signature(module):
     own = {name: value for name, value in public(theirs).items() if getattr(value, "__module__", "") == theirs.__name__}
     assert len(own) >= 4 and own.keys() <= set(ours.__all__)
     for name, value in own.items():
-        mine = getattr(ours, name)
+        our_value = getattr(ours, name)
         if not isinstance(value, type):
-            assert shape(mine) == shape(value), name
+            assert positional_parameters(our_value) == positional_parameters(value), name
         elif issubclass(value, Exception):
-            assert mine.__bases__ == value.__bases__
+            assert our_value.__bases__ == value.__bases__
         else:
-            assert shape(mine) == shape(value) and inspect.isabstract(mine) == inspect.isabstract(value)
+            assert positional_parameters(our_value) == positional_parameters(value) and inspect.isabstract(
+                our_value
+            ) == inspect.isabstract(value)
             for member, part in public(value).items():
-                assert type(getattr(mine, member)) is type(getattr(value, member)), member
-                assert not callable(part) or shape(getattr(mine, member)) == shape(part), member
+                assert type(getattr(our_value, member)) is type(getattr(value, member)), member
+                assert not callable(part) or positional_parameters(getattr(our_value, member)) == positional_parameters(
+                    part
+                ), member
 
 
 @given(st.frozensets(st.integers(0, 2)), st.sampled_from([0, 6, 7, 1.5, True, "6", None]))
@@ -178,12 +189,12 @@ def test_the_attributes_agree(active, amount):
     def view(library):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(library.elastic, "get_active_slice_indices", lambda *args, **kwargs: {0})
-            boss = library.manager.Manager(DEVICES)
-        first, boss.available_inactive_slices = boss.active_slice_indices, frozenset({1, 2})
-        boss.active_slice_indices = set(active)
+            elastic_manager = library.manager.Manager(DEVICES)
+        first, elastic_manager.available_inactive_slices = elastic_manager.active_slice_indices, frozenset({1, 2})
+        elastic_manager.active_slice_indices = set(active)
         names = [*THEIRS.manager.Manager.__annotations__, "active_devices", "total_slice_count", "active_slice_count"]
-        seen = [first, *(getattr(boss, name) for name in names if not name.startswith("_"))]
-        for ask in (lambda: boss.default_device, lambda: boss.scale_by_active_slices(amount)):
+        seen = [first, *(getattr(elastic_manager, name) for name in names if not name.startswith("_"))]
+        for ask in (lambda: elastic_manager.default_device, lambda: elastic_manager.scale_by_active_slices(amount)):
             try:
                 seen.append(repr(ask()))
             except ValueError as error:
@@ -193,44 +204,44 @@ def test_the_attributes_agree(active, amount):
     assert view(OURS) == view(THEIRS)
 
 
-def endings(script, **options):
-    """Theirs, and ours."""
-    last = (play(library, script, max_retries=2, **options)[-2] for library in (THEIRS, OURS))
+def outcomes(script, **options):
+    """How the script ends under pathwaysutils and under ours: "result", or the name of the exception."""
+    last = (record_calls(library, script, max_retries=2, **options)[-2] for library in (THEIRS, OURS))
     return tuple(ending if ending == "result" else ending[0] for ending in last)
 
 
 def test_defect_a_compile_error_is_not_a_lost_slice():
-    assert endings([attempt("compile")]) == ("result", "JaxRuntimeError")
+    assert outcomes([attempt("compile")]) == ("result", "JaxRuntimeError")
 
 
 def test_defect_unavailable_is_a_lost_slice():
-    assert endings([attempt("unavailable")]) == ("JaxRuntimeError", "result")
+    assert outcomes([attempt("unavailable")]) == ("JaxRuntimeError", "result")
 
 
 def test_defect_a_wrapped_error_is_a_lost_slice():
-    assert endings([attempt("wrapped")]) == ("RuntimeError", "result")
+    assert outcomes([attempt("wrapped")]) == ("RuntimeError", "result")
 
 
 def test_defect_a_slice_error_in_the_event_callback_does_not_escape():
-    assert endings([attempt("lost", callback="lost")]) == ("JaxRuntimeError", "result")
+    assert outcomes([attempt("lost", callback="lost")]) == ("JaxRuntimeError", "result")
 
 
 def test_defect_a_timeout_interrupts_a_probe():
-    theirs = play(THEIRS, [], probe=lambda: time.sleep(0.1) or ALL, timeout=0.01)
-    ours = play(OURS, [], probe=(never := threading.Event()).wait, timeout=0.01)
+    theirs = record_calls(THEIRS, [], probe=lambda: time.sleep(0.1) or ALL, timeout=0.01)
+    ours = record_calls(OURS, [], probe=(never := threading.Event()).wait, timeout=0.01)
     never.set()
     assert (theirs[-2], ours[-2][0]) == ("result", "TimeoutError")
 
 
 def test_defect_a_timeout_as_long_as_the_poll_waits():
     script = [attempt(polls=[{0}])]
-    assert play(THEIRS, script, timeout=10, poll_interval=10)[-2][0] == "TimeoutError"
+    assert record_calls(THEIRS, script, timeout=10, poll_interval=10)[-2][0] == "TimeoutError"
     policy = elastic.retry_table(3, 3, poll_interval=10, timeout=10)
     assert (policy.slices.poll_interval, policy.timeouts.wait) == (9, 10)
 
 
 def test_defect_a_minimum_above_the_total_is_refused():
-    assert endings([], minimum_slice_count=4, timeout=0.01) == ("TimeoutError", "ValueError")
+    assert outcomes([], minimum_slice_count=4, timeout=0.01) == ("TimeoutError", "ValueError")
 
 
 def test_defect_an_error_in_dispatching_a_probe_only_marks_its_slice(monkeypatch):

@@ -1,3 +1,5 @@
+"""`Manager`: its pathwaysutils decorators, and `with_policy`."""
+
 import gc
 import os
 import signal
@@ -21,11 +23,16 @@ from elastic_fsm.compat.tables import TABLE, retry_table
 from elastic_fsm.lint.linter import lint
 
 
-def test_it_is_one_class_and_costs_the_package_no_import_of_jax():
-    assert elastic_fsm.Manager is manager.Manager and manager.ElasticRuntimeError is ElasticRuntimeError
+def test_the_package_and_the_drop_in_export_the_same_classes():
+    assert elastic_fsm.Manager is manager.Manager
+    assert manager.ElasticRuntimeError is ElasticRuntimeError
+
+
+def test_importing_the_package_does_not_import_jax():
     subprocess.run([sys.executable, "-c", "import sys, elastic_fsm; assert 'jax' not in sys.modules"], check=True)
 
 
+@pytest.mark.long
 def test_the_example_shrinks_grows_and_learns(tmp_path):
     example = Path(__file__).parents[1] / "examples/own_loop.py"
     *attempts, last = subprocess.check_output([sys.executable, example, tmp_path], text=True).splitlines()
@@ -37,13 +44,13 @@ def test_the_example_shrinks_grows_and_learns(tmp_path):
     assert float(last.split()[5]) < 0.05
 
 
-def test_the_decorators_table_is_proved_but_for_what_it_waives():
+def test_the_policy_behind_elastic_retry_passes_the_linter():
     assert lint(TABLE) == lint(retry_table(1, 4, 10, 600, attempts=3)) == []
 
 
 def test_an_attempt_runs_on_an_active_device_and_leaves_no_thread_or_handler():
-    boss, handler = Manager(slices=4, probe=lambda: [2, 3]), signal.getsignal(signal.SIGTERM)
-    train = boss.elastic_retry(minimum_slice_count=2)
+    elastic_manager, handler = Manager(slices=4, probe=lambda: [2, 3]), signal.getsignal(signal.SIGTERM)
+    train = elastic_manager.elastic_retry(minimum_slice_count=2)
     assert train(lambda: (jnp.ones(1).device, signal.getsignal(signal.SIGTERM)))() == (jax.devices()[4], handler)
     wait_until(lambda: not any(thread.name.startswith("elastic-fsm monitor") for thread in threading.enumerate()))
 
@@ -61,8 +68,8 @@ def test_with_no_limit_an_unexplained_error_still_ends_the_run():
     assert len(calls) == 10
 
 
-@pytest.mark.parametrize("deep_clean", [False, True])
-def test_the_deep_clean_is_an_option(deep_clean):
+@pytest.mark.parametrize("deep_clean", [pytest.param(False, marks=pytest.mark.long), True])
+def test_live_arrays_are_deleted_only_with_deep_clean(deep_clean):
     script = f"""
 import jax, elastic_fsm
 kept, errors = jax.numpy.ones(3), [jax.errors.JaxRuntimeError("DATA_LOSS: gone")]
@@ -78,7 +85,8 @@ print(kept.is_deleted())
 
 def test_ctrl_c_ends_a_wait():
     def probe():
-        if polls.append(1) or len(polls) == 3:
+        polls.append(1)
+        if len(polls) == 3:
             os.kill(os.getpid(), signal.SIGINT)
         return []
 
@@ -97,15 +105,23 @@ def test_wait_for_slices_takes_a_checker():
 
     answers, slices = [set(), {7}, {7, 9}], {7: [], 8: [], 9: []}
     assert elastic.wait_for_slices(2, 0, slice_to_devices=slices, checker=Checker(slices)) == {7, 9}
+
+
+def test_wait_for_slices_checks_all_of_jaxs_devices_by_default():
     assert elastic.wait_for_slices(timeout=600) == {0}
 
 
-class OwnLoop:
-    """Saves every 10 steps, and when it is asked to stop. `trouble` maps a step to what happens there, once."""
+class OwnLoopJob:
+    """Saves every 10 steps, and when it is asked to stop. `faults` maps a step to a function that runs there, once."""
 
-    def __init__(self, policy, run_dir, trouble, asks=True):
-        self.healthy, self.saved, self.attempts, self.polls = {0, 1}, 0, [], 0
-        self.manager, self.trouble, self.asks = Manager(slices=2, probe=self.probe), trouble, asks
+    def __init__(self, policy, run_dir, faults, calls_should_stop=True):
+        self.healthy = {0, 1}
+        self.saved = 0
+        self.attempts = []  # the first step and the slices of each
+        self.polls = 0
+        self.faults = faults
+        self.calls_should_stop = calls_should_stop
+        self.manager = Manager(slices=2, probe=self.probe)
         self.run = self.manager.with_policy(policy, run_dir)(self.train)
 
     def probe(self):
@@ -115,8 +131,8 @@ class OwnLoop:
     def train(self):
         self.attempts.append((self.saved, sorted(self.manager.active_slice_indices)))
         for step in range(self.saved, 50):
-            self.trouble.pop(step, lambda loop: None)(self)
-            stop = self.asks and self.manager.should_stop()
+            self.faults.pop(step, lambda loop: None)(self)
+            stop = self.calls_should_stop and self.manager.should_stop()
             if (step + 1) % 10 == 0 or stop:
                 self.saved = step + 1
                 self.manager.report_progress(self.saved)
@@ -125,16 +141,16 @@ class OwnLoop:
         return "done"
 
 
-def blip(loop):
+def raise_loss(loop):
     raise lost_slice()
 
 
-def lose(loop):
+def lose_slice_1(loop):
     loop.healthy.discard(1)
     raise lost_slice()
 
 
-def and_wait(event):
+def then_wait_for_stop(event):
     return lambda loop: (event(loop), wait_until(loop.manager.should_stop))
 
 
@@ -143,33 +159,40 @@ def terminate(loop):
 
 
 def test_progress_refills_the_budget_and_the_journal_is_reported(tmp_path):
-    loop = OwnLoop(quick(retries={"max": 1}), tmp_path, dict.fromkeys([5, 15, 25], blip))
+    loop = OwnLoopJob(quick(retries={"max": 1}), tmp_path, dict.fromkeys([5, 15, 25], raise_loss))
     assert loop.run() == "done" and [start for start, _ in loop.attempts] == [0, 0, 10, 20]
     report = command_json("report", tmp_path, "--verify")
     assert (report["outcome"], report["retries"], report["stored_step"]) == ("completed", 3, 50)
     assert report["goodput"] > 0 and all(item["recovery"] is not None for item in report["incidents"])
+
+
+def test_two_losses_with_no_progress_between_exhaust_a_budget_of_one():
     with pytest.raises(ElasticRuntimeError, match=r"retries\.max is 1 at test\.yaml"):
-        OwnLoop(quick(retries={"max": 1}), None, dict.fromkeys([14, 15], blip)).run()
+        OwnLoopJob(quick(retries={"max": 1}), None, dict.fromkeys([14, 15], raise_loss)).run()
 
 
-def test_it_shrinks_and_is_asked_to_stop_in_order_to_grow(tmp_path):
-    loop = OwnLoop(quick("replica_resize"), tmp_path, {15: lose, 33: and_wait(lambda loop: loop.healthy.add(1))})
+def test_a_job_shrinks_and_is_later_asked_to_stop_in_order_to_grow(tmp_path):
+    loop = OwnLoopJob(
+        quick("replica_resize"), tmp_path, {15: lose_slice_1, 33: then_wait_for_stop(lambda loop: loop.healthy.add(1))}
+    )
     assert loop.run() == "done" and loop.attempts == [(0, [0, 1]), (10, [0]), (34, [0, 1])]
     assert rows_taken(tmp_path).count("retry") == 1
 
 
-def test_a_function_that_never_asks_is_not_made_to_grow(tmp_path):
-    def come_back(loop):
+def test_a_function_that_never_calls_should_stop_is_not_made_to_grow(tmp_path):
+    def restore_slice_1(loop):
         loop.healthy.add(1)
         polls = loop.polls
         wait_until(lambda: loop.polls > polls + 3)
 
-    loop = OwnLoop(quick("replica_resize"), tmp_path, {15: lose, 33: come_back}, asks=False)
+    loop = OwnLoopJob(
+        quick("replica_resize"), tmp_path, {15: lose_slice_1, 33: restore_slice_1}, calls_should_stop=False
+    )
     assert loop.run() == "done" and "grow" not in rows_taken(tmp_path)
 
 
-def test_sigterm_asks_it_to_save_and_the_next_call_goes_on(tmp_path):
-    loop = OwnLoop(quick(), tmp_path, {23: and_wait(terminate)})
+def test_sigterm_asks_the_function_to_save_and_the_next_call_continues(tmp_path):
+    loop = OwnLoopJob(quick(), tmp_path, {23: then_wait_for_stop(terminate)})
     with pytest.raises(Preempted):
         loop.run()
     assert loop.run() == "done" and loop.attempts == [(0, [0, 1]), (24, [0, 1])]
@@ -181,17 +204,17 @@ def test_sigterm_asks_it_to_save_and_the_next_call_goes_on(tmp_path):
 )
 def test_a_function_that_does_not_stop_is_interrupted(timeouts, event, error):
     with pytest.raises(error):
-        OwnLoop(quick(timeouts=timeouts), None, {3: lambda loop: (event(loop), time.sleep(600))}).run()
+        OwnLoopJob(quick(timeouts=timeouts), None, {3: lambda loop: (event(loop), time.sleep(600))}).run()
 
 
-def test_a_probe_that_finds_a_slice_down_breaks_a_stuck_function():
-    loop = OwnLoop(quick("replica_resize"), None, {15: lambda loop: (loop.healthy.discard(0), time.sleep(600))})
+def test_a_probe_that_finds_a_slice_down_interrupts_a_stuck_function():
+    loop = OwnLoopJob(quick("replica_resize"), None, {15: lambda loop: (loop.healthy.discard(0), time.sleep(600))})
     assert loop.run() == "done" and loop.attempts == [(0, [0, 1]), (10, [1])]
 
 
 def test_a_bug_is_raised_as_it_is():
     with pytest.raises(ZeroDivisionError):
-        OwnLoop(quick(), None, {3: lambda loop: 1 / 0}).run()
+        OwnLoopJob(quick(), None, {3: lambda loop: 1 / 0}).run()
 
 
 @pytest.mark.parametrize("error", [ConnectionRefusedError(), TimeoutError("mine"), RuntimeError("NOT_FOUND: key")])
@@ -204,7 +227,7 @@ def test_an_error_that_is_not_jaxs_is_not_an_elastic_event(error):
     assert raised.value is error and not elastic.is_error_due_to_slice_down(error)
 
 
-def test_nothing_of_the_callers_waits_for_the_collector():
+def test_the_callers_arrays_are_freed_without_the_garbage_collector():
     gc.disable()
     try:
         arrays = [given := jnp.ones(3), Manager().elastic_retry()(lambda array: array + 1)(given)]
@@ -215,21 +238,21 @@ def test_nothing_of_the_callers_waits_for_the_collector():
         gc.enable()
 
 
-@pytest.mark.parametrize("asks", [True, False])
-def test_sigterm_reaches_a_function_under_both_decorators(asks):
-    boss, stops = Manager(), []
+@pytest.mark.parametrize("calls_should_stop", [True, False])
+def test_sigterm_reaches_a_function_under_both_decorators(calls_should_stop):
+    elastic_manager, stops = Manager(), []
 
-    @boss.with_policy(quick(timeouts={"drain": "1m" if asks else "100ms"}))
-    @boss.elastic_retry()
+    @elastic_manager.with_policy(quick(timeouts={"drain": "1m" if calls_should_stop else "100ms"}))
+    @elastic_manager.elastic_retry()
     def train():
         terminate(None)
-        stops.append(wait_until(lambda: asks and boss.should_stop()))
+        stops.append(wait_until(lambda: calls_should_stop and elastic_manager.should_stop()))
 
     with pytest.raises(Preempted):
         train()
-    assert stops == [True] * asks and not boss.should_stop()
+    assert stops == [True] * calls_should_stop and not elastic_manager.should_stop()
 
 
-def test_a_generator_cannot_be_protected():
+def test_with_policy_refuses_a_generator():
     with pytest.raises(TypeError, match="lazy"):
         Manager().with_policy("spot")(lambda: (yield))

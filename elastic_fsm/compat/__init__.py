@@ -1,1 +1,1 @@
-"""The interface of pathwaysutils 0.1.14, translated to a policy and run on our machine and driver."""
+"""A drop-in for `pathwaysutils.elastic` 0.1.14. Its arguments become a policy, which our state machine runs."""

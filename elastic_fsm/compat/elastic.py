@@ -1,4 +1,4 @@
-"""Stands in for `pathwaysutils.elastic.elastic`."""
+"""A drop-in for `pathwaysutils.elastic.elastic`: health checks of slices, and waiting for them."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -29,7 +29,7 @@ _logger = logging.getLogger("elastic_fsm")
 
 
 class SliceHealthChecker(ABC):
-    """A check in two halves, so that all slices are checked at once."""
+    """The base of health checks. Starting and waiting are separate, so that all slices are checked at once."""
 
     def __init__(self, slice_to_devices: Mapping[int, Sequence[Any]]):
         self.slice_to_devices = slice_to_devices
@@ -40,11 +40,11 @@ class SliceHealthChecker(ABC):
 
     @abstractmethod
     def validate(self) -> Set[int]:
-        """Waits for them, and gives the healthy slices."""
+        """Waits for the checks, and returns the healthy slices."""
 
 
 class DefaultSliceHealthChecker(SliceHealthChecker):
-    """A tiny computation on each slice. One that fails, or takes over 30 s, is not healthy."""
+    """Runs a tiny computation on each slice. A slice on which it fails, or takes over 30 s, is not healthy."""
 
     def dispatch(self) -> None:
         self.results = {index: probe.begin_check(devices) for index, devices in self.slice_to_devices.items()}
@@ -63,7 +63,7 @@ def get_active_slice_indices(
 ) -> Set[int]:
     """Checks once which slices are healthy."""
     if checker is None:
-        checker = DefaultSliceHealthChecker(_or_all(slice_to_devices))
+        checker = DefaultSliceHealthChecker(_given_or_all_slices(slice_to_devices))
     checker.dispatch()
     return checker.validate()
 
@@ -75,18 +75,22 @@ def wait_for_slices(
     slice_to_devices: Mapping[int, Sequence[Any]] | None = None,
     checker: SliceHealthChecker | None = None,
 ) -> Set[int]:
-    """Gives the healthy slices once there are `slice_count` of them, by default all. Raises `TimeoutError`."""
-    slices = _or_all(slice_to_devices)
+    """Waits until `slice_count` slices (by default all) are healthy, and returns them. Raises `TimeoutError`."""
+    slices = _given_or_all_slices(slice_to_devices)
     total = max(len(slices), len(getattr(checker, "slice_to_devices", ())))
     policy = retry_table(len(slices) if slice_count is None else slice_count, total, poll_interval, timeout)
     found: list[int] = []
-    work = AttemptCallbacks(lambda busy: frozenset(busy or get_active_slice_indices(slices, checker)), found.extend)
-    FunctionCall(policy, total, work).run(as_pathways_error)
+    # The wait is a run with nothing to do: its one attempt begins when there are enough slices, and records them.
+    callbacks = AttemptCallbacks(
+        probe=lambda busy: frozenset(busy or get_active_slice_indices(slices, checker)),
+        begin=found.extend,
+    )
+    FunctionCall(policy, total, callbacks).run(as_pathways_error)
     return frozenset(found)
 
 
 def is_error_due_to_slice_down(error: Exception, log_traceback: bool = True) -> bool:
-    """By `elastic_fsm.classify`. Where that cannot tell, a JAX error's status decides."""
+    """Whether the error means a lost slice, by `elastic_fsm.classify`, or by its status where that cannot tell."""
     kind = classify(error).kind
     unsure = kind in (ErrorKind.UNKNOWN, ErrorKind.TRANSIENT)
     lost = may_be_a_loss(error) if unsure else kind in (ErrorKind.SLICE_DOWN, ErrorKind.PREEMPTED)
@@ -95,5 +99,5 @@ def is_error_due_to_slice_down(error: Exception, log_traceback: bool = True) -> 
     return lost
 
 
-def _or_all(slice_to_devices: Mapping[int, Sequence[Any]] | None) -> Mapping[int, Sequence[Any]]:
+def _given_or_all_slices(slice_to_devices: Mapping[int, Sequence[Any]] | None) -> Mapping[int, Sequence[Any]]:
     return get_slice_to_devices(jax.devices()) if slice_to_devices is None else slice_to_devices

@@ -1,7 +1,7 @@
 # What `elastic_retry` does. Its arguments set slices.min, slices.poll_interval, timeouts.wait and retries.total.
-# The caller's `retry_policy` is the budget, and no linter can see into that:
+# The caller's `retry_policy` limits the retries, and the linter cannot see into a Python function:
 # lint: ignore-file[endless-retry, unlimited-retries, over-budget]
-# The function keeps its own saves, signals and growth, and says itself when to leave an attempt:
+# The decorated function does its own saving and signal handling, and decides itself when to grow:
 # lint: ignore-file[never-saved, ignored-signal, ignored-notice, never-grows, needless-stop]
 version: 1
 
@@ -21,8 +21,8 @@ transitions:
   - {name: finish, from: [RUNNING, DRAINING], on: finished, to: DRAINING, do: snapshot}
   - {name: complete, from: DRAINING, on: drained, guard: finished, to: DRAINING, outcome: completed}
 
-  # ScaleUpSignalError comes as `transient`, so growth is charged like a loss.
-  # The clean-up calls the event callback, and then asks `retry_policy`.
+  # ScaleUpSignalError arrives as the event `transient`, so growing costs a retry, as a loss does.
+  # `abort` calls the event callback, and then asks `retry_policy`.
   - {name: elastic-event, from: [RESUMING, RUNNING, DRAINING], on: loss, to: DRAINING, do: [charge, abort]}
   - {name: no-retry, from: DRAINING, on: drained, to: FAILED,
      guard: retry_refused or total_retries >= max_total_retries or unexplained_retries >= max_unexplained_retries}

@@ -1,4 +1,4 @@
-"""Stands in for `pathwaysutils.elastic.manager`."""
+"""A drop-in for `pathwaysutils.elastic.manager`: retries a training function after slices are lost."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ import jax
 from elastic_fsm.api import local_folder
 from elastic_fsm.compat import elastic
 from elastic_fsm.compat.call import AttemptCallbacks, FunctionCall, ScaleUpSignalError
-from elastic_fsm.compat.monitor import Monitor
+from elastic_fsm.compat.monitor import InactiveSliceMonitor
 from elastic_fsm.compat.tables import as_pathways_error, may_be_a_loss, retry_table
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.policy.loader import PolicySource, load_policy
@@ -34,8 +34,8 @@ RetryPolicy: TypeAlias = Callable[[int, Exception], bool]
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Callback: TypeAlias = Callable[..., Any] | None
 
-_LAZY = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-_changing = threading.RLock()  # against the monitors
+_LAZY_FUNCTION_TESTS = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_slices_lock = threading.RLock()  # a manager's sets of slices are also written by its monitor thread
 _logger = logging.getLogger("elastic_fsm")
 
 
@@ -52,13 +52,13 @@ class ElasticRetryLimit:
 
 
 class Manager:
-    """Runs a function again after each elastic event. The function keeps its own loop and checkpoints.
+    """Calls a function again after a slice is lost, or to grow. The function has its own loop and checkpoints.
 
     Args:
         devices: By default, all of JAX's.
-        slices: Splits the devices evenly into this many slices, for a laptop. By default they go by their slice index.
-        probe: Gives the ids of the healthy slices. By default, each is given a tiny computation.
-        deep_clean: After each event, clear JAX's caches and delete every live array.
+        slices: Splits the devices evenly into this many slices, for a laptop. By default, `slice_index` groups them.
+        probe: Returns the ids of the healthy slices. By default, each slice must run a tiny computation.
+        deep_clean: After each failed attempt, clear JAX's caches and delete every live array.
     """
 
     def __init__(
@@ -72,10 +72,11 @@ class Manager:
         self.slice_to_devices = group_devices(list(jax.devices() if devices is None else devices), slices)
         self.all_slice_indices = frozenset(self.slice_to_devices)
         self.available_inactive_slices = frozenset[int]()
-        self._own_probe, self._deep_clean = probe, deep_clean
-        self._monitor: Monitor | None = None
-        self._calls: list[FunctionCall] = []  # under way; they may be nested
-        self.active_slice_indices = self._healthy(self.all_slice_indices)
+        self._user_probe = probe
+        self._deep_clean = deep_clean
+        self._monitor: InactiveSliceMonitor | None = None
+        self._calls: list[FunctionCall] = []  # the decorated calls that are running; they may be nested
+        self.active_slice_indices = self._healthy_among(self.all_slice_indices)
 
     @property
     def active_slice_indices(self) -> frozenset[int]:
@@ -83,7 +84,7 @@ class Manager:
 
     @active_slice_indices.setter
     def active_slice_indices(self, value: Set[int]) -> None:
-        with _changing:
+        with _slices_lock:
             self._active = frozenset(value)
             self.inactive_slice_indices = self.all_slice_indices - self._active
             self.available_inactive_slices = frozenset(self.available_inactive_slices) - self._active
@@ -107,8 +108,9 @@ class Manager:
         return self.slice_to_devices[min(self.active_slice_indices)][0]
 
     def scale_by_active_slices(self, x: int | float) -> int | float:
-        """`x * active / total`. An int stays an int, and raises if that is inexact."""
-        active, total = self.active_slice_count, self.total_slice_count
+        """Returns `x * active / total` slices. An int stays an int, and raises `ValueError` if it does not divide."""
+        active = self.active_slice_count
+        total = self.total_slice_count
         if isinstance(x, float):
             return x * active / total
         if not isinstance(x, int):
@@ -119,9 +121,10 @@ class Manager:
 
     def start_monitoring(self, poll_interval: float | int = 10) -> None:
         """Keeps `available_inactive_slices` up to date, until `close`."""
-        self._monitor = self._monitor or Monitor(self._look_for_slices, poll_interval)
+        self._monitor = self._monitor or InactiveSliceMonitor(self._check_inactive_slices, poll_interval)
 
     def close(self) -> None:
+        """Stops the monitoring of inactive slices."""
         monitor, self._monitor = self._monitor, None
         if monitor:
             monitor.close()
@@ -140,7 +143,7 @@ class Manager:
 
         Args:
             max_retries: Attempts in all, so 1 means no retry.
-            minimum_slice_count: By default, all.
+            minimum_slice_count: How many healthy slices an attempt needs. By default, all.
             poll_interval: Seconds between two probes.
             timeout: Seconds that each wait may take before `TimeoutError`.
             pre_callback: Called before each attempt.
@@ -151,19 +154,21 @@ class Manager:
             raise ValueError("Cannot specify both max_retries and retry_policy.")
         if max_retries is not None and max_retries <= 0:
             raise ValueError("max_retries must be positive.")
-        total, attempts = self.total_slice_count, max_retries if retry_policy is None else NEVER
-        fewest = total if minimum_slice_count is None else minimum_slice_count
+        total = self.total_slice_count
+        attempts = max_retries if retry_policy is None else NEVER
+        min_slices = total if minimum_slice_count is None else minimum_slice_count
 
         def begin(slices: tuple[int, ...]) -> None:
-            self._begin(slices)
+            self._begin_attempt(slices)
             if pre_callback is not None:
                 pre_callback()
 
         def probe(busy: Collection[int]) -> frozenset[int]:
-            return frozenset(busy) or self._healthy(self.all_slice_indices)  # the monitor has the rest meanwhile
+            # During an attempt its slices count as healthy, and the monitor thread checks the others.
+            return frozenset(busy) or self._healthy_among(self.all_slice_indices)
 
         def retry(run: Callable[[], Any]) -> Any:
-            policy = retry_table(fewest, total, poll_interval, timeout, attempts)
+            policy = retry_table(min_slices, total, poll_interval, timeout, attempts)
 
             def after_event(attempt: int, error: Exception) -> bool:
                 self._clean_up(policy, error)
@@ -173,7 +178,7 @@ class Manager:
             self.start_monitoring(poll_interval)
             try:
                 call = FunctionCall(policy, total, AttemptCallbacks(probe, begin, run, after_event, may_be_a_loss))
-                return self._during(call, lambda: call.run(as_pathways_error))
+                return self._track_call(call, lambda: call.run(as_pathways_error))
             finally:
                 self.close()
 
@@ -187,7 +192,7 @@ class Manager:
         pre_callback: _Callback = None,
         on_elastic_event_callback: _Callback = None,
     ) -> Callable[[_F], _F]:
-        """`elastic_retry` on all slices."""
+        """Deprecated: `elastic_retry` that waits for all slices."""
         warnings.warn("`pause_resume` is deprecated; use `elastic_retry`", DeprecationWarning, stacklevel=2)
         return self.elastic_retry(max_retries, None, poll_interval, timeout, pre_callback, on_elastic_event_callback)
 
@@ -198,46 +203,60 @@ class Manager:
         pre_callback: _Callback = None,
         on_elastic_event_callback: _Callback = None,
     ) -> Callable[[_F], _F]:
-        """`elastic_retry` on at least one slice."""
+        """Deprecated: `elastic_retry` that goes on with as few as one slice."""
         warnings.warn("`replica_resize` is deprecated; use `elastic_retry`", DeprecationWarning, stacklevel=2)
         return self.elastic_retry(max_resizes, 1, poll_interval, None, pre_callback, on_elastic_event_callback)
 
     def with_policy(self, policy: PolicySource, run_dir: str | os.PathLike[str] | None = None) -> Callable[[_F], _F]:
-        """Recovers as a policy says, and keeps a journal in `run_dir`. Ends as `run_with_policy` does."""
+        """A decorator that recovers as the policy says, and raises what `run_with_policy` would when the run fails.
+
+        With `run_dir`, it keeps a journal there.
+        """
         if callable(policy):
             raise TypeError('name a policy, as in @manager.with_policy("pause_resume")')
-        loaded, folder = require_sound(load_policy(policy)), None if run_dir is None else local_folder(run_dir)
-        loaded.sizes(self.total_slice_count)
+        loaded = require_sound(load_policy(policy))
+        run_path = None if run_dir is None else local_folder(run_dir)
+        loaded.sizes(self.total_slice_count)  # raises now if the policy allows no size for this many slices
 
-        seconds, slices = loaded.slices.probe_timeout, self.slice_to_devices
-        probe = UserProbe(self._own_probe, slices, seconds) if self._own_probe else DeviceProbe(slices, seconds)
+        seconds = loaded.slices.probe_timeout
+        slices = self.slice_to_devices
+        probe = UserProbe(self._user_probe, slices, seconds) if self._user_probe else DeviceProbe(slices, seconds)
 
         def after_event(attempt: int, error: BaseException | None) -> bool:
             self._clean_up(loaded, error)
             return True
 
         def retry(run: Callable[[], Any]) -> Any:
-            call = FunctionCall(loaded, self.total_slice_count, AttemptCallbacks(probe, self._begin, run, after_event))
-            return self._during(call, lambda: call.run_in(folder))
+            call = FunctionCall(
+                loaded, self.total_slice_count, AttemptCallbacks(probe, self._begin_attempt, run, after_event)
+            )
+            return self._track_call(call, lambda: call.run_in(run_path))
 
         def decorate(function: _F) -> _F:
-            if any(is_lazy(function) for is_lazy in _LAZY):
-                raise TypeError("with_policy needs a function that does its work before it returns, not a lazy one")
+            if any(is_lazy(function) for is_lazy in _LAZY_FUNCTION_TESTS):
+                raise TypeError(
+                    "with_policy cannot protect a generator or coroutine: it is lazy, so it returns at once"
+                )
             return self._decorator(retry)(function)
 
         return decorate
 
     def report_progress(self, step: int) -> None:
-        """Says that your checkpoint of `step` steps is whole. A step beyond the best so far refills the retries."""
+        """Reports that your checkpoint of `step` steps is complete. A new highest step resets the count of retries."""
         require_count("step", step, minimum=0)
         for call in self._calls.copy():
             call.report_progress(int(step))
 
     def should_stop(self) -> bool:
-        """Whether to save and return now, for a notice or to grow. After True, a return does not count as the end."""
-        return any([call.should_stop() for call in self._calls])  # noqa: C419 (each must know that it was asked)
+        """Whether to save and return now, because of a preemption notice or in order to grow.
+
+        Once this has returned True, returning from the function means "stopped", not "finished".
+        """
+        return any([call.should_stop() for call in self._calls])  # noqa: C419 (every call must record the question)
 
     def _decorator(self, retry: Callable[[Callable[[], Any]], Any]) -> Callable[[_F], _F]:
+        """A decorator that hands `retry` one attempt of the function, to call as often as it needs."""
+
         def decorate(function: _F) -> _F:
             @functools.wraps(function)
             def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -251,40 +270,42 @@ class Manager:
 
         return decorate
 
-    def _during(self, call: FunctionCall, run: Callable[[], Any]) -> Any:
+    def _track_call(self, call: FunctionCall, run: Callable[[], Any]) -> Any:
+        """Calls `run`, and meanwhile routes `report_progress` and `should_stop` to `call`."""
         self._calls.append(call)
         try:
             return run()
         finally:
             self._calls.remove(call)
 
-    def _begin(self, slices: tuple[int, ...]) -> None:
-        with _changing:
-            self.active_slice_indices, self.available_inactive_slices = frozenset(slices), frozenset()
+    def _begin_attempt(self, slices: tuple[int, ...]) -> None:
+        with _slices_lock:
+            self.active_slice_indices = frozenset(slices)
+            self.available_inactive_slices = frozenset()
 
     def _clean_up(self, policy: Policy, error: BaseException | None) -> None:
         clean_up(Cleanup(True, True) if self._deep_clean else policy.cleanup, error)
         self.available_inactive_slices = frozenset()
 
-    def _healthy(self, among: frozenset[int]) -> frozenset[int]:
-        if not among:
-            return among
-        if self._own_probe:
-            return known_slices(self._own_probe(), self.all_slice_indices) & among
-        return frozenset(elastic.get_active_slice_indices({i: self.slice_to_devices[i] for i in sorted(among)}))
+    def _healthy_among(self, candidates: frozenset[int]) -> frozenset[int]:
+        if not candidates:
+            return candidates
+        if self._user_probe:
+            return known_slices(self._user_probe(), self.all_slice_indices) & candidates
+        return frozenset(elastic.get_active_slice_indices({i: self.slice_to_devices[i] for i in sorted(candidates)}))
 
-    def _look_for_slices(self) -> None:
-        found = self._healthy(self.inactive_slice_indices)
-        with _changing:  # an attempt may have taken them meanwhile
+    def _check_inactive_slices(self) -> None:
+        found = self._healthy_among(self.inactive_slice_indices)
+        with _slices_lock:  # an attempt may have taken them meanwhile
             self.available_inactive_slices = found - self._active
 
 
 def _call_despite_losses(callback: _Callback) -> None:
-    """The callback may well touch the slice that has just gone. That is the same event, and no new one."""
+    """Calls the event callback. If it touches the slice that was just lost, that error is not a second loss."""
     try:
         if callback is not None:
             callback()
     except Exception as error:
         if not elastic.is_error_due_to_slice_down(error, log_traceback=False):
             raise
-        _logger.warning("on_elastic_event_callback met the lost slice too: %s", summarize(error))
+        _logger.warning("on_elastic_event_callback failed on the lost slice (%s); recovery goes on", summarize(error))

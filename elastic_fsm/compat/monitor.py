@@ -1,4 +1,4 @@
-"""Looks at the idle slices now and then, for a function that decides by itself when to grow."""
+"""Polls the inactive slices in the background, for a function that decides by itself when to grow."""
 
 import logging
 import threading
@@ -11,21 +11,29 @@ _JOIN_SECONDS = 5.0
 logger = logging.getLogger("elastic_fsm")
 
 
-class Monitor:
-    def __init__(self, look: Callable[[], None], interval: float) -> None:
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(look, interval), name="elastic-fsm monitor")
-        self._thread.daemon = True
+class InactiveSliceMonitor:
+    """Calls `check` every `interval` seconds, on a thread of its own, until `close`."""
+
+    def __init__(self, check: Callable[[], None], interval: float) -> None:
+        self._check = check
+        self._interval = min(max(interval, 0.001), threading.TIMEOUT_MAX)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="elastic-fsm monitor", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._stop.set()
+        """Stops the thread. It waits only briefly for a check under way, which may hang on a lost slice."""
+        self._closed.set()
         if self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
 
-    def _watch(self, look: Callable[[], None], interval: float) -> None:
-        while not self._stop.wait(min(max(interval, 0.001), threading.TIMEOUT_MAX)):
+    def _run(self) -> None:
+        while not self._closed.wait(self._interval):
             try:
-                look()
+                self._check()
             except Exception as error:
-                logger.warning("the check of the inactive slices failed: %s", summarize(error))
+                logger.warning(
+                    "the check of the inactive slices failed (%s); checking again in %gs",
+                    summarize(error),
+                    self._interval,
+                )

@@ -1,4 +1,4 @@
-"""Measures the costs from one supervised run, and predicts the goodput of others, under other faults."""
+"""Checks the simulator's accuracy: measures the costs from one supervised run, and predicts others from them."""
 
 import json
 import os
@@ -12,7 +12,8 @@ from pathlib import Path
 from common import finish, report
 
 COMMAND = [sys.executable, "-m", "elastic_fsm"]
-SECONDS, HEAL = 100, 4
+RUN_SECONDS = 100
+HEAL_SECONDS = 4
 JOB = """
 import os, pathlib, sys, time
 import jax, jax.numpy as jnp
@@ -42,13 +43,18 @@ PREDICTED = [
 ]
 
 
-def ask(*words):
+def command_json(*words):
     return json.loads(subprocess.check_output([*COMMAND, *map(str, words), "--json"], stderr=subprocess.DEVNULL))
 
 
 def run(folder, parent, faults):
+    """Runs a real job for `RUN_SECONDS`, sends it these faults, and returns its report."""
     folder.mkdir()
-    settings = {"snapshot": {"every": "5s"}, "checkpoint": {"every": "20s"}, "healing": {"resume_delay": f"{HEAL}s"}}
+    settings = {
+        "snapshot": {"every": "5s"},
+        "checkpoint": {"every": "20s"},
+        "healing": {"resume_delay": f"{HEAL_SECONDS}s"},
+    }
     settings["healing"]["relapse_window"] = "1ms"
     (folder / "policy.yaml").write_text(json.dumps({"version": 1, "extends": parent} | settings))
     (folder / "job.py").write_text(JOB)
@@ -68,18 +74,21 @@ def run(folder, parent, faults):
             for at, index, name in faults:
                 time.sleep(start + at - time.time())
                 os.kill(int((folder / str(index)).read_text()), signal.Signals[f"SIG{name}"])
-            time.sleep(start + SECONDS - time.time())
-            return ask("report", folder / "run")
+            time.sleep(start + RUN_SECONDS - time.time())
+            return command_json("report", folder / "run")
         finally:
             supervisor.terminate()
 
 
-def plan(faults):
-    """The faults as they are planned, with nothing taken from the run that suffers them."""
+def planned_trace(faults):
+    """A trace of the planned faults. It uses nothing from the real run that it will be compared with."""
     rows = []
     for at, index, name in faults:
         gone = at + (name == "TERM")  # a slice under notice is replaced once its job has saved
-        rows += [f"{at},{index},notice"] * (name == "TERM") + [f"{gone},{index},down", f"{gone + HEAL},{index},up"]
+        rows += [f"{at},{index},notice"] * (name == "TERM") + [
+            f"{gone},{index},down",
+            f"{gone + HEAL_SECONDS},{index},up",
+        ]
     return "\n".join(["time,slice,event", *rows])
 
 
@@ -89,9 +98,9 @@ with tempfile.TemporaryDirectory() as scratch:
     for parent, faults in PREDICTED:
         folder = Path(scratch, parent)
         real = run(folder, parent, faults)
-        (folder / "plan.csv").write_text(plan(faults))
+        (folder / "plan.csv").write_text(planned_trace(faults))
         words = ["--trace", folder / "plan.csv", "--slices", 3, "--duration", f"{real['duration']:.3f}s"]
-        (predicted,) = ask("simulate", folder / "policy.yaml", *words, "--costs-from", first / "run")
+        (predicted,) = command_json("simulate", folder / "policy.yaml", *words, "--costs-from", first / "run")
         for part, share in real["breakdown"].items():
             print(f"     {part:12} real {share:6.1%}, predicted {predicted['breakdown'][part]:6.1%}")
         error = 100 * abs(predicted["goodput"] - real["goodput"])

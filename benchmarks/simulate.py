@@ -1,4 +1,4 @@
-"""How long a replay takes, as a whole command, and how that grows with the trace."""
+"""Times `elastic-fsm simulate` as a whole command, on a real trace and on generated ones of two sizes."""
 
 import json
 import os
@@ -11,25 +11,27 @@ from pathlib import Path
 
 from common import finish, report
 
-YEAR = Path(__file__).parents[2] / "shared/data/traces/infinitehbd/fault_trace.json"
+INFINITEHBD = Path(__file__).parents[2] / "shared/data/traces/infinitehbd/fault_trace.json"
 COMMAND = [sys.executable, "-m", "elastic_fsm"]
 
 
 def simulate(folder, parent, settings, *words):
-    """The seconds, the peak megabytes and the attempts."""
+    """Runs the command once. Returns its seconds, its peak megabytes and the simulated attempts."""
     policy = folder / "policy.yaml"
-    patient = {"timeouts": {"wait": "never"}, "retries": {"max": 1000}}
-    policy.write_text(json.dumps({"version": 1, "extends": parent} | patient | settings))
+    never_gives_up = {"timeouts": {"wait": "never"}, "retries": {"max": 1000}}
+    policy.write_text(json.dumps({"version": 1, "extends": parent} | never_gives_up | settings))
     started = time.perf_counter()
     line = [*COMMAND, "simulate", policy, "--json", *map(str, words)]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        (result,), usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
+        (result,) = json.load(process.stdout)
+        usage = os.wait4(process.pid, 0)[2]
     assert result["outcome"] == "completed", result
     return time.perf_counter() - started, usage.ru_maxrss / 1024, result["attempts"]
 
 
-def year(folder):
-    words, first = ["--trace", YEAR, "--slices", 50, "--nodes-per-slice", 8, "--step-time", "1ms"], None
+def time_infinitehbd(folder):
+    words = ["--trace", INFINITEHBD, "--slices", 50, "--nodes-per-slice", 8, "--step-time", "1ms"]
+    first = None
     for poll, snapshot, checkpoint in ("10s", "30s", "10m"), ("1ms", "3ms", "7ms"), ("1ms", "7 steps", "11 steps"):
         settings = {"slices": {"poll_interval": poll}, "snapshot": {"every": snapshot}}
         settings["checkpoint"] = {"every": checkpoint}
@@ -39,10 +41,11 @@ def year(folder):
         report(f"{line} the first (target 1 s)", seconds < 1)
 
 
-def million(folder):
+def time_a_million_events(folder):
     traces = {}
     for events in 100_000, 1_000_000:
-        traces[events], duration = folder / f"{events}.csv", f"{events * (12 + 0.5) * 3600 // 2 // 64:.0f}s"
+        traces[events] = folder / f"{events}.csv"
+        duration = f"{events * (12 + 0.5) * 3600 // 2 // 64:.0f}s"
         with traces[events].open("w") as file:
             options = ["--slices", "64", "--mtbf", "12h", "--repair", "30m", "--duration", duration]
             subprocess.run([*COMMAND, "generate-trace", *options], stdout=file, check=True)
@@ -59,9 +62,9 @@ def million(folder):
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    if YEAR.exists():
-        year(Path(scratch))
+    if INFINITEHBD.exists():
+        time_infinitehbd(Path(scratch))
     else:
-        print(f"skipped the year: {YEAR} is absent")
-    million(Path(scratch))
+        print(f"skipped the InfiniteHBD trace: {INFINITEHBD} is absent")
+    time_a_million_events(Path(scratch))
 finish()

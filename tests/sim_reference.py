@@ -1,4 +1,4 @@
-"""The simulator with its jumps taken out: every poll and every save goes to the machine, in turn."""
+"""A slow reference for the simulator, which skips nothing: every poll and every save goes to the machine."""
 
 from elastic_fsm.machine import schedule
 from elastic_fsm.machine.schedule import Progress, next_save
@@ -12,7 +12,9 @@ class StepByStepLoop:
     """Asks the schedule after every step, as the live loop does."""
 
     def __init__(self, policy, timing, start, last_checkpoint):
-        self.policy, self.timing, self.start = policy, timing, start
+        self.policy = policy
+        self.timing = timing
+        self.start = start
         self.first_checkpoint = None
         self._last_checkpoint = last_checkpoint
         self._rows = [(0, start, 0)]  # after each step: the time, the newest save and the newest checkpoint
@@ -25,25 +27,27 @@ class StepByStepLoop:
 
     def after(self, step):
         while len(self._rows) <= step - self.start:
-            (time, saved, stored), done = self._rows[-1], self.start + len(self._rows)
+            (time, saved, stored) = self._rows[-1]
+            done = self.start + len(self._rows)
             time += self.timing.step
             if self.is_due(self.policy.checkpoint.every, stored or self._last_checkpoint, done):
-                time, saved, stored = (
-                    time + self.timing.checkpoint_pause + bool(stored) * self.timing.write_wait,
-                    done,
-                    done,
-                )
+                time = time + self.timing.checkpoint_pause + bool(stored) * self.timing.write_wait
+                saved = done
+                stored = done
             elif self.is_due(self.policy.snapshot.every, saved, done):
-                time, saved = time + self.timing.snapshot_pause, done
+                time = time + self.timing.snapshot_pause
+                saved = done
             self._rows.append((time, saved, stored))
         return self._rows[step - self.start]
 
     def at(self, elapsed):
-        step, length = self.start, self.timing.step
+        step = self.start
+        length = self.timing.step
         while self.after(step + 1)[0] <= elapsed:
             step += 1
-        released, saved, stored = self.after(step)
-        rest, before = elapsed - released, (step - self.start) * length
+        over_at, saved, stored = self.after(step)
+        rest = elapsed - over_at
+        before = (step - self.start) * length
         if rest < length:
             return LoopPosition(step, saved, stored, before + rest, length - rest if rest else 0)
         return LoopPosition(step + 1, saved, stored, before + length, self.after(step + 1)[0] - elapsed)
@@ -54,11 +58,11 @@ class StepByStepJob(SimulatedJob):
         activity = super()._run()
         until, part = next(activity)
         step = self._on_devices.step
-        walked = StepByStepLoop(self._policy, self._timing, step, self._checkpoint.step)
-        self._loop.at = walked.at
-        while (released := (self._compiled_at + walked.after(step := step + 1)[0]) / MICROSECONDS_PER_SECOND) < until:
-            yield released, part
-            assert to_microseconds(self._now) == to_microseconds(released)
+        reference = StepByStepLoop(self._policy, self._timing, step, self._checkpoint.step)
+        self._loop.at = reference.at
+        while (over_at := (self._compiled_at + reference.after(step := step + 1)[0]) / MICROSECONDS_PER_SECOND) < until:
+            yield over_at, part
+            assert to_microseconds(self._now) == to_microseconds(over_at)
             if commit := self.newest_commit(self._now):
                 yield commit
         yield until, part

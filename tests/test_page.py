@@ -24,7 +24,7 @@ def page(result=RESULT, healthy=((0, 4),), **more):
 
 
 def of_class(root, kind):
-    """What the charts hold, without the legends' samples."""
+    """The charts' elements of one CSS class, without the legends' samples."""
     return root.findall(f".//svg[@class='chart']//*[@class='{kind}']")
 
 
@@ -146,7 +146,7 @@ def test_only_the_latest_incidents_are_listed():
     assert "leaving out 50" in text(root)
 
 
-def everywhere(words):
+def documents_with(words):
     """The page and the picture, with these words in every place that takes a user's."""
     results = [replace(RESULT, policy=words, outcome=words, ended_at=1, reason=words)]
     incidents = [replace(INCIDENT, event=words, cause=words)]
@@ -162,21 +162,21 @@ def everywhere(words):
         ("größe\n日本", "größe 日本"),
     ],
 )
-def test_a_users_text_stays_text(words, shown):
-    for document, plain in zip(everywhere(words), everywhere("PLAIN"), strict=True):
+def test_a_users_text_is_escaped(words, shown):
+    for document, plain in zip(documents_with(words), documents_with("PLAIN"), strict=True):
         found, expected = (ElementTree.fromstring(markup.encode()) for markup in (document, plain))
         assert [(tag.tag, tag.attrib) for tag in found.iter()] == [(tag.tag, tag.attrib) for tag in expected.iter()]
         assert text(found) == text(expected).replace("PLAIN", shown)
 
 
 def test_long_text_keeps_both_ends():
-    for document in everywhere("start" + "x" * 100_000 + "end"):
+    for document in documents_with("start" + "x" * 100_000 + "end"):
         assert len(document) < 20_000
         assert re.search(">startx+…x+end<", document)
 
 
 def test_nothing_is_loaded_from_outside():
-    html, svg = everywhere("name")
+    html, svg = documents_with("name")
     assert "default-src 'none'" in ElementTree.fromstring(html).find(".//meta[@http-equiv]").get("content")
     for document in html, svg.replace('xmlns="http://www.w3.org/2000/svg"', ""):
         assert not re.search(r'//|url\(|@import|<script|<link|src=|href="[^#]', document)
@@ -185,17 +185,17 @@ def test_nothing_is_loaded_from_outside():
 @pytest.mark.parametrize("duration", [0, 1e-9, 5])
 @pytest.mark.parametrize("spans", [[], RESULT.timeline])
 @pytest.mark.parametrize("healthy", [[], [(0, 0)]])
-def test_next_to_nothing_can_be_drawn(duration, spans, healthy):
+def test_an_empty_or_very_short_result_can_be_drawn(duration, spans, healthy):
     result = replace(RESULT, duration=duration, timeline=spans)
     assert "mine" in text(page(result, healthy))
     assert "mine" in text(ElementTree.fromstring(picture([result], healthy, None)))
 
 
 def noise(count):
-    """A year in which no column is like the next, which takes the most to draw."""
-    dice = random.Random(0)
+    """A year in which no column is like the next, which gives the largest markup."""
+    rng = random.Random(0)
     spans = [
-        TimelineSpan(YEAR * index / count, dice.choice(list(State)[:4]), dice.randint(0, 4)) for index in range(count)
+        TimelineSpan(YEAR * index / count, rng.choice(list(State)[:4]), rng.randint(0, 4)) for index in range(count)
     ]
     return replace(RESULT, duration=YEAR, timeline=spans), [(span.start, span.slices) for span in spans]
 

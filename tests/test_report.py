@@ -1,3 +1,5 @@
+"""`elastic-fsm report` gives the right figures for a journal, and a live run serves them as metrics."""
+
 import json
 import socket
 import subprocess
@@ -22,8 +24,8 @@ from elastic_fsm.runtime.listeners import ListenerDispatcher
 
 BOTH, FIRST, EPOCH = frozenset({0, 1}), frozenset({0}), 1_800_000_000
 WAITING = State.WAITING_FOR_SLICES
-# Each is a time, the steps completed, and an event. A step takes 1 s, and a save 2 s.
-TO_THE_LOSS = [
+# Each line of a script is a time, the steps completed, and an event. A step takes 1 s, and a save 2 s.
+UNTIL_THE_LOSS = [
     (0, 0, events.Started(2, supervised=True)),
     (1, 0, events.Polled(0, WAITING, BOTH)),
     (11, 0, events.Resumed(1, 0)),
@@ -35,7 +37,7 @@ TO_THE_LOSS = [
     (94, 70, events.Drained(1, saved=False)),
     (94, 70, events.Polled(1, WAITING, FIRST)),
 ]
-TO_THE_END = [
+AFTER_THE_LOSS = [
     (114, 70, events.Polled(1, WAITING, BOTH)),
     (118, 60, events.Resumed(2, 60)),
     (122, 61, events.Stepped(2, 61, 72)),
@@ -47,11 +49,11 @@ TO_THE_END = [
 ]
 
 
-class Scripted(Driver):
-    """The real driver and journal, on a clock that is set by hand. It is its own executor."""
+class ScriptedRun(Driver):
+    """Writes a journal by feeding the real driver a script of events. It also acts as the executor, doing nothing."""
 
-    def __init__(self, folder, script, policy="pause_resume"):
-        with journal.open_run_dir(folder) as (history, journal_writer):
+    def __init__(self, run_dir, script, policy="pause_resume"):
+        with journal.open_run_dir(run_dir) as (history, journal_writer):
             super().__init__(load_policy(policy), EventQueue(), ListenerDispatcher(()), journal_writer)
             for self.time, self.step, event in script:
                 if isinstance(event, events.Started) and history.budget:
@@ -72,7 +74,7 @@ def seconds(report):
 
 @pytest.fixture
 def recovered(tmp_path):
-    Scripted(tmp_path, TO_THE_LOSS + TO_THE_END)
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS + AFTER_THE_LOSS)
     return tmp_path
 
 
@@ -88,14 +90,20 @@ def test_the_breakdown_of_a_run(recovered):
         "lost_work": 10,
     }
     assert (seconds(report), report["outcome"], report["verified"]) == (parts, "completed", 8)
-    (incident,) = report["incidents"]
+
+
+def test_an_incident_has_its_cause_and_its_cost(recovered):
+    (incident,) = command_json("report", recovered)["incidents"]
     assert "rank 1 <died>" in incident.pop("cause")
     assert incident == {"time": 93, "step": 70, "event": "slice_down", "recovery": 29, "lost_steps": 10, "retries": 1}
+
+
+def test_the_text_and_the_page_show_the_figures(recovered):
     shown = command("report", recovered, "--html", recovered / "page.html").stdout
     assert "59.52%" in shown and "29s" in shown and "rank 1 &lt;died&gt;" in (recovered / "page.html").read_text()
 
 
-def test_its_costs_and_its_outages_give_its_goodput_again(recovered):
+def test_simulating_a_run_with_its_own_costs_gives_its_goodput(recovered):
     (result,) = command_json("simulate", "pause_resume", "--trace", recovered, "--costs-from", recovered)
     times = {
         "step": 1,
@@ -110,41 +118,62 @@ def test_its_costs_and_its_outages_give_its_goodput_again(recovered):
     assert result["costs"] == times | {"detect": 0, "notice": 0, "snapshot_survives": "peers", "returns": "announced"}
     assert (result["upper_bound"], result["retries"]) == (pytest.approx(1 - 21 / 2 / 168), 1)
     assert seconds(result)["goodput"] == 60 + 44  # it has no last checkpoint to wait for
+
+
+def test_a_journal_replays_under_another_policy(recovered):
     other = command_json(
         "simulate", "replica_resize", "--trace", recovered / "journal.jsonl", "--costs-from", recovered
     )
     assert other[0]["attempts"] == 3
 
 
+def test_row_filters_are_refused_for_a_journal(recovered):
+    assert (
+        "not to a run's journal" in command("simulate", "spot", "--trace", recovered, "--where", "a=b", code=2).output
+    )
+
+
 def test_a_snapshot_that_was_lost_is_measured_as_lost(tmp_path):
-    Scripted(tmp_path, [*TO_THE_LOSS, TO_THE_END[0], (118, 30, events.Resumed(2, 30))])
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS, AFTER_THE_LOSS[0], (118, 30, events.Resumed(2, 30))])
     assert command_json("report", tmp_path)["costs"]["snapshot_survives"] == "never"
 
 
-def test_a_snapshot_that_went_with_two_slices_at_once_proves_nothing(tmp_path):
+def test_a_snapshot_that_was_lost_with_two_slices_at_once_is_not_counted(tmp_path):
     three = frozenset(range(3))
     start = [(0, 0, events.Started(3, supervised=True)), (1, 0, events.Polled(0, WAITING, three))]
-    Scripted(
+    ScriptedRun(
         tmp_path,
-        [*start, *TO_THE_LOSS[2:], (114, 70, events.Polled(1, WAITING, three)), (118, 30, events.Resumed(2, 30))],
+        [*start, *UNTIL_THE_LOSS[2:], (114, 70, events.Polled(1, WAITING, three)), (118, 30, events.Resumed(2, 30))],
     )
     assert command_json("report", tmp_path)["costs"]["snapshot_survives"] == "peers"
 
 
-def test_lost_steps_are_charged_to_the_loss_and_a_repeated_signal_is_one_incident(tmp_path):
+def signalled_twice_then_lost(tmp_path):
     signals = [(88, 65, events.Signalled("SIGTERM")), (89, 66, events.Signalled("SIGTERM"))]
-    Scripted(tmp_path, [*TO_THE_LOSS[:7], *signals, TO_THE_LOSS[7], (94, 70, events.Closed())])
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], *signals, UNTIL_THE_LOSS[7], (94, 70, events.Closed())])
     again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (5, events.Resumed(2, 30))]
-    Scripted(tmp_path, [(200 + time, 30, event) for time, event in [*again, (6, events.Signalled("SIGTERM"))]])
-    assert lost_steps(tmp_path) == [("terminate", 0), ("slice_down", 40), ("terminate", 0)]
+    ScriptedRun(tmp_path, [(200 + time, 30, event) for time, event in [*again, (6, events.Signalled("SIGTERM"))]])
+    return lost_steps(tmp_path)
+
+
+def test_a_repeated_signal_is_one_incident_in_each_call(tmp_path):
+    assert [event for event, _ in signalled_twice_then_lost(tmp_path)] == ["terminate", "slice_down", "terminate"]
+
+
+def test_lost_steps_go_to_the_loss_and_not_to_the_signal_before_it(tmp_path):
+    assert [steps for _, steps in signalled_twice_then_lost(tmp_path)] == [0, 40, 0]
 
 
 def test_a_crash_keeps_only_what_is_on_disk(tmp_path):
-    Scripted(tmp_path, TO_THE_LOSS[:7])
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS[:7])
     report = command_json("report", tmp_path)
     assert (report["outcome"], seconds(report)["goodput"], seconds(report)["lost_work"]) == ("crashed", 30, 30)
+
+
+def test_the_call_after_a_crash_accounts_for_it(tmp_path):
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS[:7])
     again = [(200, 60, events.Started(2)), (200, 60, events.Polled(1, WAITING, BOTH)), (205, 30, events.Resumed(2, 30))]
-    Scripted(tmp_path, [*again, (206, 31, events.Stepped(2, 31, 39))])
+    ScriptedRun(tmp_path, [*again, (206, 31, events.Stepped(2, 31, 39))])
     report = command_json("report", tmp_path, "--verify")
     assert (seconds(report)["stopped"], seconds(report)["lost_work"]) == (117, 30)
     assert [(item["event"], item["lost_steps"], item["retries"]) for item in report["incidents"]] == [
@@ -158,28 +187,28 @@ def test_a_crash_keeps_only_what_is_on_disk(tmp_path):
 
 def test_a_run_that_was_requeued_overnight_replays_without_the_night(tmp_path):
     saved = [(88, 65, events.Signalled("SIGTERM")), (90, 65, events.Committed(1, 65, 73)), (91, 65, events.Stored(65))]
-    Scripted(tmp_path, [*TO_THE_LOSS[:7], *saved, (91, 65, events.Drained(1, True)), (91, 65, events.Closed())])
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], *saved, (91, 65, events.Drained(1, True)), (91, 65, events.Closed())])
     again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (30, events.Resumed(2, 65))]
-    Scripted(tmp_path, [(40000 + time, 65, event) for time, event in again])
+    ScriptedRun(tmp_path, [(40000 + time, 65, event) for time, event in again])
     (result,) = command_json("simulate", "fail_fast", "--trace", tmp_path, "--costs-from", tmp_path)
     assert (result["outcome"], result["duration"], result["attempts"]) == ("completed", 121, 2)
     assert "lost_work" not in seconds(result)
 
 
-def test_a_slice_that_was_healed_before_the_next_poll_shrinks_no_replay(tmp_path):
-    healed = [(93.5, 70, events.Replaced(frozenset({1}))), TO_THE_LOSS[8], (94, 70, events.Polled(1, WAITING, BOTH))]
-    Scripted(tmp_path, [*TO_THE_LOSS[:8], *healed, *TO_THE_END[1:]])
+def test_a_slice_that_was_healed_before_the_next_poll_does_not_shrink_the_replay(tmp_path):
+    healed = [(93.5, 70, events.Replaced(frozenset({1}))), UNTIL_THE_LOSS[8], (94, 70, events.Polled(1, WAITING, BOTH))]
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:8], *healed, *AFTER_THE_LOSS[1:]])
     assert command_json("simulate", "replica_resize", "--trace", tmp_path, "--costs-from", tmp_path)[0]["attempts"] == 2
 
 
 def test_a_run_with_no_restart_spends_no_time_restarting(tmp_path):
     end = [(93, 70, events.Finished(1)), (95, 70, events.Committed(1, 70, 78)), (100, 70, events.Stored(70))]
-    Scripted(tmp_path, [*TO_THE_LOSS[:7], *end, (100, 70, events.Drained(1, True)), (100, 70, events.Closed())])
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], *end, (100, 70, events.Drained(1, True)), (100, 70, events.Closed())])
     assert seconds(command_json("report", tmp_path)) == {"goodput": 70, "start_up": 18, "waiting": 1, "saving": 11}
 
 
 def test_the_text_names_start_up_assumed_costs_and_verified_decisions(tmp_path):
-    Scripted(tmp_path, TO_THE_LOSS[:7])
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS[:7])
     shown = command("report", tmp_path, "--verify").stdout
     assert "\nstart-up " in shown
     assert "never restarted, so restore and compile are taken from its start-up" in shown
@@ -188,22 +217,22 @@ def test_the_text_names_start_up_assumed_costs_and_verified_decisions(tmp_path):
 
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.
 WAIT_RUNS_OUT = [(3694, 70, events.Tick()), (3697, 70, events.Stored(60)), (3697, 70, events.Closed())]
-NO_CHECKPOINT = [line for line in TO_THE_LOSS if not isinstance(line[2], events.Stored)]
+NO_CHECKPOINT = [line for line in UNTIL_THE_LOSS if not isinstance(line[2], events.Stored)]
 
 
 @pytest.mark.parametrize(
     ("script", "write"),
     [
         pytest.param(NO_CHECKPOINT + WAIT_RUNS_OUT, 3, id="only-after-the-wait"),
-        pytest.param(TO_THE_LOSS + WAIT_RUNS_OUT, 5, id="scheduled-and-after-the-wait"),
-        pytest.param([*TO_THE_LOSS, *TO_THE_END[:2], (120, 60, events.Stored(60))], 5, id="after-a-restart"),
+        pytest.param(UNTIL_THE_LOSS + WAIT_RUNS_OUT, 5, id="scheduled-and-after-the-wait"),
+        pytest.param([*UNTIL_THE_LOSS, *AFTER_THE_LOSS[:2], (120, 60, events.Stored(60))], 5, id="after-a-restart"),
         pytest.param(
             [*NO_CHECKPOINT[:6], (91, 68, events.Stored(30)), (131, 108, events.Stored(60))], 40, id="behind-another"
         ),
     ],
 )
 def test_a_write_is_measured_without_the_wait_before_it(tmp_path, script, write):
-    Scripted(tmp_path, script)
+    ScriptedRun(tmp_path, script)
     assert command_json("report", tmp_path)["costs"]["write"] == write
 
 
@@ -212,40 +241,40 @@ def lost_steps(run_dir):
 
 
 def test_a_run_that_never_resumes_has_lost_the_steps_that_are_not_on_disk(tmp_path):
-    Scripted(tmp_path, TO_THE_LOSS + WAIT_RUNS_OUT)
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS + WAIT_RUNS_OUT)
     assert lost_steps(tmp_path) == [("slice_down", 10), ("timeout", 0)]
 
 
 def test_the_next_call_does_not_count_the_same_lost_steps_again(tmp_path):
-    Scripted(tmp_path, TO_THE_LOSS + WAIT_RUNS_OUT)
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS + WAIT_RUNS_OUT)
     again = [(0, events.Started(2)), (0, events.Polled(1, WAITING, BOTH)), (5, events.Resumed(2, 60))]
-    Scripted(tmp_path, [(4000 + time, 60, event) for time, event in again])
+    ScriptedRun(tmp_path, [(4000 + time, 60, event) for time, event in again])
     assert lost_steps(tmp_path) == [("slice_down", 10), ("timeout", 0)]
 
 
 @pytest.mark.parametrize(
     ("is_live", "script", "lost"),
     [
-        pytest.param(False, TO_THE_LOSS, ("slice_down", 40), id="killed-while-waiting"),
-        pytest.param(True, TO_THE_LOSS, ("slice_down", 10), id="still-waiting"),
-        pytest.param(True, [*TO_THE_LOSS[:7], (88, 65, events.Signalled("SIGTERM"))], ("terminate", 0), id="saving"),
+        pytest.param(False, UNTIL_THE_LOSS, ("slice_down", 40), id="killed-while-waiting"),
+        pytest.param(True, UNTIL_THE_LOSS, ("slice_down", 10), id="still-waiting"),
+        pytest.param(True, [*UNTIL_THE_LOSS[:7], (88, 65, events.Signalled("SIGTERM"))], ("terminate", 0), id="saving"),
     ],
 )
 def test_lost_steps_before_any_ending(tmp_path, monkeypatch, is_live, script, lost):
     monkeypatch.setattr("elastic_fsm.report.run.is_locked", lambda run_dir: is_live)
-    Scripted(tmp_path, script)
+    ScriptedRun(tmp_path, script)
     assert lost_steps(tmp_path) == [lost]
 
 
 def test_a_step_that_hangs_after_a_save_and_ends_the_run_is_lost_work(tmp_path):
     end = [(683, 60, events.Faulted(1, Trigger.HANG)), (684, 60, events.Stored(60)), (684, 60, events.Closed())]
-    Scripted(tmp_path, [*TO_THE_LOSS[:7], *end], "fail_fast")
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], *end], "fail_fast")
     parts = seconds(command_json("report", tmp_path))
     assert (parts["saving"], parts["lost_work"]) == (4, 601)
 
 
 # A `with_policy` function times no steps, and reports a step only once it has saved it.
-OWN_LOOP = [*TO_THE_LOSS[:3], (41, 30, events.Committed(1, 30)), (41, 30, events.Stored(30))]
+OWN_LOOP = [*UNTIL_THE_LOSS[:3], (41, 30, events.Committed(1, 30)), (41, 30, events.Stored(30))]
 SIGTERM = (60, 30, events.Signalled("SIGTERM"))
 
 
@@ -253,7 +282,7 @@ SIGTERM = (60, 30, events.Signalled("SIGTERM"))
 def test_a_function_that_stops_without_saving_is_not_reported_as_saved(tmp_path, script, lost):
     step = script[-1][1]
     end = [(60, step, SIGTERM[2]), (61, step, events.Drained(1, True)), (61, step, events.Closed())]
-    Scripted(tmp_path, script + end)
+    ScriptedRun(tmp_path, script + end)
     report = command_json("report", tmp_path)
     assert "stopped with no new save; leaving" in report["reason"]
     assert (seconds(report).get("saving"), seconds(report)["lost_work"]) == (None, lost)
@@ -261,27 +290,32 @@ def test_a_function_that_stops_without_saving_is_not_reported_as_saved(tmp_path,
 
 def test_a_function_that_saves_when_told_to_stop_loses_nothing(tmp_path):
     saved = [(62, 50, events.Committed(1, 50)), (62, 50, events.Stored(50)), (63, 50, events.Drained(1, True))]
-    Scripted(tmp_path, [*OWN_LOOP, SIGTERM, *saved, (63, 50, events.Closed())])
+    ScriptedRun(tmp_path, [*OWN_LOOP, SIGTERM, *saved, (63, 50, events.Closed())])
     report = command_json("report", tmp_path)
     assert "no new save" not in report["reason"]
     assert seconds(report) == {"goodput": 51, "start_up": 10, "waiting": 1, "saving": 1}
 
 
 def test_a_functions_work_before_a_loss_is_lost_work(tmp_path):
-    Scripted(tmp_path, [*OWN_LOOP, (61, 30, events.Faulted(1, Trigger.SLICE_DOWN))])
+    ScriptedRun(tmp_path, [*OWN_LOOP, (61, 30, events.Faulted(1, Trigger.SLICE_DOWN))])
     assert seconds(command_json("report", tmp_path)) == {"goodput": 30, "start_up": 10, "waiting": 1, "lost_work": 20}
 
 
-def test_a_failed_run_names_the_line(tmp_path):
-    Scripted(tmp_path, [*TO_THE_LOSS[:8], (95, 70, events.Stored(60)), (95, 70, events.Closed())], "fail_fast")
+def test_a_failed_run_cites_the_policy_line(tmp_path):
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:8], (95, 70, events.Stored(60)), (95, 70, events.Closed())], "fail_fast")
     report = command_json("report", tmp_path)
     assert (report["outcome"], report["ended_at"], seconds(report)["goodput"]) == ("failed", 93, 60)
     assert "retries.max is 0 at" in report["reason"] and report["incidents"][0]["recovery"] is None
 
 
 def test_an_error_and_the_poll_that_explains_it_are_one_outage(tmp_path):
-    script = [*TO_THE_LOSS[:7], (93, 70, events.Faulted(1, Trigger.UNKNOWN, "?")), *TO_THE_LOSS[8:], *TO_THE_END]
-    Scripted(tmp_path, script)
+    script = [
+        *UNTIL_THE_LOSS[:7],
+        (93, 70, events.Faulted(1, Trigger.UNKNOWN, "?")),
+        *UNTIL_THE_LOSS[8:],
+        *AFTER_THE_LOSS,
+    ]
+    ScriptedRun(tmp_path, script)
     (run := RecordedRun(tmp_path)).catch_up()
     assert [change[:3] for change in run.trace_builder.trace(168).changes] == [(93, 1, "down"), (114, 1, "up")]
 
@@ -289,9 +323,9 @@ def test_an_error_and_the_poll_that_explains_it_are_one_outage(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"row": "retry"', '"row": "bug"', ":8: the journal has row 'bug', and the machine gives 'retry'"),
-        ('"max": 10,', '"max": 0,', ":8: the journal has row 'retry', and the machine gives 'out-of-retries'"),
-        ('"policy":', '"gone":', ":1: this line cannot be fed"),
+        ('"row": "retry"', '"row": "bug"', ":8: the journal has row 'bug', but replaying it gives 'retry'"),
+        ('"max": 10,', '"max": 0,', ":8: the journal has row 'retry', but replaying it gives 'out-of-retries'"),
+        ('"policy":', '"gone":', ":1: this line cannot be replayed"),
     ],
 )
 def test_verifying_finds_an_edit(recovered, old, new, message):
@@ -320,7 +354,7 @@ def test_the_first_released_journal_is_reported():
     assert report["goodput"] * report["duration"] == pytest.approx(0.074, abs=0.001)
 
 
-def test_a_folder_without_a_journal_gets_a_message(tmp_path):
+def test_a_run_dir_without_a_journal_gets_a_message(tmp_path):
     assert "journal.jsonl does not exist" in command("report", tmp_path, code=1).output
     assert command("report", __file__, code=1).output.count("\n") == 1
 
@@ -328,6 +362,21 @@ def test_a_folder_without_a_journal_gets_a_message(tmp_path):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def test_a_real_run_whose_wait_runs_out_reports_its_unsaved_steps(tmp_path):
+    healthy = {0, 1}
+
+    def step(state, ctx):
+        if ctx.step == 7:
+            healthy.discard(1)
+            raise lost_slice()
+        return step_fn(state, ctx)
+
+    policy = quick(snapshot={"every": "5 steps"}, timeouts={"wait": "50ms"})
+    with pytest.raises(ElasticRuntimeError):
+        run_with_policy(step, policy, init_fn=init_fn, run_dir=tmp_path, slices=2, probe=healthy.copy)
+    assert lost_steps(tmp_path) == [("slice_down", 2), ("timeout", 0)]
 
 
 def test_a_live_run_is_reported_and_serves_metrics(tmp_path):
@@ -353,15 +402,19 @@ def test_a_live_run_is_reported_and_serves_metrics(tmp_path):
     assert (seen["report"]["outcome"], seen["report"]["incidents"][0]["lost_steps"]) == ("running", 2)
     report = command_json("report", tmp_path, "--verify")
     assert report["outcome"] == "completed" and report["costs"]["step"] > 0 and report["incidents"][0]["recovery"] > 0
-    socket.create_server(("127.0.0.1", port)).close()  # it has been let go
+    socket.create_server(("127.0.0.1", port)).close()  # the run has released the port
 
 
-def test_metrics_need_a_free_port_and_a_folder(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        for folder, port, message in (
-            (tmp_path, taken.getsockname()[1], "in use"),
-            (None, 9, "run_dir"),
-            (tmp_path, "x", "HOST"),
-        ):
-            with pytest.raises(ElasticRuntimeError, match=message):
-                run_with_policy(step_fn, "fail_fast", run_dir=folder, metrics=port)
+def test_metrics_need_a_free_port(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ElasticRuntimeError, match="in use"):
+        run_with_policy(step_fn, "fail_fast", run_dir=tmp_path, metrics=taken.getsockname()[1])
+
+
+def test_metrics_need_a_run_dir():
+    with pytest.raises(ElasticRuntimeError, match="run_dir"):
+        run_with_policy(step_fn, "fail_fast", metrics=9)
+
+
+def test_metrics_need_a_valid_address(tmp_path):
+    with pytest.raises(ElasticRuntimeError, match="HOST"):
+        run_with_policy(step_fn, "fail_fast", run_dir=tmp_path, metrics="x")

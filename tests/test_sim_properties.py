@@ -1,5 +1,8 @@
+"""Skipping polls and saves changes no result: the simulator agrees with a reference that skips nothing."""
+
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sim_reference import StepByStepLoop, StepByStepReplay
@@ -80,20 +83,32 @@ def traces(draw):
     return Trace(slices, changes, time + draw(st.sampled_from([1, 10, 60])))
 
 
-@settings(max_examples=4 * settings.default.max_examples)
-@given(policies(), traces(), costs)
-def test_jumping_gives_what_taking_every_poll_and_save_gives(policy, trace, costs):
+def check_against_the_reference(policy, trace, costs):
     result = simulate("p", policy, trace, costs, timeline=True)
     assert result == StepByStepReplay(policy, trace, costs).run()
     assert math.isclose(sum(result.shares.values()), 1) and min(result.shares.values()) >= 0
     assert result.goodput <= trace.availability() + 1e-9
 
 
+@given(policies(), traces(), costs)
+def test_the_replay_matches_one_that_takes_every_poll_and_save(policy, trace, costs):
+    check_against_the_reference(policy, trace, costs)
+
+
+@pytest.mark.long
+@settings(max_examples=4 * settings.default.max_examples)
+@given(policies(), traces(), costs)
+def test_the_replay_matches_the_reference_on_many_more_cases(policy, trace, costs):
+    check_against_the_reference(policy, trace, costs)
+
+
 @given(intervals, intervals, costs, st.integers(0, 40), st.integers(0, 40), st.lists(st.integers(0, 10**9), min_size=1))
 def test_the_loop_is_where_the_schedule_puts_it(snapshot, checkpoint, costs, stored, ahead, times):
     policy = override(BUNDLED[0], {"snapshot": {"every": snapshot}, "checkpoint": {"every": checkpoint}}, "p")
     timing, start = LoopTiming(policy, costs), stored + ahead
-    loop, walked = StepLoop(timing, start, stored), StepByStepLoop(policy, timing, start, stored)
-    assert [loop.after(step) for step in range(start, start + 300)] == [*map(walked.after, range(start, start + 300))]
+    loop, reference = StepLoop(timing, start, stored), StepByStepLoop(policy, timing, start, stored)
+    assert [loop.after(step) for step in range(start, start + 300)] == [
+        *map(reference.after, range(start, start + 300))
+    ]
     for elapsed in times + [time - time % 100_000 for time in times]:
-        assert loop.at(elapsed) == walked.at(elapsed)
+        assert loop.at(elapsed) == reference.at(elapsed)

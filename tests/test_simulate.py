@@ -1,3 +1,5 @@
+"""The simulator gives the figures that can be worked out by hand, and `elastic-fsm simulate` shows them."""
+
 import math
 import subprocess
 import sys
@@ -18,11 +20,11 @@ ROOT = Path(__file__).parents[1]
 INFINITEHBD = ROOT.parent / "shared/data/traces/infinitehbd/fault_trace.json"
 EXAMPLE = ["--trace", ROOT / "examples/trace.csv", "--slices", 8]
 DAY = 86400
-NOTHING = Costs(snapshot=0, save=0, restore=0, restart=0)
+NO_COSTS = Costs(snapshot=0, save=0, restore=0, restart=0)
 DISK_ONLY = {"snapshot": {"every": "never"}, "checkpoint": {"every": "100s"}}
 
 
-def replayed(changes, name="pause_resume", costs=NOTHING, slices=2, duration=1000, **settings):
+def replayed(changes, name="pause_resume", costs=NO_COSTS, slices=2, duration=1000, **settings):
     trace = Trace(
         slices, [Change(time, index, ChangeKind(kind), *rest) for time, index, kind, *rest in changes], duration
     )
@@ -30,7 +32,7 @@ def replayed(changes, name="pause_resume", costs=NOTHING, slices=2, duration=100
 
 
 def seconds(result):
-    """Of all slices together."""
+    """Each part of the breakdown that is not zero, in seconds of the whole job."""
     return {part: round(share * result.duration, 6) for part, share in result.shares.items() if share}
 
 
@@ -51,7 +53,7 @@ def test_every_cost_goes_to_its_own_part():
 
 
 def test_a_shrunken_job_leaves_slices_idle_and_saves_to_grow():
-    result = replayed([(100, 1, "down"), (495, 1, "up")], "replica_resize", replace(NOTHING, snapshot=2))
+    result = replayed([(100, 1, "down"), (495, 1, "up")], "replica_resize", replace(NO_COSTS, snapshot=2))
     assert seconds(result)["idle_slices"] == (502 - 100) / 2
     assert seconds(result)["lost_work"] == 4
     assert (result.attempts, result.retries) == (3, 1)
@@ -59,19 +61,19 @@ def test_a_shrunken_job_leaves_slices_idle_and_saves_to_grow():
 
 @pytest.mark.parametrize(("down_at", "lost"), [(109.9, 100), (110, 0)])
 def test_a_save_commits_at_its_end(down_at, lost):
-    result = replayed([(down_at, 0, "down"), (down_at, 0, "up")], costs=replace(NOTHING, save=10), **DISK_ONLY)
+    result = replayed([(down_at, 0, "down"), (down_at, 0, "up")], costs=replace(NO_COSTS, save=10), **DISK_ONLY)
     assert seconds(result).get("lost_work", 0) == lost
 
 
 @pytest.mark.parametrize(("save", "write", "lost"), [(10, 0, 0), (24, 0, 0), (26, 0, 50), (1, 60, 0)])
 def test_a_notice_saves_the_work_if_the_save_fits_the_drain(save, write, lost):
     changes = [(50, 0, "notice"), (80, 0, "down"), (200, 0, "up")]
-    result = replayed(changes, costs=replace(NOTHING, save=save, write=write), **DISK_ONLY)
+    result = replayed(changes, costs=replace(NO_COSTS, save=save, write=write), **DISK_ONLY)
     assert (seconds(result).get("lost_work", 0), result.retries) == (lost, 0)
 
 
 def test_a_notice_time_warns_of_each_loss():
-    result = replayed([(80, 0, "down"), (200, 0, "up")], costs=replace(NOTHING, notice=20), **DISK_ONLY)
+    result = replayed([(80, 0, "down"), (200, 0, "up")], costs=replace(NO_COSTS, notice=20), **DISK_ONLY)
     assert (seconds(result), result.retries) == ({"goodput": 860, "waiting": 140}, 0)
 
 
@@ -79,23 +81,23 @@ def test_a_notice_time_warns_of_each_loss():
     ("survives", "down", "lost"),
     [("always", [0, 1], 10), ("peers", [0], 10), ("peers", [0, 1], 100), ("never", [0], 100)],
 )
-def test_a_snapshot_may_go_with_its_slices(survives, down, lost):
+def test_a_snapshot_may_be_lost_with_its_slices(survives, down, lost):
     changes = [(100, index, kind) for kind in ("down", "up") for index in down]
-    result = replayed(changes, costs=replace(NOTHING, snapshot_survives=SnapshotSurvival(survives)))
+    result = replayed(changes, costs=replace(NO_COSTS, snapshot_survives=SnapshotSurvival(survives)))
     assert (seconds(result)["lost_work"], result.retries) == (lost, 1)
 
 
 def test_an_announced_return_does_not_wait_for_a_poll():
     changes = [(30, 0, "down"), (31, 0, "up")]
     assert seconds(replayed(changes))["waiting"] == 10
-    assert seconds(replayed(changes, costs=replace(NOTHING, returns=ReturnDetection.ANNOUNCED)))["waiting"] == 1
+    assert seconds(replayed(changes, costs=replace(NO_COSTS, returns=ReturnDetection.ANNOUNCED)))["waiting"] == 1
 
 
 def test_a_spare_takes_over_and_its_own_loss_interrupts_nothing():
     trace = Trace(
         3, [Change(60, 2, ChangeKind.DOWN), Change(70, 2, ChangeKind.UP), Change(300, 0, ChangeKind.DOWN)], 900
     )
-    result = simulate("p", override(load_policy("pause_resume"), {"slices": {"max": 2}}, "p"), trace, NOTHING)
+    result = simulate("p", override(load_policy("pause_resume"), {"slices": {"max": 2}}, "p"), trace, NO_COSTS)
     assert (seconds(result), result.attempts) == ({"goodput": 600, "idle_slices": 300}, 2)
 
 
@@ -116,7 +118,7 @@ def test_an_error_may_name_its_class():
 
 
 def test_a_checkpoint_waits_only_for_the_write_of_the_one_before():
-    costs = replace(NOTHING, save=10, write=150)
+    costs = replace(NO_COSTS, save=10, write=150)
     assert seconds(replayed([], costs=costs, duration=300, **DISK_ONLY)) == {"goodput": 230, "saving": 10 + 60}
 
 
@@ -138,7 +140,7 @@ def test_spot_gives_up_on_capacity_that_never_returns():
     assert (result.outcome, result.ended_at) == ("failed", 61 * DAY)
 
 
-def test_the_job_limit_keeps_the_work_in_hand():
+def test_the_job_limit_keeps_the_unsaved_work():
     assert seconds(replayed([], timeouts={"job": "100s"})) == {"goodput": 100, "stopped": 900}
 
 
@@ -148,16 +150,16 @@ def test_costs_beyond_the_timeouts_fail_the_run(costs):
     assert (result.outcome, result.goodput, result.retries) == ("failed", 0, 10)
 
 
-def test_the_table_decides():
+def test_a_custom_row_changes_the_outcome():
     rows = [{"name": "give-up", "from": "RUNNING", "on": "slice_down", "guard": "total_retries == 1", "to": "FAILED"}]
     result = replayed([(time, 0, kind) for time in (100, 200) for kind in ("down", "up")], transitions=rows)
     assert result.ended_at == 200 and "give-up" in result.reason
 
 
-def test_a_table_that_spins_is_refused(monkeypatch):
+def test_a_table_that_loops_without_end_is_refused(monkeypatch):
     monkeypatch.setattr("elastic_fsm.sim.replay.MAX_DECISIONS", 100)
     rows = [{"name": "spin", "from": "WAITING_FOR_SLICES", "on": "polled", "to": "WAITING_FOR_SLICES"}]
-    with pytest.raises(TraceError, match=r"spins.*row 'spin'"):
+    with pytest.raises(TraceError, match=r"loops without end.*row 'spin'"):
         replayed([], transitions=rows)
 
 
@@ -173,10 +175,10 @@ def test_free_recovery_meets_the_infinitehbd_figures(tmp_path):
 
 
 @pytest.mark.parametrize(("work", "save", "restore", "down", "mean"), [(600, 60, 120, 30, 3600), (90, 20, 5, 200, 400)])
-def test_the_exact_formula_is_met(work, save, restore, down, mean):
+def test_goodput_under_exponential_failures_matches_the_exact_formula(work, save, restore, down, mean):
     exact = work / (math.exp(restore / mean) * (mean + down) * math.expm1((work + save) / mean))
     settings = DISK_ONLY | {"checkpoint": {"every": f"{work}s"}, "retries": {"max": 1000, "backoff": {"initial": "0s"}}}
-    policy, costs = override(load_policy("pause_resume"), settings, "p"), replace(NOTHING, save=save, restore=restore)
+    policy, costs = override(load_policy("pause_resume"), settings, "p"), replace(NO_COSTS, save=save, restore=restore)
     traces = [generate(1, 1000 * mean, mean, down, fixed_repair=True, seed=seed) for seed in range(10)]
     samples = [
         simulate("p", policy, trace, replace(costs, returns=ReturnDetection.ANNOUNCED)).goodput for trace in traces
@@ -201,7 +203,7 @@ def test_the_command_states_what_it_read_and_assumed(tmp_path):
     assert picture.read_text().startswith("<svg")
 
 
-def test_min_goodput_is_a_check():
+def test_min_goodput_fails_the_command_below_it():
     goodput = command_json("simulate", "spot", *EXAMPLE)[0]["goodput"]
     command("simulate", "spot", *EXAMPLE, "--min-goodput", f"{100 * goodput - 0.01}%")
     assert "spot has" in command("simulate", "spot", *EXAMPLE, "--min-goodput", goodput + 1e-4, code=1).output

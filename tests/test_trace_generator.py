@@ -13,7 +13,7 @@ from elastic_fsm.sim.readers import ReadOptions, read_trace
 from elastic_fsm.sim.trace import ChangeKind
 
 
-def spells(trace):
+def up_and_down_times(trace):
     """How long slices stayed up, and how long down."""
     last = dict.fromkeys(range(trace.slices), (0.0, ChangeKind.UP))
     lengths = {ChangeKind.UP: [], ChangeKind.DOWN: []}
@@ -27,7 +27,7 @@ def spells(trace):
 
 @pytest.mark.parametrize("shape", [0.7, 1, 3])
 def test_times_up_are_weibull_with_the_given_mean(shape):
-    up, down = spells(generate(4, 300_000, 100, 50, shape=shape))
+    up, down = up_and_down_times(generate(4, 300_000, 100, 50, shape=shape))
     assert statistics.fmean(up) == pytest.approx(100, rel=0.05)
     assert statistics.median(up) == pytest.approx(
         100 / math.gamma(1 + 1 / shape) * math.log(2) ** (1 / shape), rel=0.06
@@ -36,8 +36,8 @@ def test_times_up_are_weibull_with_the_given_mean(shape):
 
 
 @pytest.mark.parametrize("repair", [0, 30])
-def test_a_fixed_repair(repair):
-    _, down = spells(generate(2, 5000, 100, repair, fixed_repair=True))
+def test_a_fixed_repair_always_takes_the_same_time(repair):
+    _, down = up_and_down_times(generate(2, 5000, 100, repair, fixed_repair=True))
     assert down and down == pytest.approx([repair] * len(down))
 
 
@@ -47,10 +47,10 @@ def test_correlated_failures_take_a_group_and_keep_the_mean():
     sizes = Counter(Counter(change.time for change in downs).values())
     assert sizes[4] / sizes.total() == pytest.approx(0.25, abs=0.02)
     assert len({(change.time, change.slice // 4) for change in downs}) == sizes.total()
-    assert statistics.fmean(spells(trace)[0]) == pytest.approx(100, rel=0.05)
+    assert statistics.fmean(up_and_down_times(trace)[0]) == pytest.approx(100, rel=0.05)
 
 
-def test_the_seed_decides():
+def test_the_same_seed_gives_the_same_trace():
     assert generate(2, 1000, 100, 5, seed=1) == generate(2, 1000, 100, 5, seed=1)
     assert generate(2, 1000, 100, 5, seed=1).changes != generate(2, 1000, 100, 5, seed=2).changes
 

@@ -38,7 +38,8 @@ def read(tmp_path_factory):
     return read
 
 
-def story(trace):
+def changes(trace):
+    """The trace as one line: each change's time, slice and kind."""
     return ", ".join(f"{time:.10g} {index} {kind}" for time, index, kind, _, _ in trace.changes)
 
 
@@ -64,7 +65,7 @@ def noted(trace, words):
 )
 def test_one_outage_however_it_is_written(read, content):
     trace = read(content)
-    assert (story(trace), trace.duration) == ("90.5 1 down, 3600 1 up", 3600)
+    assert (changes(trace), trace.duration) == ("90.5 1 down, 3600 1 up", 3600)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_one_outage_however_it_is_written(read, content):
 )
 def test_dates_count_from_the_earliest_row(read, first, second):
     trace = read(f'{HEADER}"{second}",0,up\n"{first}",0,down\n')
-    assert story(trace) == "0 0 down, 5400 0 up"
+    assert changes(trace) == "0 0 down, 5400 0 up"
     assert noted(trace, "time 0 is the earliest row") and noted(trace, "1 row earlier than the row above")
 
 
@@ -116,29 +117,29 @@ def test_an_option_settles_what_is_ambiguous(read, first, second, options, durat
         ("up down", "0 0 up, 1 0 down", "1 outage with no end"),
     ],
 )
-def test_overlaps_and_repeats(read, events, expected, note):
+def test_a_second_down_is_an_overlap_only_if_an_up_matches_it(read, events, expected, note):
     trace = read(HEADER + "".join(f"{time},0,{event}\n" for time, event in enumerate(events.split())))
-    assert story(trace) == expected
+    assert changes(trace) == expected
     assert noted(trace, note)
 
 
 def test_ties_keep_the_order_of_the_file(read):
-    assert story(read(HEADER + "9,0,down\n9,0,up\n1,1,down\n")) == "1 1 down, 9 0 down, 9 0 up"
+    assert changes(read(HEADER + "9,0,down\n9,0,up\n1,1,down\n")) == "1 1 down, 9 0 down, 9 0 up"
 
 
 def test_names_are_numbered_by_first_appearance_in_time(read):
     trace = read("time,node,event\n3,c,down\n1,z,down\n2,a,down\n4,Z,up\n5,a,up\n", nodes_per_slice=2)
-    assert story(trace) == "1 0 down, 3 1 down, 5 0 up"
+    assert changes(trace) == "1 0 down, 3 1 down, 5 0 up"
     assert noted(trace, "3 nodes numbered by first appearance, 2 to a slice")
 
 
 def test_numbered_nodes_keep_their_numbers(read):
-    assert story(read("time,node,event\n1,7,down\n2,02,down\n", nodes_per_slice=2)) == "1 3 down, 2 1 down"
+    assert changes(read("time,node,event\n1,7,down\n2,02,down\n", nodes_per_slice=2)) == "1 3 down, 2 1 down"
 
 
 def test_hangs_and_errors_need_no_slice_and_keep_their_messages(read):
     trace = read('time,slice,event,message\n1,,hang\n2,,error,"007\n""b"""\n3,2,error,one, two\n')
-    assert story(trace) == "1 None hang, 2 None error, 3 2 error"
+    assert changes(trace) == "1 None hang, 2 None error, 3 2 error"
     assert [change.message for change in trace.changes] == ["", '007\n"b"', "one, two"]
 
 
@@ -157,18 +158,18 @@ def test_infinitehbd_counts_in_days(read):
     fault = {"node_id": "a", "fault_type": {"Class": "GPU", "Desc": "Lost"}}
     rows = [fault | {"event_time": day, "event_type": kind} for day, kind in [(0.5, "fault_start"), (2, "fault_end")]]
     trace = read(json.dumps(rows, indent=2))
-    assert (story(trace), trace.changes[0].message) == ("43200 0 down, 172800 0 up", "GPU: Lost")
+    assert (changes(trace), trace.changes[0].message) == ("43200 0 down, 172800 0 up", "GPU: Lost")
 
 
 @pytest.mark.parametrize("header", ["Cluster|NodeName|TimeStart|TimeEnd|State|Reason|User\n", ""])
-def test_slurm_events(read, header):
+def test_slurm_node_events_are_outages(read, header):
     trace = read(
         header + "c||2023-01-01T00:00:00|Unknown||Cluster Registered TRES|\n"
         "c|gpu09|2024-03-01T10:00:00|2024-03-01T10:01:00|DRAIN|fan|root(0)\n"
         "c|gpu09|2024-03-01T10:01:00|2024-03-01T10:02:00|DOWN|fan|noisy|root(0)\n"
         "c|gpu[09-10],login|2024-03-01T11:00:00|Unknown|DOWN*|Not responding|slurm(64030)\n"
     )
-    assert story(trace) == "0 0 down, 120 0 up, 3600 0 down, 3600 1 down, 3600 2 down"
+    assert changes(trace) == "0 0 down, 120 0 up, 3600 0 down, 3600 1 down, 3600 2 down"
     assert noted(trace, "Slurm") and noted(trace, "skipped 1 row about") and noted(trace, "3 outages with no end")
 
 
@@ -185,7 +186,7 @@ def test_slurm_does_not_quote(read):
 def test_any_table_of_outages_by_naming_its_columns(read):
     content = "Ticket,Opened,Closed,Box,Host\n#1,5,5,b,x\n#2,7,,a,x\n"
     trace = read(content, start_column="opened", end_column="Closed", node_column="box")
-    assert story(trace) == "5 0 down, 5 0 up, 7 1 down"
+    assert changes(trace) == "5 0 down, 5 0 up, 7 1 down"
     with pytest.raises(TraceError, match="no column 'shut'; give --end-column one of 'Ticket', 'Opened'"):
         read(content, start_column="opened", end_column="shut")
 
@@ -202,9 +203,16 @@ TWO_SYSTEMS = "System,node,start,end,state\n20,1,5,6,down\n20,1,6,8,up\n7,2,7,8,
     ],
 )
 def test_where_selects_rows(read, where, expected):
-    trace = read(TWO_SYSTEMS, where=where)
-    assert story(trace) == expected
-    assert noted(trace, f"--where kept {expected.count('down')} of 4 rows")
+    assert changes(read(TWO_SYSTEMS, where=where)) == expected
+
+
+def test_where_counts_the_rows_and_lists_the_values_that_it_leaves_out(read):
+    assert noted(read(TWO_SYSTEMS, where=["system=7"]), "--where left out 3 rows whose 'system' is '20' or '20.0'")
+
+
+@pytest.mark.parametrize(("cell", "value"), [("2.0E+01", "20"), ("Down.", "down"), ("\uff55\uff50", "up"), ("", "")])
+def test_where_matches_other_spellings_of_a_value(read, cell, value):
+    assert changes(read(f"tag,node,start,end\n{cell},1,5,6\nx,2,7,8\n", where=[f"tag={value}"])) == "5 1 down, 6 1 up"
 
 
 @pytest.mark.parametrize(
@@ -216,7 +224,7 @@ def test_where_selects_rows(read, where, expected):
     ],
 )
 def test_where_works_in_every_kind_of_table(read, content):
-    assert story(read(content, slices=2, where=["site=a"])) == "5 1 down"
+    assert changes(read(content, slices=2, where=["site=a"])) == "5 1 down"
 
 
 @pytest.mark.parametrize(
@@ -254,17 +262,17 @@ def test_bad_rows_are_skipped_and_counted_on_request(read, content, problem):
     with pytest.raises(TraceError, match=r"trace:\d: .*--skip-bad-rows"):
         read(content, slices=2)
     trace = read(content, slices=2, skip_bad_rows=True)
-    assert (story(trace), trace.duration) == ("5 1 down, 6 1 up", 6)
+    assert (changes(trace), trace.duration) == ("5 1 down, 6 1 up", 6)
     assert noted(trace, f"skipped 2 rows {problem}, the first on line 2")
 
 
 def test_a_skipped_row_does_not_move_time_zero(read):
     content = "node,start,end\n0,2024-03-01T00:00,1970-01-01T00:00\n1,2024-03-02T00:00,2024-03-02T00:01\n"
-    assert story(read(content, skip_bad_rows=True)) == "0 1 down, 60 1 up"
+    assert changes(read(content, skip_bad_rows=True)) == "0 1 down, 60 1 up"
 
 
 def test_a_hang_with_no_slice_is_not_a_bad_row(read):
-    assert story(read(HEADER + "1,,hang\n", skip_bad_rows=True)) == "1 None hang"
+    assert changes(read(HEADER + "1,,hang\n", skip_bad_rows=True)) == "1 None hang"
 
 
 def test_skipping_every_row_is_refused(read):
@@ -286,55 +294,55 @@ def test_skipping_every_row_is_refused(read):
     ],
 )
 def test_a_header_may_be_written_as_a_comment(read, content):
-    assert story(read(content)) == "5 1 down, 6 1 up"
+    assert changes(read(content)) == "5 1 down, 6 1 up"
 
 
 def test_a_comment_header_in_unknown_words_is_listed(read):
     content = "# box opened closed\n1\t5\t6\n"
     with pytest.raises(TraceError, match="trace:1: these columns do not make a trace: 'box', 'opened', 'closed'"):
         read(content)
-    assert story(read(content, start_column="opened", end_column="closed", node_column="box")) == "5 1 down, 6 1 up"
+    assert changes(read(content, start_column="opened", end_column="closed", node_column="box")) == "5 1 down, 6 1 up"
 
 
 def test_a_table_with_rows_for_uptime_is_read_with_where(read):
     header = "# event_id node_id event_type event_start_time event_stop_time event_end_reason\n"
     rows = "0\t1\t1\t1100000000\t1100000500\tNULL\n1\t1\t0\t1100000500\t1100000560\t7\n"
     assert noted(read(header + rows), "whether 'event_type' is '0' or '1'")
-    assert story(read(header + rows, where=["event_type=0"])) == "0 1 down, 60 1 up"
+    assert changes(read(header + rows, where=["event_type=0"])) == "0 1 down, 60 1 up"
 
 
 def test_outages_with_the_date_in_its_own_column(read):
     trace = read("date,start,end,node\n2024-03-01,9:00,10:00,a\n2024-03-02,09:00:00,,b\n")
-    assert story(trace) == "0 0 down, 3600 0 up, 86400 1 down"
+    assert changes(trace) == "0 0 down, 3600 0 up, 86400 1 down"
 
 
 def test_bamboo_nodes_take_free_slots(read):
     rows = "0,add,a 1000,add,b 2000,add,c 2000,add,d 3000,remove,a 3000,remove,c 4000,remove,b 5000,remove,x"
     trace = read("\r\n".join(rows.split()), slices=2)
-    assert (story(trace), trace.duration) == ("0 1 down, 1 1 up, 3 0 down, 3 0 up, 4 1 down", 5)
+    assert (changes(trace), trace.duration) == ("0 1 down, 1 1 up, 3 0 down, 3 0 up, 4 1 down", 5)
     assert noted(trace, "beyond the job's 2 nodes is not needed") and noted(trace, "skipped 1 row")
 
 
 def test_a_slice_needs_all_its_slots(read):
     trace = read("1000,add,a\n2000,add,b\n3000,remove,a\n4000,remove,b\n", slices=1, nodes_per_slice=2)
-    assert story(trace) == "0 0 down, 2 0 up, 3 0 down"
+    assert changes(trace) == "0 0 down, 2 0 up, 3 0 down"
 
 
 def test_bamboo_counts_drop_stale_repeats_and_make_up_no_losses(read):
     rows = [(0, 4), (1, 4), (2, 4), (1, 3), (2, 3), (3, 3), (2, 2), (3, 2), (4, 2)]
     trace = read("".join(f"2021-12-10, 13:0{minute}:00, {count}\n" for minute, count in rows))
-    assert (story(trace), trace.duration) == ("60 3 down, 120 2 down", 240)
+    assert (changes(trace), trace.duration) == ("60 3 down, 120 2 down", 240)
     assert noted(trace, "skipped 2 rows") and noted(trace, "2 rows at the same time")
 
 
-def test_counts_in_any_order(read):
+def test_counts_are_sorted_by_time(read):
     trace = read("time,count\n30,9\n20,3\n10,3\n", slices=2, nodes_per_slice=2)
-    assert story(trace) == "0 0 down, 0 1 down, 10 0 up, 30 1 up"
+    assert changes(trace) == "0 0 down, 0 1 down, 10 0 up, 30 1 up"
 
 
 def test_skypilot_series_lasts_through_its_last_count(read):
     trace = read('{"metadata": {"gap_seconds": 300}, "data": [1, 4, 4, 0]}', slices=2)
-    assert (story(trace), trace.duration) == ("0 1 down, 300 1 up, 900 0 down, 900 1 down", 1200)
+    assert (changes(trace), trace.duration) == ("0 1 down, 300 1 up, 900 0 down, 900 1 down", 1200)
 
 
 @pytest.mark.parametrize(
@@ -383,7 +391,7 @@ def test_a_refusal_names_the_line_the_cause_and_the_fix(read, content, line, wor
     assert "; " in str(caught.value)
 
 
-def test_paths_that_are_no_trace(tmp_path):
+def test_a_path_that_cannot_be_read_is_refused(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(MAX_BYTES + 1)
     for path, words in [(tmp_path, "directory"), (tmp_path / "absent", "No such"), (tmp_path / "huge", "256 MiB")]:
@@ -392,7 +400,7 @@ def test_paths_that_are_no_trace(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"slices": 0}, {"slices": 10**6}, {"nodes_per_slice": 10**9}, {"time_unit": "y"}])
-def test_options_out_of_range(read, options):
+def test_an_option_out_of_range_is_refused(read, options):
     with pytest.raises(TraceError, match="give"):
         read(HEADER, **options)
 
@@ -446,7 +454,7 @@ def test_there_is_an_option_for_each_field():
     assert CliRunner().invoke(command, catch_exceptions=False).exit_code == 0
 
 
-def test_the_example_has_a_little_of_everything():
+def test_the_example_trace_has_every_kind_of_event():
     trace = read_trace(ROOT / "examples" / "trace.csv", ReadOptions(8))
     assert trace.duration == 7 * 86400
     assert Counter(change.kind for change in trace.changes).keys() == set(ChangeKind)
@@ -455,7 +463,7 @@ def test_the_example_has_a_little_of_everything():
 
 
 @needs_public_traces
-def test_the_infinitehbd_trace():
+def test_the_infinitehbd_trace_has_its_known_availability():
     trace = read_trace(PUBLIC / "infinitehbd" / "fault_trace.json", ReadOptions(50, 8))
     assert round(trace.availability(), 6) == 0.901560
     assert noted(trace, "231 nodes") and noted(trace, "2 outages began on a node that was already down")

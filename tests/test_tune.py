@@ -1,3 +1,5 @@
+"""`elastic-fsm tune` finds the settings that are known to be best, within the user's bounds."""
+
 import math
 from pathlib import Path
 
@@ -8,10 +10,11 @@ from commands import FREE, command, command_json
 from elastic_fsm import load_policy
 
 EXAMPLE = ["--trace", Path(__file__).parents[1] / "examples/trace.csv", "--slices", 8]
+SHORT_OUTAGES = "time,slice,event\n" + "".join(f"{t},0,down\n{t + 60},0,up\n" for t in range(5000, 60000, 5000))
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
+def _in_a_temporary_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -21,7 +24,7 @@ def write(name, text):
     return name
 
 
-@pytest.mark.parametrize(("save", "start", "seed"), [(60, "8m", 1), (5, "3h", 2)])
+@pytest.mark.parametrize(("save", "start", "seed"), [(60, "8m", 1), pytest.param(5, "3h", 2, marks=pytest.mark.long)])
 def test_the_interval_is_within_a_thousandth_of_the_best(save, start, seed):
     def exact(work):
         return work / (math.exp(120 / 3600) * 3630 * math.expm1((work + save) / 3600))
@@ -37,7 +40,7 @@ def test_the_interval_is_within_a_thousandth_of_the_best(save, start, seed):
     assert yaml.safe_load(Path("out/tuned.yaml").read_text())["extends"] == "../mine/p.yaml"
 
 
-def test_it_keeps_within_the_bounds_and_reports_on_the_rest():
+def test_a_policy_tuned_within_bounds_gains_on_the_held_out_part():
     bounds = ["--min-slices", "6..8", "--spares", "0..1", "--checkpoint-every", "20m..30m", "--wait", "1h..1d"]
     found = command_json("tune", "pause_resume", *EXAMPLE, *bounds)
     tuned, (before, after) = load_policy("tuned.yaml"), found["held_out"]
@@ -48,13 +51,18 @@ def test_it_keeps_within_the_bounds_and_reports_on_the_rest():
     assert len(Path("tuned.yaml").read_text().splitlines()) < 10
 
 
-def test_it_never_sees_the_rest_and_by_default_keeps_the_size_and_the_checkpoints():
-    early = "time,slice,event\n" + "".join(f"{t},0,down\n{t + 60},0,up\n" for t in range(5000, 60000, 5000))
+def test_the_held_out_part_does_not_affect_the_search():
     late = "".join(f"{t},1,down\n{t + 5000},1,up\n" for t in range(71000, 95000, 6000))
     words = ["tune", "pause_resume", "--slices", 2, "--duration", "100000s", "--trace"]
-    calm, stormy = (command_json(*words, write("t.csv", text)) for text in (early, early + late))
-    assert calm["changes"] == stormy["changes"] and calm["changes"].keys() == {"snapshot"}
+    calm, stormy = (command_json(*words, write("t.csv", text)) for text in (SHORT_OUTAGES, SHORT_OUTAGES + late))
+    assert calm["changes"] == stormy["changes"]
     assert [result["outcome"] for result in stormy["held_out"]] == ["failed", "failed"]
+
+
+def test_by_default_the_size_and_the_checkpoint_interval_are_kept():
+    trace = write("t.csv", SHORT_OUTAGES)
+    found = command_json("tune", "pause_resume", "--slices", 2, "--duration", "100000s", "--trace", trace)
+    assert found["changes"].keys() == {"snapshot"}
 
 
 def test_spares_are_found_where_they_pay():
@@ -77,7 +85,7 @@ def test_spares_are_found_where_they_pay():
         (["--min-slices", "9..12"], 1, "no policy within these bounds"),
     ],
 )
-def test_bad_input_gets_a_message_and_nothing_is_lost(words, code, message):
+def test_bad_input_gets_a_message_and_overwrites_no_file(words, code, message):
     write("p.yaml", "version: 1"), write("other.yaml", "version: 1")
     assert message in command("tune", "p.yaml", *EXAMPLE, *words, code=code).output
     assert {file.name: file.read_text() for file in Path().iterdir()} == dict.fromkeys(

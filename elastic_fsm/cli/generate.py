@@ -1,3 +1,5 @@
+"""`elastic-fsm generate-trace`: prints a random failure trace."""
+
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +24,7 @@ _DURATION: dict[str, Any] = {"type": parse_duration, "metavar": "DURATION", "sho
 @click.option("--group-size", type=int, help="How many neighbouring slices make a group.  [default: all]")
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same trace.")
 def generate(**options: Any) -> None:
-    """Print a made-up failure trace, as CSV."""
+    """Print a random failure trace, as CSV."""
     try:
         trace = generator.generate(**options)
     except TraceError as error:
@@ -34,7 +36,7 @@ def _rows(trace: Trace) -> Iterator[str]:
     yield "time,slice,event,message\n"
     for time, index, kind, _, _ in trace.changes:
         yield f"{_seconds(time)},{index},{kind},\n"
-    # A file ends at its last row, so one that changes nothing marks the end.
+    # A trace lasts until its last row, so add a row that changes nothing at the end.
     state = next((change.kind for change in reversed(trace.changes) if change.slice == 0), ChangeKind.UP)
     yield f"{_seconds(trace.duration)},0,{state},end of the trace\n"
 

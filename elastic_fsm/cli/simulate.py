@@ -1,3 +1,5 @@
+"""`elastic-fsm simulate`: replays a trace under each policy, and compares where the time goes."""
+
 import dataclasses
 import json
 from pathlib import Path
@@ -14,7 +16,7 @@ from elastic_fsm.report import charts, page, text
 from elastic_fsm.sim import replay
 
 
-def _share(context: click.Context, option: click.Parameter, word: str | None) -> float | None:
+def _parse_share(context: click.Context, option: click.Parameter, word: str | None) -> float | None:
     if word is None:
         return None
     try:
@@ -29,7 +31,9 @@ def _share(context: click.Context, option: click.Parameter, word: str | None) ->
 @click.command()
 @click.argument("policies", nargs=-1, required=True)
 @scenario_options
-@click.option("--min-goodput", callback=_share, metavar="SHARE", help="Exit 1 if any policy gets less, as 0.85 or 85%.")
+@click.option(
+    "--min-goodput", callback=_parse_share, metavar="SHARE", help="Exit 1 if any policy gets less, as 0.85 or 85%."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a list, with an object for each policy.")
 @click.option("--html", type=OUTPUT, help="Write an offline page with the timeline and the breakdown.")
 @click.option("--svg", type=OUTPUT, help="Write the same as a picture.")
@@ -42,19 +46,30 @@ def simulate(
     svg: Path | None,
 ) -> None:
     """Replay a failure trace under each policy, and show where the time goes."""
-    trace, costs, best = scenario.trace, scenario.costs, scenario.trace.availability()
+    trace = scenario.trace
+    costs = scenario.costs
+    upper_bound = scenario.trace.availability()
     loaded = [(name, _load(name)) for name in policies]
-    echo_lines(scenario.facts, err=as_json)
+    echo_lines(scenario.summary, err=as_json)
     results = [replay.simulate(name, policy, trace, costs, timeline=bool(html or svg)) for name, policy in loaded]
     if as_json:
-        common = {"upper_bound": best, "costs": dataclasses.asdict(costs)}
+        common = {"upper_bound": upper_bound, "costs": dataclasses.asdict(costs)}
         click.echo(json.dumps([text.as_data(result) | common for result in results], indent=2))
     else:
-        echo_lines(["", *text.breakdown(results), "", f"No policy can pass {best:.2%}: the slices were up no more."])
+        echo_lines(
+            [
+                "",
+                *text.breakdown(results),
+                "",
+                f"Upper bound: {upper_bound:.2%}, the share of time that the slices were up.",
+            ]
+        )
     if html:
-        write_page(html, page.render_page("Simulated goodput", scenario.facts, results, [*trace.healthy()], (), best))
+        write_page(
+            html, page.render_page("Simulated goodput", scenario.summary, results, [*trace.healthy()], (), upper_bound)
+        )
     if svg:
-        write_page(svg, charts.picture(results, [*trace.healthy()], best))
+        write_page(svg, charts.picture(results, [*trace.healthy()], upper_bound))
     if short := [result for result in results if result.goodput < (min_goodput or 0)]:
         figures = ", ".join(f"{result.policy} has {result.goodput:.4%}" for result in short)
         raise click.ClickException(f"goodput is under {min_goodput:.4%}: {figures}")
@@ -64,6 +79,6 @@ def _load(name: str) -> Policy:
     policy = load_policy(name)
     try:
         require_sound(policy)
-    except PolicyError as error:  # seeing what it would do is a fair use of a simulator
+    except PolicyError as error:  # simulated anyway, so that the user can see what the mistake would do
         echo_lines([*str(error).split("\n"), f"A real run would refuse {name}."], err=True)
     return policy

@@ -1,1 +1,1 @@
-"""Reads a real run from its journal, and shows results."""
+"""Works out a real run's figures from its journal, and renders real and simulated results as text, HTML or SVG."""

@@ -1,4 +1,4 @@
-"""The breakdown and the timeline, as SVG.
+"""Draws the breakdown and the timeline as SVG.
 
 Horizontal positions are percentages and vertical ones pixels, so a chart fits any width and its text keeps its size.
 """
@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 Healthy = Sequence[tuple[float, int]]
 Legend = Mapping[str, str]  # a label for each CSS class
 
-# The Okabe-Ito colours, which colour-blind readers can tell apart. A state has that of the part it mostly costs.
+# Mostly Okabe-Ito colours, which colour-blind readers can tell apart. A state has the colour of its main part.
 STYLE = """
 svg text{font:13px system-ui,sans-serif;fill:#1f2328}
 svg .name{font-weight:600}svg .note{fill:#59636e;font-size:12px}svg .heading{font-size:16px;font-weight:600}
@@ -47,12 +47,18 @@ TIMELINE_LEGEND: Legend = {
 }
 
 # Heights, in pixels.
-_CAPTION = _BAR = _STATES = 20
-_HEALTHY, _SLICES = 72, 36
-_MARKS, _GAP, _AXIS = 6, 10, 22
+_CAPTION = 20
+_BAR = 20
+_STATES = 20
+_HEALTHY = 72
+_SLICES = 36
+_MARKS = 6
+_GAP = 10
+_AXIS = 22
 
-_PICTURE_WIDTH, _MARGIN = 900, 20
-_MOST_TICKS = 7  # their labels still fit on a phone
+_PICTURE_WIDTH = 900
+_MARGIN = 20
+_MOST_TICKS = 7  # so that their labels fit on a phone
 _TICK_STEPS = [
     unit * count
     for unit, counts in {
@@ -67,12 +73,14 @@ _TICK_STEPS = [
 
 
 class Drawing(NamedTuple):
+    """A piece of SVG, and its height in pixels."""
+
     markup: str
     height: int
 
 
 def escape(text: str, limit: int = 2000) -> str:
-    """One line that stays text in HTML and XML. A long one loses its middle, as paths and errors differ at the end."""
+    """Makes text one line that is safe in HTML and XML. Long text loses its middle, since paths differ at the end."""
     if len(text) > limit:
         text = f"{text[: limit // 2]}…{text[-(limit // 2) :]}"
     line = " ".join(text.split())
@@ -80,7 +88,7 @@ def escape(text: str, limit: int = 2000) -> str:
 
 
 def percentage(share: float) -> str:
-    """Says 0 or 100 only if it is so, give or take the error of summing floats."""
+    """Formats a share as markup. A share that is only close to 0 or 1 is not rounded to it."""
     if 1e-12 < share < 0.00005:
         return "&lt;0.01%"
     if 1e-12 < 1 - share < 0.00005:
@@ -101,6 +109,7 @@ def swatch(kind: str) -> str:
 
 
 def breakdown(results: Sequence[GoodputResult], upper_bound: float | None) -> Drawing:
+    """A stacked bar for each result."""
     rows = []
     for result in results:
         rows += [_caption(result.policy, f"{percentage(result.goodput)} goodput"), _bar(result, upper_bound), _gap()]
@@ -108,7 +117,7 @@ def breakdown(results: Sequence[GoodputResult], upper_bound: float | None) -> Dr
 
 
 def timeline(results: Sequence[GoodputResult], healthy: Healthy, columns: int) -> Drawing:
-    """Its size depends on the number of columns, however many spans there are."""
+    """A lane for the healthy slices and one for each result. The markup grows with `columns`, not with the spans."""
     duration = results[0].duration if results else 0.0
     if duration <= 0:
         return _line("No time has passed.", "note")
@@ -144,7 +153,8 @@ def picture(results: Sequence[GoodputResult], healthy: Healthy, upper_bound: flo
 
 
 def _bar(result: GoodputResult, upper_bound: float | None) -> Drawing:
-    markup, left = "", 0.0
+    markup = ""
+    left = 0.0
     for part, label in PART_LABELS.items():
         if (share := result.shares.get(part, 0.0)) > 0:
             markup += (
@@ -155,7 +165,7 @@ def _bar(result: GoodputResult, upper_bound: float | None) -> Drawing:
     if upper_bound is not None:
         ends = f'x1="{upper_bound:.3%}" x2="{upper_bound:.3%}" y1="-1" y2="{_BAR + 1}"'
         markup += (
-            f'<line class="halo" {ends}/>'  # or the bound would be lost on a dark part
+            f'<line class="halo" {ends}/>'  # keeps the bound visible on a dark part
             f'<line class="bound" {ends}><title>upper bound: {percentage(upper_bound)}</title></line>'
         )
     return Drawing(markup, _BAR)
@@ -177,7 +187,8 @@ def _healthy_lane(healthy: Healthy, slices: int, duration: float, columns: int) 
 
 
 def _policy_lane(result: GoodputResult, columns: int) -> Drawing:
-    spans, duration = result.timeline, result.duration
+    spans = result.timeline
+    duration = result.duration
     if not spans:
         return _caption(result.policy, "no timeline")
     states = _shares_by_column(((span.start, span.state) for span in spans), duration, columns)
@@ -209,7 +220,8 @@ def _shares_by_column(steps: Iterable[tuple[float, Value]], duration: float, col
     steps, later = itertools.tee(steps)
     ends = itertools.chain((time for time, _ in itertools.islice(later, 1, None)), [duration])
     for (start, value), end in zip(steps, ends, strict=False):
-        left, right = max(0.0, start / duration) * columns, min(1.0, end / duration) * columns
+        left = max(0.0, start / duration) * columns
+        right = min(1.0, end / duration) * columns
         while left < right:
             column = int(left)
             edge = min(right, column + 1)
@@ -227,8 +239,9 @@ def _mean(values: Sequence[float]) -> str:
 
 
 def _state_layers(states: Sequence[Mapping[State | None, float]]) -> str:
-    """Each layer reaches down to the floor and lies behind those below it, so it needs only its top edge."""
-    markup, tops = "", [0.0] * len(states)
+    """Stacked areas for the states. Each reaches the floor behind those below it, so only its top edge is needed."""
+    markup = ""
+    tops = [0.0] * len(states)
     for state, label in _STATE_LABELS.items():
         shares = [column.get(state, 0.0) for column in states]
         if any(shares):
@@ -240,7 +253,8 @@ def _state_layers(states: Sequence[Mapping[State | None, float]]) -> str:
 
 def _area(shares: Iterable[float], height: int) -> str:
     """The path around columns that each fill a share of the height, to the nearest pixel."""
-    path, level = [f"M0 {height}"], 0
+    path = [f"M0 {height}"]
+    level = 0
     for top, run in itertools.groupby(round(share * height) for share in shares):
         path.append(f"v{level - top}h{len(list(run))}")
         level = top
@@ -248,13 +262,13 @@ def _area(shares: Iterable[float], height: int) -> str:
 
 
 def _marks(times: Iterable[float], duration: float, columns: int, label: str) -> Drawing:
-    """An outage too short to colour a pixel shows here, so that the chart below need not inflate it."""
-    struck = [int(time / duration * columns) for time in times if 0 <= time < duration]
-    if not struck:
+    """A tick in each column that holds one of `times`, so that an outage too short to colour a pixel still shows."""
+    marked = [int(time / duration * columns) for time in times if 0 <= time < duration]
+    if not marked:
         return _gap(_MARKS)
-    moves = (after - before for before, after in itertools.pairwise([0, *sorted(set(struck))]))
+    moves = (after - before for before, after in itertools.pairwise([0, *sorted(set(marked))]))
     path = "M.5 4" + "".join(f"m{move}-4v4" for move in moves)
-    return _stretched(f'<path class="mark" d="{path}"><title>{label}: {len(struck):,}</title></path>', columns, _MARKS)
+    return _stretched(f'<path class="mark" d="{path}"><title>{label}: {len(marked):,}</title></path>', columns, _MARKS)
 
 
 def _plot(markup: str, columns: int, height: int) -> Drawing:
@@ -284,7 +298,7 @@ def _axis(labels: Mapping[float, str]) -> Drawing:
 
 
 def _caption(name: str, figure: str) -> Drawing:
-    """The name has a frame of its own, which clips it before it reaches the figure."""
+    """A name on the left and a figure on the right. A long name is clipped before it reaches the figure."""
     return Drawing(
         f'<svg width="64%" height="{_CAPTION}"><text class="name" y="14">'
         f"<title>{escape(name, 200)}</title>{escape(name, 56)}</text></svg>"
@@ -294,12 +308,13 @@ def _caption(name: str, figure: str) -> Drawing:
 
 
 def _legend(legend: Legend) -> Drawing:
-    markup, left = "", 0
+    markup = ""
+    left = 0
     for kind, label in legend.items():
         markup += (
             f'<g transform="translate({left} 4)">{swatch(kind)}<text class="note" x="16" y="10">{label}</text></g>'
         )
-        left += 30 + round(6.4 * len(label))  # the reader's font is unknown, so this leaves room for a wide one
+        left += 26 + round(6.4 * len(label))  # the reader's font is unknown, so this leaves room for a wide one
     return Drawing(markup, 26)
 
 
@@ -312,7 +327,8 @@ def _gap(height: int = _GAP) -> Drawing:
 
 
 def _stack(rows: Iterable[Drawing]) -> Drawing:
-    groups, top = [], 0
+    groups = []
+    top = 0
     for markup, height in rows:
         if markup:
             groups.append(f'<g transform="translate(0 {top})">{markup}</g>')

@@ -1,4 +1,4 @@
-"""Results as one HTML page, which runs no script and loads nothing."""
+"""Renders results as one HTML page, which runs no script and loads nothing."""
 
 from collections.abc import Container, Iterable, Sequence
 from importlib import resources
@@ -22,7 +22,7 @@ def render_page(
     incidents: Sequence[Incident] = (),
     upper_bound: float | None = None,
 ) -> str:
-    """The results share one duration and slice count. `healthy` is how many slices are up from each time on."""
+    """The whole page. All `results` have the same duration and slices, and `healthy` is from `Trace.healthy`."""
     style = charts.STYLE + resources.files("elastic_fsm.report").joinpath("page.css").read_text(encoding="utf-8")
     lines = [
         "<!DOCTYPE html>",
@@ -42,7 +42,7 @@ def render_page(
 
 def _breakdown(results: Sequence[GoodputResult], upper_bound: float | None) -> Iterable[str]:
     yield "<h2>Where the time went</h2>"
-    bound = "" if upper_bound is None else " No policy can pass the bound."
+    bound = "" if upper_bound is None else " The upper bound is the share of time that the slices were up."
     yield f"<p>Shares of all slices over the whole time. Idle slices are down or spare while others work.{bound}</p>"
     yield _legend(charts.breakdown_legend(upper_bound))
     yield _chart(charts.breakdown(results, upper_bound), "Each policy's breakdown; the table below has the figures")

@@ -1,4 +1,4 @@
-"""Results for a terminal, and for JSON."""
+"""Renders results for a terminal, and as data for JSON."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ def count_slices(count: int) -> str:
 
 
 def describe_trace(name: str, trace: Trace) -> list[str]:
+    """A summary of how a trace was read, for the user to check."""
     kinds = collections.Counter(change.kind for change in trace.changes if change.time <= trace.duration)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no events"
     fewest = min(count for _, count in trace.healthy())
@@ -26,7 +27,7 @@ def describe_trace(name: str, trace: Trace) -> list[str]:
 
 
 def breakdown(results: Sequence[GoodputResult]) -> Iterator[str]:
-    """A row for each part and a column for each policy, then why any of them stopped."""
+    """A table with a row for each part and a column for each policy, then the reason of each that stopped."""
     rows = [
         ["", *(result.policy for result in results)],
         ["outcome", *(result.outcome for result in results)],
@@ -68,6 +69,7 @@ def as_data(result: GoodputResult) -> dict[str, Any]:
 
 
 def _aligned(rows: list[list[str]], sides: str) -> Iterator[str]:
+    """Pads the columns. `sides` has `<` or `>` for each, to align it left or right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()

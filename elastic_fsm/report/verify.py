@@ -1,4 +1,4 @@
-"""Feeds a journal to the machine again, and compares every answer with the recorded one."""
+"""Replays a journal through the machine, to check that it gives the recorded decisions."""
 
 import json
 from pathlib import Path
@@ -15,24 +15,27 @@ _COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget
 
 
 def verify(path: Path) -> int:
-    """The number of decisions. Raises `ElasticRuntimeError` at the first line that the machine does not repeat."""
-    machine, state, decisions = None, MachineState(), 0
+    """Returns the number of decisions. Raises `ElasticRuntimeError` at the first line where the replay differs."""
+    machine = None
+    state = MachineState()
+    decisions = 0
     for entry in journal.JournalReader(path):
         place = f"{path}:{entry.number}"
         try:
             if isinstance(entry.input, events.Started):
-                machine, state = Machine(policy_from_data(entry.line["policy"], place)), MachineState()
+                machine = Machine(policy_from_data(entry.line["policy"], place))
+                state = MachineState()
             if machine is None:
-                raise ElasticRuntimeError(f"{place}: the line that starts this call, and holds its policy, is missing")
+                raise ElasticRuntimeError(f"{place}: the `started` line with the policy is missing before this one")
             state, actions = machine.step(state, entry.input)
         except (AttributeError, KeyError, TypeError, ValueError, PolicyError) as error:
-            raise ElasticRuntimeError(f"{place}: this line cannot be fed to the machine ({error!r})") from None
+            raise ElasticRuntimeError(f"{place}: this line cannot be replayed ({error!r})") from None
         decision = next((action for action in actions if isinstance(action, Decision)), None)
-        again = json.loads(json.dumps(journal.describe(entry.input, state, decision, entry.step), default=sorted))
+        replayed = json.loads(json.dumps(journal.describe(entry.input, state, decision, entry.step), default=sorted))
         for key in _COMPARED:
-            if (recorded := entry.line.get(key)) != again.get(key):
+            if (recorded := entry.line.get(key)) != replayed.get(key):
                 raise ElasticRuntimeError(
-                    f"{place}: the journal has {key} {recorded!r}, and the machine gives {again.get(key)!r}; "
+                    f"{place}: the journal has {key} {recorded!r}, but replaying it gives {replayed.get(key)!r}; "
                     "a line has been edited or lost"
                 )
         decisions += decision is not None

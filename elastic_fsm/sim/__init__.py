@@ -1,1 +1,4 @@
-"""Replays a failure trace through the machine. Supplies the clock, the slices and the costs, and decides nothing."""
+"""Simulates a policy on a failure trace.
+
+This package supplies the clock, the slices and the costs. Every decision comes from the production machine.
+"""

@@ -1,4 +1,4 @@
-"""What things cost in the simulated world. ParsedTimes are in seconds."""
+"""The costs that a simulation assumes."""
 
 from dataclasses import dataclass, fields
 from enum import StrEnum, auto
@@ -23,16 +23,18 @@ class ReturnDetection(StrEnum):
 
 @dataclass(frozen=True)
 class Costs:
+    """Times are in seconds. The defaults are round numbers for a large job."""
+
     step: float = 1.0
-    snapshot: float = 1.0
-    save: float = 30.0
-    write: float = 0.0  # what a checkpoint still needs once it has released the loop
-    restore: float = 60.0
-    restart: float = 120.0
+    snapshot: float = 1.0  # how long a snapshot pauses the step loop
+    save: float = 30.0  # how long a checkpoint pauses it
+    write: float = 0.0  # how long a checkpoint is then written in the background
+    restore: float = 60.0  # loading the state, in each attempt but the first
+    restart: float = 120.0  # starting any attempt
     compile: float = 0.0  # what an attempt's first step takes beyond a step
     cold_start: float = 0.0  # what the first attempt takes beyond a restart
-    detect: float = 0.0
-    notice: float = 0.0
+    detect: float = 0.0  # from a loss until the job finds out
+    notice: float = 0.0  # the warning before each loss that has no notice in the trace
     snapshot_survives: SnapshotSurvival = SnapshotSurvival.ALWAYS
     returns: ReturnDetection = ReturnDetection.POLLED
 

@@ -1,4 +1,4 @@
-"""Makes up a trace, the same one for the same seed."""
+"""Generates a random failure trace. The same seed gives the same trace."""
 
 import heapq
 import math
@@ -7,7 +7,8 @@ import random
 from elastic_fsm.sim.trace import MAX_DURATION, MAX_SLICES, Change, ChangeKind, Trace, TraceError
 
 MAX_EVENTS = 4_000_000  # so that what is written can be read back
-MIN_SHAPE, MAX_SHAPE = 0.1, 100.0
+MIN_SHAPE = 0.1
+MAX_SHAPE = 100.0
 
 
 def generate(
@@ -22,14 +23,14 @@ def generate(
     group_size: int | None = None,
     seed: int = 0,
 ) -> Trace:
-    """Each slice is up for a Weibull time of mean `mtbf`, then down for an exponential or fixed one of mean `repair`.
+    """Each slice is up for a Weibull time of mean `mtbf`, then down for a time of mean `repair`.
 
-    The share `correlated` of failures takes down every slice that is up in the same group of `group_size`
-    neighbours (by default, all), until one common repair. Failures are made rarer to match, so that a slice's
-    mean time up stays about `mtbf`.
+    The time down is exponential, or constant with `fixed_repair`. The share `correlated` of failures takes down every
+    slice that is up in the same group of `group_size` neighbours (by default, all), until one common repair. Failures
+    are made rarer to match, so that a slice's mean time up stays about `mtbf`.
     """
     size = slices if group_size is None else min(group_size, slices)
-    for holds, rule in (
+    for is_valid, rule in (
         (1 <= slices <= MAX_SLICES, f"--slices must be 1 to {MAX_SLICES:,}"),
         (0 < duration <= MAX_DURATION, "--duration must be above 0 and at most 20 years"),
         (mtbf > 0, "--mtbf must be above 0"),
@@ -38,7 +39,7 @@ def generate(
         (0 <= correlated <= 1, "--correlated must be 0 to 1"),
         (size >= 1, "--group-size must be at least 1"),
     ):
-        if not holds:
+        if not is_valid:
             raise TraceError(rule)
     too_many = TraceError(f"that makes over {MAX_EVENTS:,} events; give a shorter --duration or a longer --mtbf")
     if 2 * slices * duration / (mtbf + repair) > MAX_EVENTS:
@@ -50,25 +51,29 @@ def generate(
 
     def lifetime(index: int) -> float:
         # The first of n Weibull lifetimes is n ** (1 / shape) times shorter than one.
-        rivals = 1 + correlated * (len(groups[index // size]) - 1)
-        return rng.weibullvariate(scale * math.pow(rivals, 1 / shape), shape)
+        failure_sources = 1 + correlated * (len(groups[index // size]) - 1)
+        return rng.weibullvariate(scale * math.pow(failure_sources, 1 / shape), shape)
 
     due = [(lifetime(index), index, ChangeKind.DOWN) for index in range(slices)]  # each slice's next change
     queue = sorted(due)
     changes: list[Change] = []
     while queue[0][0] < duration:
-        time, index, kind = entry = heapq.heappop(queue)
+        entry = heapq.heappop(queue)
+        time, index, kind = entry
         if entry is not due[index]:  # a neighbour took the slice down first
             continue
         if kind is ChangeKind.UP:
-            struck, then, opposite = [index], time + lifetime(index), ChangeKind.DOWN
+            affected = [index]
+            next_time = time + lifetime(index)
+            next_kind = ChangeKind.DOWN
         else:
             group = groups[index // size] if correlated and rng.random() < correlated else [index]
-            struck = [other for other in group if due[other][2] is ChangeKind.DOWN]
-            then, opposite = time + repair * (1.0 if fixed_repair else rng.expovariate(1.0)), ChangeKind.UP
-        for other in struck:
+            affected = [other for other in group if due[other][2] is ChangeKind.DOWN]
+            next_time = time + repair * (1.0 if fixed_repair else rng.expovariate(1.0))
+            next_kind = ChangeKind.UP
+        for other in affected:
             changes.append(Change(time, other, kind))
-            due[other] = (then, other, opposite)
+            due[other] = (next_time, other, next_kind)
             heapq.heappush(queue, due[other])
         if len(changes) > MAX_EVENTS:
             raise too_many

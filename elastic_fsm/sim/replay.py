@@ -1,4 +1,4 @@
-"""Feeds the machine what a trace and a simulated job give rise to, and crosses each quiet stretch in one jump."""
+"""Runs the production state machine against a trace and a simulated job, on a virtual clock."""
 
 import functools
 import math
@@ -20,25 +20,39 @@ from elastic_fsm.sim.trace import Change, ChangeKind, Trace, TraceError
 
 MAX_DECISIONS = 100_000
 MAX_DECISIONS_PER_CHANGE = 20
-"""A replay may take the first, and the second for each change so far. A policy that needs more is spinning."""
+"""A replay may take `MAX_DECISIONS`, plus this many for each change in the trace. More means an endless loop."""
 
-_MOVED_BY_COMMITS = frozenset({"progressed", "retries", "unexplained_retries"})
+_GUARD_VARIABLES_SET_BY_COMMITS = frozenset({"progressed", "retries", "unexplained_retries"})
 _END_OF_TRACE = Change(NEVER, None, ChangeKind.UP)
-_POLLING = (State.WAITING_FOR_SLICES, State.RUNNING)
+_POLLING_STATES = (State.WAITING_FOR_SLICES, State.RUNNING)
 
 
 def simulate(name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool = False) -> GoodputResult:
+    """Replays `trace` under one policy. `timeline` also records each change of state, for the charts."""
     policy.sizes(trace.slices)  # refuses a policy that this job can never satisfy
     return TraceReplay(name, policy, trace.with_notice(costs.notice), costs, timeline).run()
 
 
 class TraceReplay:
+    """The simulator's event loop.
+
+    The clock jumps to whichever comes first: the job's next event, the trace's next change, the machine's deadline, or
+    the next poll that could change anything. Other polls and the scheduled saves are skipped, so the time of a replay
+    depends on the number of faults and not on the trace's length.
+    """
+
     def __init__(self, name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool) -> None:
-        self._name, self._policy, self._trace, self._costs = name, policy, trace, costs
-        self._machine, self._state = Machine(policy), MachineState()
+        self._name = name
+        self._policy = policy
+        self._trace = trace
+        self._costs = costs
+        self._machine = Machine(policy)
+        self._state = MachineState()
         self._job = SimulatedJob(policy, costs, trace.slices)
         self._up = frozenset(range(trace.slices))
-        self._now, self._decisions_left, self._changes = 0.0, MAX_DECISIONS, iter(trace.changes)
+        self._now = 0.0
+        self._decisions_left = MAX_DECISIONS
+        self._changes = iter(trace.changes)
         self._next_change = next(self._changes, _END_OF_TRACE)
         self._last_poll: float | None = None
         self._quiet_until: float | None = None  # no poll before this could change anything
@@ -48,19 +62,22 @@ class TraceReplay:
         self._polls_need_commits = any(map(_needs_commits, policy.transitions))
 
     def run(self) -> GoodputResult:
-        job, end = self._job, self._trace.duration
+        job = self._job
+        end = self._trace.duration
         self._feed(events.Started(self._trace.slices))
         while not self._state.ending:
             if job.due <= self._now:
                 if event := job.advance(self._now):
                     self._feed(event)
                 continue
-            change, deadline = self._next_change.time, self._state.next_deadline
-            poll = self._next_poll() if self._state.phase in _POLLING else NEVER
+            change = self._next_change.time
+            deadline = self._state.next_deadline
+            poll = self._next_poll() if self._state.phase in _POLLING_STATES else NEVER
             if (now := min(job.due, change, deadline, poll)) >= end:
                 break
-            self._now = now = max(now, self._now)
-            if job.due <= now:  # first, so that a save which ends as its slice goes is whole
+            now = max(now, self._now)
+            self._now = now
+            if job.due <= now:  # the job goes first, so that a save which ends just as its slice is lost counts
                 continue
             if change <= now:
                 self._apply_changes()
@@ -73,7 +90,9 @@ class TraceReplay:
         return self._result()
 
     def _next_poll(self) -> float:
-        state, after = self._state, self._last_poll
+        """The time of the next scheduled poll whose answer could lead to a decision."""
+        state = self._state
+        after = self._last_poll
         if self._quiet_until is None:
             is_quiet = (
                 state.live and not self._polls_need_commits and self._machine.is_content(state, self._up, self._now)
@@ -95,21 +114,21 @@ class TraceReplay:
                 self._quiet_until = min(self._quiet_until, self._job.first_commit_beyond(state.budget.best_step))
 
     def _apply_changes(self) -> None:
-        """All that happen at this time, so that one outage of many slices is one incident."""
+        """Applies all of the trace's changes that are due, so that an outage of many slices is one incident."""
         returned = False
         while (change := self._next_change).time <= self._now:
-            self._next_change, self._decisions_left = (
-                next(self._changes, _END_OF_TRACE),
-                self._decisions_left + MAX_DECISIONS_PER_CHANGE,
-            )
+            self._next_change = next(self._changes, _END_OF_TRACE)
+            self._decisions_left = self._decisions_left + MAX_DECISIONS_PER_CHANGE
             self._apply(change)
             returned |= change.kind is ChangeKind.UP
         self._quiet_until = self._now
-        if returned and self._costs.returns is ReturnDetection.ANNOUNCED and self._state.phase in _POLLING:
+        if returned and self._costs.returns is ReturnDetection.ANNOUNCED and self._state.phase in _POLLING_STATES:
             self._poll()
 
     def _apply(self, change: Change) -> None:
-        state, index, kind = self._state, change.slice, change.kind
+        state = self._state
+        index = change.slice
+        kind = change.kind
         if kind is ChangeKind.UP and index is not None:
             self._up |= {index}
             if state.roster.notices:
@@ -126,14 +145,18 @@ class TraceReplay:
                 self._job.lose_slice(index)
 
     def _stop_job(self, change: Change) -> None:
+        """Makes the job stall on this change, and later report the fault that a real job would."""
         if change.kind is ChangeKind.HANG:
             self._job.hang(self._now)
             return
-        attempt, message = self._state.budget.attempt, change.message
+        attempt = self._state.budget.attempt
+        message = change.message
         if change.kind is ChangeKind.DOWN:
-            kind, lost = Trigger.SLICE_DOWN, {change.slice}
+            kind = Trigger.SLICE_DOWN
+            lost = {change.slice}
         else:
-            kind, lost = change.fault or Trigger(self._classify(message).kind), set()
+            kind = change.fault or Trigger(self._classify(message).kind)
+            lost = set()
 
         def fault(time: float) -> events.Faulted:
             healthy = self._up - lost if lost or kind is Trigger.UNKNOWN else None
@@ -142,11 +165,12 @@ class TraceReplay:
         self._job.stall(self._now, self._costs.detect, fault)
 
     def _report_commit(self) -> None:
+        """Tells the machine of the newest skipped save, before an event whose handling may depend on it."""
         if commit := self._job.newest_commit(self._now):
             self._feed(commit)
 
     def _feed(self, event: events.Event) -> bool:
-        """Whether the machine did anything about it."""
+        """Gives the machine one event, and the job its actions. Returns whether a decision had any effect."""
         self._state, actions = self._machine.step(self._state, event)
         self._quiet_until = None
         acted = False
@@ -155,12 +179,14 @@ class TraceReplay:
                 acted = self._record(action, event)
                 continue
             self._job.carry_out(action, self._now)
-            if type(action) is Resume and not self._up.issuperset(action.slices):  # a table may act on old news
+            if type(action) is Resume and not self._up.issuperset(action.slices):  # chosen from a stale poll
                 self._stop_job(Change(self._now, min(set(action.slices) - self._up), ChangeKind.DOWN))
         return acted
 
     def _record(self, decision: Decision, event: events.Event) -> bool:
-        state, row = self._state, decision.row
+        """Adds a decision to the timeline and counts it. Returns whether it had any effect."""
+        state = self._state
+        row = decision.row
         if decision.outcome:
             self._reason = narrate(self._policy, decision, event, state)
         elif row and row.to:
@@ -173,13 +199,15 @@ class TraceReplay:
         self._decisions_left -= 1
         if self._decisions_left < 0:
             raise TraceError(
-                f"{self._name} spins: by {format_duration(self._now)} it has taken {MAX_DECISIONS:,} decisions that no "
-                f"event called for, the last by {row}; lint it, and compare the costs with its timeouts"
+                f"{self._name} loops without end: by {format_duration(self._now)} it has taken {MAX_DECISIONS:,} more "
+                f"decisions than the trace explains, the last by {row}; "
+                "lint it, and compare the costs with its timeouts"
             )
         return True
 
     def _result(self) -> GoodputResult:
-        trace, state = self._trace, self._state
+        trace = self._trace
+        state = self._state
         return GoodputResult(
             policy=self._name,
             outcome=(state.ending and state.ending.outcome) or Outcome.COMPLETED,
@@ -195,8 +223,8 @@ class TraceReplay:
 
 
 def _needs_commits(row: Row) -> bool:
-    """Whether the machine must know of the loop's newest save before a poll. A row that only saves can wait."""
+    """Whether this row may decide otherwise on a poll if the machine has not heard of the newest save."""
     if Trigger.POLLED not in row.triggers or State.RUNNING not in row.sources:
         return False
     only_saves = row.effects in ({Effect.SNAPSHOT}, {Effect.CHECKPOINT}) and not row.outcome
-    return not only_saves or bool(row.guard and row.guard.variables & _MOVED_BY_COMMITS)
+    return not only_saves or bool(row.guard and row.guard.variables & _GUARD_VARIABLES_SET_BY_COMMITS)

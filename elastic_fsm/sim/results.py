@@ -1,4 +1,4 @@
-"""Where a run's time went, be it simulated or real."""
+"""The results that `simulate`, `tune` and `report` share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from elastic_fsm.policy.vocabulary import State
 
 
 class BreakdownPart(StrEnum):
+    """What a slice's time was spent on. Every second of every slice goes to exactly one part."""
+
     GOODPUT = auto()
     START_UP = auto()  # starting and compiling the run's first attempt
     WAITING = auto()
@@ -26,15 +28,17 @@ class BreakdownPart(StrEnum):
 
 
 class TimelineSpan(NamedTuple):
-    """Lasts until the next one."""
+    """A stretch of a run in one state. It lasts until the next span starts."""
 
     start: float
     state: State | None  # None while no run is under way
-    slices: int  # in the attempt
+    slices: int  # how many the attempt uses
 
 
 @dataclass(frozen=True)
 class GoodputResult:
+    """How one policy did, in a simulation or in a real run."""
+
     policy: str
     outcome: str
     slices: int
@@ -43,7 +47,7 @@ class GoodputResult:
     attempts: int
     retries: int
     ended_at: float | None = None  # if the run stopped before its work was done
-    reason: str = ""  # why it did, with the policy's line
+    reason: str = ""  # why it stopped, with the line of the policy that decided so
     timeline: Sequence[TimelineSpan] = ()
 
     @property
@@ -53,7 +57,7 @@ class GoodputResult:
 
 @dataclass(frozen=True)
 class Incident:
-    """What took a real run out of an attempt, until it had stepped again."""
+    """One event that interrupted a real run, and what it cost."""
 
     time: float  # since the first start
     step: int

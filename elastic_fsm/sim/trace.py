@@ -1,4 +1,4 @@
-"""What happened to a cluster's slices, whatever file it was read from."""
+"""A trace: when a cluster's slices went down and came back, independent of any file format."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ MAX_DURATION = 20 * 365 * 86400.0  # within this, a float still tells microsecon
 
 
 class TraceError(ValueError):
-    """Its message names the file, the line and what to do."""
+    """A trace cannot be read or simulated. The message says where, why and what to do."""
 
 
 class ChangeKind(StrEnum):
@@ -26,11 +26,13 @@ class ChangeKind(StrEnum):
 
 
 class Change(NamedTuple):
+    """One event of a trace. `time` is in seconds from its start."""
+
     time: float
-    slice: int | None  # None for a hang or an error that strikes the job wherever it runs
+    slice: int | None  # None for a hang or an error that names no slice
     kind: ChangeKind
     message: str = ""
-    fault: Trigger | None = None  # where an error's kind is known; else the policy classifies its message
+    fault: Trigger | None = None  # an error's kind, if known; otherwise the policy classifies its message
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,10 @@ class Trace:
     slices: int
     changes: Sequence[Change]  # in order of time
     duration: float
-    notes: Sequence[str] = ()  # how the file was understood, so that a misreading shows
+    notes: Sequence[str] = ()  # how the file was understood, printed so that the user can spot a misreading
 
     def healthy(self) -> Iterator[tuple[float, int]]:
-        """How many slices are up from each time on."""
+        """Pairs of a time and the number of slices that are up from then on."""
         down: set[int | None] = set()
         yield 0.0, self.slices
         for time, index, kind, _, _ in self.changes:
@@ -54,14 +56,18 @@ class Trace:
                 yield time, self.slices - len(down)
 
     def availability(self) -> float:
-        """The share of slice-seconds that were up, which no policy's goodput can pass."""
-        total, since, count = 0.0, 0.0, self.slices
+        """The share of slice-seconds that were up, which is the upper bound on any policy's goodput."""
+        total = 0.0
+        since = 0.0
+        count = self.slices
         for time, healthy in self.healthy():
-            total, since, count = total + (time - since) * count, time, healthy
+            total = total + (time - since) * count
+            since = time
+            count = healthy
         return (total + (self.duration - since) * count) / (self.slices * self.duration)
 
     def after(self, start: float) -> "Trace":
-        """The rest, as a trace of its own."""
+        """The part from `start` on, as a trace of its own. Slices that are down by then go down at its time 0."""
         first = bisect.bisect_left(self.changes, start, key=itemgetter(0))
         last = {
             change.slice: change for change in self.changes[:first] if change.kind in (ChangeKind.DOWN, ChangeKind.UP)
@@ -70,9 +76,9 @@ class Trace:
         rest = [change._replace(time=change.time - start) for change in self.changes[first:]]
         return replace(self, changes=still_down + rest, duration=self.duration - start)
 
-    def with_notice(self, warning: float) -> "Trace":
-        """Each `down` that had no notice gets one this long ahead, or as its slice comes up if that is later."""
-        if not warning:
+    def with_notice(self, notice_time: float) -> "Trace":
+        """Adds a notice `notice_time` before each `down` that has none, but never before that slice came up."""
+        if not notice_time:
             return self
         last: dict[int | None, Change] = {}
         notices = []
@@ -80,7 +86,7 @@ class Trace:
             before = last.get(change.slice)
             if change.kind is ChangeKind.DOWN and not (before and before.kind is ChangeKind.NOTICE):
                 up_since = before.time if before else 0.0
-                if (time := max(up_since, change.time - warning)) < change.time:
+                if (time := max(up_since, change.time - notice_time)) < change.time:
                     notices.append(Change(time, change.slice, ChangeKind.NOTICE))
             if change.kind in (ChangeKind.DOWN, ChangeKind.UP, ChangeKind.NOTICE):
                 last[change.slice] = change

@@ -1,4 +1,8 @@
-"""Reads a failure history. Its format is told from its content, and it is only ever parsed as text."""
+"""Reads a trace file in any supported format.
+
+The text is parsed into a `TraceTable` (`delimited`, `records`), rows are dropped on request (`filters`), and the
+columns decide how the rest is interpreted (`events`, `capacity`). Nothing in a file is ever executed.
+"""
 
 import re
 from dataclasses import replace
@@ -19,7 +23,7 @@ _JSON = re.compile(r"(?:\s|(?:#|//|```).*)*+[\[{]")
 
 
 def read_trace(path: Path, options: ReadOptions) -> Trace:
-    """Raises only `TraceError`."""
+    """Reads the file, recognising its format from its content. Any problem raises `TraceError`."""
     try:
         options.check()
         table = _parse(_text(path), options)

@@ -1,4 +1,4 @@
-"""One date and time, in ISO 8601 or as spreadsheets and logs spell it."""
+"""Parses one date and time, in ISO 8601 or as spreadsheets and logs spell it."""
 
 import re
 from contextlib import suppress
@@ -21,25 +21,32 @@ def parse_date(text: str, day_first: bool) -> datetime | None:
     with suppress(ValueError):
         return datetime.fromisoformat(text)
     with suppress(ValueError, KeyError, OverflowError):
-        return _spelled(_WEEKDAY.sub("", text.lower()), day_first) if len(text) < 100 else None
+        return _parse_free_form(_WEEKDAY.sub("", text.lower()), day_first) if len(text) < 100 else None
     return None
 
 
-def to_seconds(moment: datetime) -> float:
-    """With no zone, a clock that never changes for summer: the answer must not depend on where it is read."""
+def to_unix_time(moment: datetime) -> float:
+    """Seconds since 1970. A time with no zone is read as UTC, so that the result does not depend on the machine."""
     return (moment - (_ZONED_EPOCH if moment.tzinfo else _EPOCH)).total_seconds()
 
 
-def _spelled(text: str, day_first: bool) -> datetime:
+def _parse_free_form(text: str, day_first: bool) -> datetime:
+    """Parses a lower-case date that is not ISO 8601, such as `mar 1st, 2024 11:00 pm`. Raises if it is no date."""
     clock = _CLOCK.search(text)
     rest = text.replace(clock[0], " ") if clock else text
     first, second, third = re.findall(r"[^\s,./-]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", rest))
     if len(first) == 4 and first.isdigit():
-        year, month, day = first, second, third
+        year = first
+        month = second
+        day = third
     elif second.isalpha() or (day_first and first.isdigit()):
-        day, month, year = first, second, third
+        day = first
+        month = second
+        year = third
     else:
-        month, day, year = first, second, third
+        month = first
+        day = second
+        year = third
     century = {2: 2000, 4: 0}[len(year)]
     date = datetime(century + int(year), int(month) if month.isdigit() else _MONTH_NUMBERS[month], int(day))
     if not clock:

@@ -1,4 +1,4 @@
-"""CSV and its relatives, as programs write them and spreadsheets save them."""
+"""Parses CSV and similar text into a `TraceTable`, as programs write it and as spreadsheets save it."""
 
 import csv
 import re
@@ -12,10 +12,10 @@ from elastic_fsm.sim.readers.table import (
     CHUNK,
     TraceTable,
     find_roles,
+    header_score,
     new_table,
+    no_trace_columns,
     normalize,
-    resemblance,
-    unrecognised,
     with_filter_columns,
 )
 
@@ -61,7 +61,7 @@ def parse_delimited(text: str, options: ReadOptions) -> TraceTable:
 
 
 def _drop_total(table: TraceTable) -> None:
-    """In a table of outages, a spreadsheet's sum would pass for an outage of a node called Total."""
+    """Drops a spreadsheet's last row of totals, which would otherwise be read as an outage of a node called Total."""
     last = [column[-1] for role, column in table.columns.items() if column and role != "message"]
     if any(normalize(cell) in ("total", "totals", "grandtotal", "sum") for cell in last):
         table.notes.append(f"skipped the total on line {table.lines.pop()}")
@@ -79,7 +79,8 @@ def _is_blank(line: str) -> bool:
 
 def _check_limits(text: str) -> None:
     check_size(text.count("\n") - 1, MAX_ROWS + 2)
-    first, later = _LONG_LINE.match("\n" + text[: MAX_LINE + 1]), _LONG_LINE.search(text)
+    first = _LONG_LINE.match("\n" + text[: MAX_LINE + 1])
+    later = _LONG_LINE.search(text)
     if match := first or later:
         line = 1 if first else text.count("\n", 0, match.end()) + 1
         raise UnreadableTrace(line, f"the line is over {MAX_LINE:,} characters; write one row a line")
@@ -104,8 +105,8 @@ def _find_header(lines: Sequence[str], options: ReadOptions) -> _Header:
                 return _Header(number - 1, delimiter, names, implied=True)
             others.append(header)
     no_header = _Header(1, ",", (), implied=False)
-    best = max([*reversed(comments), *others], key=lambda other: resemblance(other.names), default=no_header)
-    raise unrecognised(best.line, best.names, options)
+    best = max([*reversed(comments), *others], key=lambda other: header_score(other.names), default=no_header)
+    raise no_trace_columns(best.line, best.names, options)
 
 
 def _comment_as_header(lines: Sequence[str], number: int) -> Iterator[_Header]:
@@ -120,7 +121,7 @@ def _comment_as_header(lines: Sequence[str], number: int) -> Iterator[_Header]:
     row = next((line for line in lines[number:] if not (_is_blank(line) or line.startswith("#"))), "")
     for delimiter in _SYNTAXES:
         cells = _cells(row, delimiter)
-        if 1 < len(names) <= len(cells) and not any(cells[len(names) :]) and resemblance(cells)[0] < 2:
+        if 1 < len(names) <= len(cells) and not any(cells[len(names) :]) and header_score(cells)[0] < 2:
             yield _Header(number, delimiter, names, implied=False)
 
 
@@ -130,7 +131,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _implied_names(row: _Header, above: Sequence[_Header]) -> Sequence[str]:
-    """None under a line of the same shape: that is a header in words we do not know, or a bad row."""
+    """The column names of a format with no header, if `row` looks like its first row. Otherwise empty.
+
+    A line of the same shape above it rules that out: such a line is a header in unknown words, or a bad row.
+    """
     for other in above:
         is_title = _is_comment(other.names) or (other.names[0][:1].isalpha() and not any(other.names[1:]))
         if other.delimiter == row.delimiter and len(other.names) >= len(row.names) and not is_title:
@@ -140,17 +144,19 @@ def _implied_names(row: _Header, above: Sequence[_Header]) -> Sequence[str]:
 
 
 def _chunks(text: str, header: _Header, roles: dict[str, int]) -> Iterator[tuple[list[int], list[list[str]]]]:
-    """Rows as wide as the header, with their lines. Leaves out blank rows, comments and repeats of the header."""
+    """Batches of rows with their line numbers. Leaves out blank rows, comments and repeats of the header."""
     # Slurm never quotes, so a quotation mark in a reason is only a character.
     is_slurm = header.delimiter == "|" and "TimeStart" in header.names and not text.startswith('"')
     reader = csv.reader(
         islice(_lines(text), header.line, None),
         delimiter=header.delimiter,
         skipinitialspace=True,
-        strict=True,  # or a stray quotation mark would swallow the rows below it
+        strict=True,  # otherwise a stray quotation mark would swallow the rows below it
         quoting=csv.QUOTE_NONE if is_slurm else csv.QUOTE_MINIMAL,
     )
-    names, key, width = list(header.names), min(roles.values()), len(header.names)
+    names = list(header.names)
+    key = min(roles.values())
+    width = len(header.names)
     lines: list[int] = []
     rows: list[list[str]] = []
     line = header.line + 1
@@ -159,10 +165,11 @@ def _chunks(text: str, header: _Header, roles: dict[str, int]) -> Iterator[tuple
             usual = len(row) == width and row[key] and row[key].strip() != names[key] and row[0][:1] != "#"
             if usual or _is_data(row, names):
                 lines.append(line)
-                rows.append(row if usual else _fitted(row, line, header, roles))
+                rows.append(row if usual else _fit_to_header(row, line, header, roles))
                 if len(rows) == CHUNK:
                     yield lines, rows
-                    lines, rows = [], []
+                    lines = []
+                    rows = []
             line = header.line + reader.line_num + 1
     except csv.Error:
         fix = 'put "..." around the whole cell, and double each " inside it'
@@ -177,11 +184,12 @@ def _is_data(row: list[str], names: list[str]) -> bool:
 
 
 def _is_comment(cells: Sequence[str]) -> bool:
-    """Or the fence around a pasted table. A row that begins with `#DIV/0!` or ticket `#12` is neither."""
+    """Whether a row is a comment or a Markdown fence. A row that begins with `#DIV/0!` or ticket `#12` is data."""
     return cells[0].startswith(("# ", "##", "```")) or (cells[0].startswith("#") and len(cells) == 1)
 
 
-def _fitted(row: list[str], line: int, header: _Header, roles: dict[str, int]) -> list[str]:
+def _fit_to_header(row: list[str], line: int, header: _Header, roles: dict[str, int]) -> list[str]:
+    """Pads a short row, and joins the cells of a message that held the delimiter without quotes."""
     width = len(header.names)
     if not "".join(row[width:]).strip():
         return row + [""] * (width - len(row))

@@ -1,4 +1,4 @@
-"""Files that list faults: a row for each event, or a row for each outage."""
+"""Interprets tables that list faults, with a row for each event or a row for each outage."""
 
 from array import array
 
@@ -6,7 +6,7 @@ from elastic_fsm.sim.readers.faults import NodeEvents, to_trace
 from elastic_fsm.sim.readers.nodes import expand_hosts
 from elastic_fsm.sim.readers.options import ReadOptions, UnreadableTrace, check_size, counted, quoted
 from elastic_fsm.sim.readers.table import TraceTable, normalize
-from elastic_fsm.sim.readers.times import disorder, read_times
+from elastic_fsm.sim.readers.times import disorder_note, read_times
 from elastic_fsm.sim.trace import ChangeKind, Trace
 
 _OWN_EVENTS = {kind.value: kind for kind in ChangeKind}
@@ -21,14 +21,17 @@ NO_END = NO_VALUE | {"unknown", "never", "ongoing", "open"}
 
 
 def has_membership(table: TraceTable) -> bool:
+    """Whether the events are Bamboo's `add` and `remove`, which `capacity` reads."""
     return _first_event(table) in MEMBERSHIP_EVENTS
 
 
 def read_events(table: TraceTable, options: ReadOptions) -> Trace:
+    """Reads a row for each event: our own format, or InfiniteHBD's."""
     is_infinitehbd = _first_event(table) in _INFINITEHBD_EVENTS
     if is_infinitehbd and table.named("time") == "eventtime":
         table.unit = "d"
-    lines, blank = table.lines, [""] * len(table.lines)
+    lines = table.lines
+    blank = [""] * len(table.lines)
     kinds = read_kinds(table, _INFINITEHBD_EVENTS if is_infinitehbd else _OWN_EVENTS)
     times, clock = read_times(table.take_times(), lines, table, options)
     names = _names(table)
@@ -36,13 +39,14 @@ def read_events(table: TraceTable, options: ReadOptions) -> Trace:
         if not name and kinds[row] not in NEED_NO_NODE:
             cause = f"this `{kinds[row]}` names no slice or node"
             raise UnreadableTrace(lines[row], f"{cause}; name one, or give --skip-bad-rows")
-    notes = [table.summary("InfiniteHBD faults" if is_infinitehbd else "events"), clock, *disorder(times)]
+    notes = [table.summary("InfiniteHBD faults" if is_infinitehbd else "events"), clock, *disorder_note(times)]
     log = NodeEvents(lines, times, names, kinds, table.columns.pop("message", blank)).in_order()
-    del times, names, kinds, blank  # where the log is a sorted copy, these would double it
+    del times, names, kinds, blank  # if the log is a sorted copy, keeping these would double the memory
     return to_trace(log, options, notes, are_slices="slice" in table.names, may_repeat=not is_infinitehbd)
 
 
 def read_outages(table: TraceTable, options: ReadOptions) -> Trace:
+    """Reads a row for each outage, with its start and end: any such table, or Slurm's node events."""
     is_slurm = (table.named("start"), table.named("node")) == ("timestart", "nodename")
     names = _names(table)
     starts = table.dated("start")
@@ -63,12 +67,16 @@ def read_outages(table: TraceTable, options: ReadOptions) -> Trace:
             raise UnreadableTrace(
                 table.lines[row], f"{cause}; correct one, leave the end empty, or give --skip-bad-rows"
             )
-    notes = [table.summary("Slurm node events" if is_slurm else "outages"), clock, *disorder(times[: len(begun)])]
+    notes = [table.summary("Slurm node events" if is_slurm else "outages"), clock, *disorder_note(times[: len(begun)])]
     if skipped := len(names) - len(begun):
         notes.append(f"skipped {counted(skipped, 'row')} about the whole cluster, with no node")
     del starts, ends, texts, start_times, table.columns["start"], table.columns["end"]  # parsed; free their memory
 
-    lines, moments, hosts, kinds, messages = array("i"), array("d"), [], [], []
+    lines = array("i")
+    moments = array("d")
+    hosts = []
+    kinds = []
+    messages = []
     reasons = table.columns.get("message")
     for position, (row, time) in enumerate(zip(rows, times, strict=True)):
         is_start = position < len(begun)
@@ -84,6 +92,7 @@ def read_outages(table: TraceTable, options: ReadOptions) -> Trace:
 
 
 def read_kinds(table: TraceTable, known: dict[str, ChangeKind]) -> list[ChangeKind]:
+    """Takes the `event` column out of the table, and translates it by `known`."""
     events = table.columns.pop("event")
     kinds = {}
     for event in dict.fromkeys(events):
@@ -102,6 +111,7 @@ def _first_event(table: TraceTable) -> str:
 
 
 def _names(table: TraceTable) -> list[str]:
+    """Takes the column of slices or nodes out of the table. A placeholder such as `n/a` becomes empty."""
     names = table.columns.pop("slice", None) or table.columns.pop("node", None) or [""] * len(table.lines)
     if placeholders := {name for name in set(names) if name and name.lower() in NO_VALUE}:
         return ["" if name in placeholders else name for name in names]

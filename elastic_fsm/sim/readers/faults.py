@@ -1,4 +1,4 @@
-"""What nodes did, turned into what their slices did."""
+"""Turns the events of nodes into the changes of their slices."""
 
 from array import array
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from elastic_fsm.sim.trace import Change, ChangeKind, Trace
 
 
 class NodeEvents(NamedTuple):
-    """Columns, which for a million rows take a fraction of the memory of tuples."""
+    """The events of a file, stored as columns, which for a million rows take far less memory than tuples."""
 
     lines: Sequence[int]
     times: Sequence[float]
@@ -35,56 +35,62 @@ class NodeEvents(NamedTuple):
 def to_trace(
     log: NodeEvents, options: ReadOptions, notes: Sequence[str], *, are_slices: bool, may_repeat: bool
 ) -> Trace:
-    """A slice is down while any of its nodes has an open fault. `log` is in order of time."""
+    """Builds the trace from `log`, which is in order of time. A slice is down while any node has an open fault.
+
+    `are_slices` says that the file names slices and not nodes. With `may_repeat`, a second `down` that no `up` matches
+    is taken as a repeat of the first, and not as an overlapping outage.
+    """
     numbers, per_slice, numbering = number_nodes(log.names, log.lines, are_slices, options)
     places = {name: (number, number // per_slice) for name, number in numbers.items()}
-    on_node, on_slice = [0] * (options.slices * per_slice), [0] * options.slices
-    spare_ups: Sequence[int] = ()
-    overlaps = repeats = 0
+    node_faults = [0] * (options.slices * per_slice)
+    slice_faults = [0] * options.slices
+    unmatched_ups: Sequence[int] = ()
+    overlaps = 0
+    repeats = 0
     changes = []
-    down, up, new = (
-        ChangeKind.DOWN,
-        ChangeKind.UP,
-        tuple.__new__,
-    )  # looked up once, and no call into Python for each row
+    # The loop may run for millions of rows, so it looks these up once, and bypasses `Change`'s constructor.
+    down = ChangeKind.DOWN
+    up = ChangeKind.UP
+    new = tuple.__new__
     for row, (time, name, kind, message) in enumerate(zip(log.times, log.names, log.kinds, log.messages, strict=True)):
         if not name:
             changes.append(Change(time, None, kind, message))
             continue
         node, index = places[name]
         if kind is down:
-            overlaps += on_node[node] > 0
-            on_node[node] += 1
-            on_slice[index] += 1
-            if on_slice[index] > 1:
+            overlaps += node_faults[node] > 0
+            node_faults[node] += 1
+            slice_faults[index] += 1
+            if slice_faults[index] > 1:
                 continue
         elif kind is up:
-            closed = 1 if on_node[node] else 0
-            if may_repeat and on_node[node] > 1:
-                spare_ups = spare_ups or _spare_ups(log, numbers)
-                closed = max(1, on_node[node] - spare_ups[row])
+            closed = 1 if node_faults[node] else 0
+            if may_repeat and node_faults[node] > 1:
+                unmatched_ups = unmatched_ups or _unmatched_ups(log, numbers)
+                closed = max(1, node_faults[node] - unmatched_ups[row])
                 repeats += closed - 1
-            on_node[node] -= closed
-            on_slice[index] -= closed
-            if on_slice[index]:
+            node_faults[node] -= closed
+            slice_faults[index] -= closed
+            if slice_faults[index]:
                 continue
         changes.append(new(Change, (time, index, kind, message, None)))
     if may_repeat:
-        repeats += sum(faults - 1 for faults in on_node if faults)
-        on_node = [min(faults, 1) for faults in on_node]
+        repeats += sum(faults - 1 for faults in node_faults if faults)
+        node_faults = [min(faults, 1) for faults in node_faults]
     what = "slice" if are_slices else "node"
     remarks = (
         (overlaps - repeats, "outage", f"began on a {what} that was already down; it is up when all have ended"),
         (repeats, "`down` row", f"for a {what} already down, with no `up` to match; taken as a repeat"),
-        (sum(on_node), "outage", "with no end; down for the rest of the trace"),
+        (sum(node_faults), "outage", "with no end; down for the rest of the trace"),
     )
     found = [f"{counted(count, noun)} {remark}" for count, noun, remark in remarks if count]
     return Trace(options.slices, changes, log.times[-1] if log.times else 0.0, [*notes, *numbering, *found])
 
 
-def _spare_ups(log: NodeEvents, numbers: dict[str, int]) -> Sequence[int]:
-    """For each `up`, how many later ones on its node have no `down` or `notice` of their own to end."""
-    spare, later = array("i", [0]) * len(log.kinds), dict.fromkeys(numbers.values(), 0)
+def _unmatched_ups(log: NodeEvents, numbers: dict[str, int]) -> Sequence[int]:
+    """For each `up` row, how many later `up` rows of its node have no `down` or `notice` of their own to end."""
+    spare = array("i", [0]) * len(log.kinds)
+    later = dict.fromkeys(numbers.values(), 0)
     for row in reversed(range(len(spare))):
         if (kind := log.kinds[row]) is ChangeKind.UP:
             spare[row] = later[node := numbers[log.names[row]]]

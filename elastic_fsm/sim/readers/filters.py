@@ -3,10 +3,11 @@
 Every dropped row is counted in the table's notes, which the commands print.
 """
 
+import unicodedata
 from collections.abc import Collection, Sequence
 
 from elastic_fsm.sim.readers.events import FORMATS_BY_EVENT, NEED_NO_NODE, NO_END, NO_VALUE
-from elastic_fsm.sim.readers.numbers import parse_whole
+from elastic_fsm.sim.readers.numbers import parse_number, parse_whole
 from elastic_fsm.sim.readers.options import Condition, ReadOptions, UnreadableTrace, counted, quoted
 from elastic_fsm.sim.readers.table import TraceTable, normalize
 from elastic_fsm.sim.readers.times import is_time, parse_times
@@ -19,11 +20,8 @@ def apply_where(table: TraceTable, options: ReadOptions) -> None:
     conditions: dict[str, list[Condition]] = {}
     for condition in options.conditions:
         conditions.setdefault(normalize(condition.column), []).append(condition)
-    total = len(table.lines)
     for column, on_column in conditions.items():
-        table.drop(_unselected_rows(table, column, on_column))
-    if conditions:
-        table.notes.append(f"--where kept {len(table.lines):,} of {counted(total, 'row')}")
+        _select(table, column, on_column)
     for column, (name, cells) in table.take_filter_columns().items():
         if column not in conditions and len(values := set(cells) - {""}) > 1:
             advice = f"to keep only some, give --where {quoted(name + '=VALUE')}"
@@ -42,7 +40,8 @@ def skip_bad_rows(table: TraceTable, options: ReadOptions) -> None:
     _skip(table, _rows_that_end_too_early(table, options), "with the end before the start")
 
 
-def _unselected_rows(table: TraceTable, column: str, conditions: Sequence[Condition]) -> list[int]:
+def _select(table: TraceTable, column: str, conditions: Sequence[Condition]) -> None:
+    """Applies the conditions on one column. The note lists the values left out, so that a stray spelling shows."""
     cells = table.filter_column(column)
     name = conditions[0].column
     if cells is None:
@@ -55,13 +54,19 @@ def _unselected_rows(table: TraceTable, column: str, conditions: Sequence[Condit
     if cells and not selected:  # else a slip in the value would pass for a cluster that never failed
         cause = f"--where leaves no row, as {quoted(name)} holds {_listed(values, 'and')}"
         raise UnreadableTrace(0, f"{cause}; select one of those")
-    return [row for row, cell in enumerate(cells) if cell not in selected]
+    if rows := [row for row, cell in enumerate(cells) if cell not in selected]:
+        left_out = _listed(values.keys() - selected, "or")
+        table.notes.append(f"--where left out {counted(len(rows), 'row')} whose {quoted(name)} is {left_out}")
+        table.drop(rows)
 
 
-def _comparable(value: str) -> int | str:
-    """Makes `20` equal `20.0`, and `Down` equal `DOWN`."""
-    number = parse_whole(value)
-    return value.casefold() if number is None else number
+def _comparable(value: str) -> float | str:
+    """Makes `20` equal `20.0` and `2E+01`, and `down` equal `DOWN` and `Down.`."""
+    text = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
+    number = parse_whole(text)  # first, since a float would round a long id
+    if number is None:
+        return text if (decimal := parse_number(text, "point")) is None else decimal
+    return number
 
 
 def _listed(values: Collection[str], conjunction: str) -> str:

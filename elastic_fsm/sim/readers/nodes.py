@@ -1,4 +1,4 @@
-"""Which slice each named or numbered node belongs to."""
+"""Assigns a file's named or numbered nodes to slices."""
 
 import math
 import re
@@ -21,7 +21,10 @@ class NodeNumbering(NamedTuple):
 
 
 def number_nodes(names: Sequence[str], lines: Sequence[int], are_slices: bool, options: ReadOptions) -> NodeNumbering:
-    """`names` is in order of time, and empty for a row that names nothing."""
+    """Numbers the nodes: whole numbers keep their value, and names count up by first appearance.
+
+    `names` is in order of time, with an empty name for a row that has none.
+    """
     wholes = {name: parse_whole(name) for name in dict.fromkeys(names) if name}
     numbers = {name: number for name, number in wholes.items() if number is not None}
     per_slice = 1 if are_slices else options.nodes_per_slice
@@ -49,6 +52,7 @@ def number_nodes(names: Sequence[str], lines: Sequence[int], are_slices: bool, o
 
 
 def _no_room(name: str, needed: int, are_slices: bool, options: ReadOptions) -> str:
+    """The message for a node that does not fit in the job, with the options that would make room."""
     slices = needed if are_slices else -(-needed // options.nodes_per_slice)
     fix = f"give --slices {slices}" if slices <= MAX_SLICES else f"that needs over {MAX_SLICES:,} slices, so correct it"
     if are_slices:
@@ -59,7 +63,7 @@ def _no_room(name: str, needed: int, are_slices: bool, options: ReadOptions) -> 
 
 
 def expand_hosts(text: str, line: int) -> list[str]:
-    """Slurm's host lists: `gpu[01-02],login` is gpu01, gpu02 and login."""
+    """Expands a Slurm host list: `gpu[01-02],login` gives gpu01, gpu02 and login."""
     if ("[" not in text and "," not in text) or parse_whole(text) is not None:
         return [text]
     malformed = UnreadableTrace(line, f"{quoted(text)} is not a host list; write one such as gpu[01-04,07],login")

@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: with a decimal comma, or with thousands set apart."""
+"""Parses numbers as spreadsheets write them: with a decimal comma, or with thousands separators."""
 
 import re
 
@@ -18,6 +18,6 @@ def parse_number(text: str, decimal_mark: str) -> float | None:
 
 
 def parse_whole(text: str) -> int | None:
-    """`3.0` counts: pandas writes it for a column that has an empty cell."""
+    """A whole number, or None. It accepts `3.0`, which pandas writes in a column that has an empty cell."""
     match = re.fullmatch(r"\+?(\d{1,18})(?:[.,]0{1,2})?", text)
     return int(match[1]) if match else None

@@ -1,4 +1,4 @@
-"""What the user says about a file, the limits on one, and how a reader refuses it."""
+"""The user's options for reading a trace, the limits on a file, and the readers' error."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ DECIMAL_MARKS = ("point", "comma")
 
 
 class UnreadableTrace(Exception):
-    """`cause; what to do`, at a line, or at 0 for the file as a whole."""
+    """A problem at one line, or at line 0 for the whole file. Messages have the form `cause; what to do`.
+
+    `read_trace` adds the file's path, and raises it as a `TraceError`.
+    """
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -34,7 +37,7 @@ class Condition(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Whatever is None is worked out from the file."""
+    """The command-line options for reading a trace. Whatever is None is worked out from the file."""
 
     slices: int
     nodes_per_slice: int = 1
@@ -79,9 +82,10 @@ def check_size(count: int, line: int) -> None:
 
 
 def quoted(text: str) -> str:
-    """Short, and safe to print."""
+    """Text from a file, shortened and escaped for a message."""
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun: `1 row`, `1,200 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

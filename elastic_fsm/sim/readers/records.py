@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array of objects, and SkyPilot's series."""
+"""Parses JSON Lines, a JSON array of objects, or SkyPilot's series into a `TraceTable`."""
 
 import json
 import re
@@ -13,8 +13,8 @@ from elastic_fsm.sim.readers.table import (
     TraceTable,
     find_roles,
     new_table,
+    no_trace_columns,
     normalize,
-    unrecognised,
     with_filter_columns,
 )
 from elastic_fsm.sim.trace import MAX_DURATION
@@ -47,17 +47,20 @@ def parse_records(text: str, options: ReadOptions) -> TraceTable:
 
 
 def _skip(text: str, position: int) -> int:
+    """The position after any white space, commas, comments and Markdown fences."""
     match = _BETWEEN.match(text, position)
     return match.end() if match else position
 
 
 def _records(text: str, position: int, is_array: bool) -> Iterator[tuple[int, Record]]:
-    """One object at a time, so that each has its line and the file is never in memory as objects."""
-    line, counted_to = 1, 0
+    """Each object with its line number. They are decoded one at a time, to keep a large file's memory low."""
+    line = 1
+    counted_to = 0
     while True:
         if not text.startswith("{", position):
             position = _skip(text, position)
-        line, counted_to = line + text.count("\n", counted_to, position), position
+        line = line + text.count("\n", counted_to, position)
+        counted_to = position
         if not text.startswith("{", position):
             break
         try:
@@ -85,11 +88,11 @@ def _records(text: str, position: int, is_array: bool) -> Iterator[tuple[int, Re
 
 
 def _widened(table: TraceTable, names: list[str], line: int, options: ReadOptions) -> TraceTable:
-    """A key such as `message` may first turn up far into the file."""
+    """The table with columns for all the keys so far, since one such as `message` may first appear late."""
     if len(names) > _MAX_KEYS:
         raise UnreadableTrace(line, f"the objects have over {_MAX_KEYS:,} different keys; keep those of the trace")
     if not (roles := find_roles(names, options)):
-        raise unrecognised(line, names, options)
+        raise no_trace_columns(line, names, options)
     roles = with_filter_columns(roles, names, options)
     wider = new_table(table.syntax, line, names, roles)
     wider.lines = table.lines
@@ -105,6 +108,7 @@ def _cells(objects: tuple[Record, ...], keys: list[str]) -> list[str]:
 
 
 def _text(value: Any, depth: int = 0) -> str:
+    """Any JSON value as one cell of text."""
     if isinstance(value, dict | list):
         glue, parts = (": ", value.values()) if isinstance(value, dict) else (",", value)
         return glue.join(_text(part, depth + 1) for part in parts) if depth < 5 else "..."
@@ -117,7 +121,9 @@ def _get(record: Any, name: str) -> Any:
 
 
 def _series(line: int, record: Record) -> TraceTable:
-    data, spelling = _get(record, "data"), _text(_get(_get(record, "metadata"), "gapseconds"))
+    """Reads SkyPilot's format: a list of counts, `metadata.gap_seconds` apart."""
+    data = _get(record, "data")
+    spelling = _text(_get(_get(record, "metadata"), "gapseconds"))
     gap = parse_number(spelling.strip(), "point") or 0.0
     if not (gap > 0 and gap * len(data) <= MAX_DURATION):
         fix = "give the seconds between two counts in `data`, for a series of at most 20 years"

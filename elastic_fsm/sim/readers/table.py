@@ -1,4 +1,4 @@
-"""Any file as columns of text, each known by its role whatever the header calls it."""
+"""The form that every trace file is parsed into, and how a header's names are matched to roles."""
 
 import re
 import sys
@@ -12,6 +12,7 @@ from elastic_fsm.sim.readers.options import ReadOptions, UnreadableTrace, check_
 CHUNK = 2000  # rows turned into columns at a time
 
 _TIMES = ("time", "start", "end")
+# For each role, the normalized headers that it goes by. If a file has several, the earlier one here wins.
 _NAMES = {
     "time": "time timestamp datetime eventtime ts t when elapsed",
     "date": "date",
@@ -40,11 +41,13 @@ _UNITS = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.sp
 
 @dataclass
 class TraceTable:
+    """A file as columns of text. Each is keyed by its role, such as `start` or `node`, whatever its header says."""
+
     syntax: str
     columns: dict[str, list[str]]  # by role
     names: Mapping[str, str] = field(default_factory=dict)  # by role, as the header spells them
     header: Sequence[str] = ()
-    unit: str | None = None  # of plain numbers, where the file tells
+    unit: str | None = None  # of times that are plain numbers, if the file says
     gap: float = 0.0  # seconds between rows, for a series with no times
     decimal_mark: str | None = "point"  # how to take 1.234; None where it could as well be 1234
     lines: "array[int]" = field(default_factory=lambda: array("i"))
@@ -97,22 +100,24 @@ class TraceTable:
         return times
 
     def named(self, role: str) -> str:
+        """The normalized header of the column with this role."""
         return normalize(self.names.get(role, ""))
 
     def summary(self, form: str) -> str:
+        """The first note about a file: its format, its syntax and its number of rows."""
         return f"{form} ({self.syntax}), {counted(len(self.lines), 'row')}"
 
 
 def normalize(name: str) -> str:
-    """So that `Time Start`, `time_start` and `TimeStart` are one name."""
+    """Drops case and punctuation, so that `Time Start`, `time_start` and `TimeStart` are one name."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def find_roles(names: Sequence[str], options: ReadOptions) -> dict[str, int]:
-    """Which column plays which role. Empty unless they add up to a trace."""
-    found = _known(names)
+    """The index of the column for each role. Empty unless the columns make up one of the formats."""
+    found = _roles_by_name(names)
     spellings = [normalize(name) for name in names]
-    for role, name in _asked(options).items():
+    for role, name in _roles_from_options(options).items():
         if normalize(name) not in spellings:
             return {}
         index = spellings.index(normalize(name))
@@ -149,14 +154,15 @@ def new_table(syntax: str, line: int, names: Sequence[str], roles: Mapping[str, 
     return TraceTable(syntax, columns, names=chosen, header=names, unit=units.pop() if units else None)
 
 
-def resemblance(names: Sequence[str]) -> tuple[int, int]:
-    """Highest for the line that was most likely meant as the header."""
-    return len(_known(names)), len(names)
+def header_score(names: Sequence[str]) -> tuple[int, int]:
+    """How much a line looks like a header. The best one is named in the error if no line is recognised."""
+    return len(_roles_by_name(names)), len(names)
 
 
-def unrecognised(line: int, names: Sequence[str], options: ReadOptions) -> UnreadableTrace:
+def no_trace_columns(line: int, names: Sequence[str], options: ReadOptions) -> UnreadableTrace:
+    """The error for a file whose columns make up none of the formats."""
     listed = ", ".join(quoted(name.strip()) for name in names[:12]) or "none"
-    for role, name in _asked(options).items():
+    for role, name in _roles_from_options(options).items():
         if normalize(name) not in map(normalize, names):
             return UnreadableTrace(line, f"there is no column {quoted(name)}; give --{role}-column one of {listed}")
     if len(names) == 1 and "TimeStart" in names[0].split():
@@ -170,12 +176,12 @@ def unrecognised(line: int, names: Sequence[str], options: ReadOptions) -> Unrea
     )
 
 
-def _asked(options: ReadOptions) -> dict[str, str]:
+def _roles_from_options(options: ReadOptions) -> dict[str, str]:
     asked = {"start": options.start_column, "end": options.end_column, "node": options.node_column}
     return {role: name for role, name in asked.items() if name}
 
 
-def _known(names: Sequence[str]) -> dict[str, int]:
+def _roles_by_name(names: Sequence[str]) -> dict[str, int]:
     bare = [_split_unit(name)[0] for name in names]
     found = {}
     for role, spellings in _NAMES.items():
@@ -185,7 +191,7 @@ def _known(names: Sequence[str]) -> dict[str, int]:
 
 
 def _split_unit(name: str) -> tuple[str, str | None]:
-    """`Time (ms)` is the time, in milliseconds; so is `milliseconds` alone."""
+    """Splits a header into its name and unit. Both `Time (ms)` and `milliseconds` give `time` and `ms`."""
     *stem, last = re.findall(r"[^\W_]+", name.casefold()) or [""]
     if last in _UNITS and (stem or len(last) > 1):
         return "".join(stem) or "time", _UNITS[last]

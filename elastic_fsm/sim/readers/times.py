@@ -1,4 +1,4 @@
-"""A column of times as seconds from time 0. The column as a whole settles what one cell leaves open."""
+"""Parses a column of times. What one cell leaves ambiguous is resolved from the rest of the column."""
 
 import math
 import operator
@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from elastic_fsm.policy.quantities import parse_duration
-from elastic_fsm.sim.readers.dates import YEAR_LAST, parse_date, to_seconds
+from elastic_fsm.sim.readers.dates import YEAR_LAST, parse_date, to_unix_time
 from elastic_fsm.sim.readers.numbers import parse_number
 from elastic_fsm.sim.readers.options import DECIMAL_MARKS, UNITS, ReadOptions, UnreadableTrace, counted, quoted
 from elastic_fsm.sim.readers.table import TraceTable
@@ -70,12 +70,13 @@ def is_time(text: str) -> bool:
 
 
 def time_order(seconds: Sequence[float]) -> Sequence[int]:
-    """The rows by time, and in file order on ties."""
+    """The row numbers sorted by time. Rows with the same time keep their order in the file."""
     rows = range(len(seconds))
     return array("i", sorted(rows, key=seconds.__getitem__)) if _steps_back(seconds) else rows
 
 
-def disorder(seconds: Sequence[float]) -> list[str]:
+def disorder_note(seconds: Sequence[float]) -> list[str]:
+    """A note if the rows were not in order of time."""
     steps = _steps_back(seconds)
     return [f"{counted(steps, 'row')} earlier than the row above; sorted by time"] if steps else []
 
@@ -98,7 +99,7 @@ def _numbers(
 ) -> "array[float]":
     mark = options.decimal_mark
     if (mark or table.decimal_mark) == "point":
-        with suppress(ValueError):  # the usual file, at the speed of C
+        with suppress(ValueError):  # a fast path for the usual file
             seconds = array("d", map(unit.__mul__, map(float, texts)))
             if math.isfinite(sum(seconds)) and min(seconds, default=0.0) >= 0:
                 return seconds
@@ -107,7 +108,7 @@ def _numbers(
     for text, line in zip(texts, lines, strict=True):
         time = _elapsed(text, unit, mark)
         if time is None and parse_date(text, True):
-            raise _mixed(line, text, "a date", texts[0], "a number")
+            raise _mixed_forms(line, text, "a date", texts[0], "a number")
         if time is None and any(parse_number(text, other) is not None for other in DECIMAL_MARKS):
             raise UnreadableTrace(line, f"{quoted(text)} does not have a decimal {mark}; write every number one way")
         if time is None or not math.isfinite(time):
@@ -119,7 +120,7 @@ def _numbers(
 
 
 def _refuse_spreadsheet_days(seconds: Sequence[float], texts: Sequence[str], lines: Sequence[int]) -> None:
-    """A date that has lost its format is a number such as 45352.416667."""
+    """Refuses numbers such as 45352.416667, which is how a spreadsheet saves a date that has lost its format."""
     if all(_SPREADSHEET_DAYS[0] < time < _SPREADSHEET_DAYS[1] for time in seconds):
         for text, line in zip(texts, lines, strict=True):
             if re.search(r"[.,]\d{4}", text):
@@ -128,21 +129,24 @@ def _refuse_spreadsheet_days(seconds: Sequence[float], texts: Sequence[str], lin
 
 
 def _decimal_mark(texts: Sequence[str], lines: Sequence[int]) -> str:
-    doubt = None
+    """The decimal mark of the first number that can be read only one way."""
+    ambiguity = None
     for text, line in zip(texts, lines, strict=True):
         if "," in text or "." in text:
-            point, comma = parse_number(text, "point"), parse_number(text, "comma")
+            point = parse_number(text, "point")
+            comma = parse_number(text, "comma")
             if (point is None) != (comma is None):
                 return "comma" if point is None else "point"
-            if point != comma and not doubt:
+            if point != comma and not ambiguity:
                 fix = "give --decimal-mark point or --decimal-mark comma"
-                doubt = UnreadableTrace(line, f"{quoted(text)} could be {point:g} or {comma:g}; {fix}")
-    if doubt:
-        raise doubt
+                ambiguity = UnreadableTrace(line, f"{quoted(text)} could be {point:g} or {comma:g}; {fix}")
+    if ambiguity:
+        raise ambiguity
     return "point"
 
 
 def _elapsed(text: str, unit: float, decimal_mark: str) -> float | None:
+    """Seconds, from a number in `unit`, `01:30:00` or a duration such as `5m`. None for anything else."""
     if (number := parse_number(text, decimal_mark)) is not None:
         return number * unit
     if match := _STOPWATCH.fullmatch(text.replace(",", ".")):
@@ -154,12 +158,13 @@ def _elapsed(text: str, unit: float, decimal_mark: str) -> float | None:
 
 def _dates(texts: Sequence[str], lines: Sequence[int], options: ReadOptions) -> tuple["array[float]", str]:
     order = _date_order(texts, lines, options)
-    seconds, zoned = array("d"), False
+    seconds = array("d")
+    zoned = False
     for text, line in zip(texts, lines, strict=True):
         moment = parse_date(text, order == "day-first")
         if moment is None:
             if _elapsed(text, 1.0, "point") is not None:
-                raise _mixed(line, text, "a number", texts[0], "a date")
+                raise _mixed_forms(line, text, "a number", texts[0], "a date")
             if order and parse_date(text, order != "day-first"):
                 raise UnreadableTrace(
                     line, f"{quoted(text)} is not {order}; write every date one way, such as 2024-03-01"
@@ -167,32 +172,34 @@ def _dates(texts: Sequence[str], lines: Sequence[int], options: ReadOptions) -> 
             raise _not_a_time(line, text)
         if seconds and zoned != bool(moment.tzinfo):
             kinds = "a time with no zone", "a time with a zone"
-            raise _mixed(line, text, kinds[not zoned], texts[0], kinds[zoned])
+            raise _mixed_forms(line, text, kinds[not zoned], texts[0], kinds[zoned])
         zoned = bool(moment.tzinfo)
-        seconds.append(to_seconds(moment))
+        seconds.append(to_unix_time(moment))
     return seconds, f"dates {f'are {order} and ' if order else ''}have {'time zones' if zoned else 'no time zone'}"
 
 
 def _date_order(texts: Sequence[str], lines: Sequence[int], options: ReadOptions) -> str | None:
-    """None if every date has its year first, or its month in letters."""
-    doubt, order = None, None
+    """`day-first` or `month-first`. None if every date has its year first, or its month in letters."""
+    ambiguity = None
+    order = None
     for text, line in zip(texts, lines, strict=True):
         if match := YEAR_LAST.match(text):
-            first, second = int(match[1]), int(match[3])
+            first = int(match[1])
+            second = int(match[3])
             if options.date_order:
                 return options.date_order
             if max(first, second) > 12:
                 return "day-first" if first > 12 else "month-first"
             order = "day-first"
-            if first != second and match[2] != "." and not doubt:  # nobody writes the month first with dots
+            if first != second and match[2] != "." and not ambiguity:  # nobody writes the month first with dots
                 fix = "give --date-order day-first or --date-order month-first"
-                doubt = UnreadableTrace(line, f"{quoted(text)} could have its day or its month first; {fix}")
-    if doubt:
-        raise doubt
+                ambiguity = UnreadableTrace(line, f"{quoted(text)} could have its day or its month first; {fix}")
+    if ambiguity:
+        raise ambiguity
     return order
 
 
-def _mixed(line: int, text: str, kind: str, first: str, first_kind: str) -> UnreadableTrace:
+def _mixed_forms(line: int, text: str, kind: str, first: str, first_kind: str) -> UnreadableTrace:
     cause = f"{quoted(text)} is {kind}, but the first time, {quoted(first)}, is {first_kind}"
     return UnreadableTrace(line, f"{cause}; write them all one way")
 

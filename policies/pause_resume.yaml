@@ -18,7 +18,7 @@ retries:
   total: never          # in the run's whole life; never turns a limit off
   backoff: {initial: 1s, factor: 2, max: 5m, jitter: 0.1, seed: 0}
 
-timeouts: {job: never, first_step: 30m, step: 10m, drain: 25s, save: 30m, wait: 1h, resume: 10m}
+timeouts: {job: never, first_step: 30m, step: 10m, drain: 25s, save: 30m, wait: 1h, resume: 10m, kill: 10s}
 
 snapshot: {every: 30s}              # to host memory: a duration, "50 steps" or never
 checkpoint: {every: 10m, keep: 3}   # to disk; also whenever the run ends
@@ -35,6 +35,10 @@ healing:                # under a supervisor: suspend a sick slice, wait, resume
   quarantine: {after: 3, duration: 10m}   # failed heals or starts in a row
   parallel: all         # heals at one time
   hold: {above: 100%, duration: 5m}       # with more than this share sick, wait, then heal one at a time
+  blame:                # when a slice is at fault although its workers did not die
+    errors: [gpu-hardware, tpu-hardware]  # it raised an error that matches one of these rules
+    hangs: 2                              # it alone was behind in this many hangs in a row
+    avoid_for: 10m                        # leave it out this long, if the job can run without it
 
 # The first row whose state, event and guard match is taken.
 transitions:
@@ -62,7 +66,12 @@ transitions:
   - {name: preempted-after-progress, from: [RUNNING, DRAINING], on: preempted,
      guard: progressed, to: DRAINING, do: abort}
 
+  # Other events that spend no retry.
+  - {name: replay-to-data-end, from: [RUNNING, DRAINING], on: data_ended, to: DRAINING, do: abort}
+  - {name: write-again, from: any, on: write_failed, guard: failed_writes <= max_retries or leaving}
+
   # What a retry cannot mend.
+  - {name: cannot-write, from: any, on: write_failed, to: FAILED}
   - {name: bug, from: any, on: [fatal, out_of_memory], to: FAILED}
   - {name: likely-bug, from: any, on: unknown,
      guard: lost_slices == 0 and unexplained_retries >= max_unexplained_retries, to: FAILED}

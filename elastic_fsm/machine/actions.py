@@ -11,6 +11,7 @@ class Resume:
 
     attempt: int
     slices: tuple[int, ...]
+    data_end: int | None = None  # the step at which the data is known to run out
 
 
 @value
@@ -36,6 +37,11 @@ class Abort:
 
 
 @value
+class Write:
+    """Write the newest snapshot to disk again, behind the steps. Answer `Stored` or `WriteFailed`."""
+
+
+@value
 class Poll:
     """Ask which slices are healthy. Answer `Polled`. These come from the schedule, not from a step."""
 
@@ -46,14 +52,14 @@ class Poll:
 
 @value
 class Close:
-    """Write the newest snapshot to disk, and give the attempt `patience` seconds to stop. Answer `Closed`.
+    """Write the newest snapshot to disk, and give the attempt `timeout` seconds to stop. Answer `Closed`.
 
     With `salvage`, first let the step finish and take one more snapshot.
     """
 
     attempt: int
     salvage: bool
-    patience: float
+    timeout: float
 
 
-Action = Decision | Resume | Run | Save | Abort | Poll | Close
+Action = Decision | Resume | Run | Save | Abort | Write | Poll | Close

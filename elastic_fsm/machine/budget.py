@@ -34,6 +34,11 @@ def used_up(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
     )
 
 
+def write_delay(backoff: Backoff, failed_writes: int) -> float:
+    """The wait before a checkpoint is written again. Even the first has one, since storage rarely mends at once."""
+    return min(backoff.max, grown_delay(backoff, failed_writes - 1))
+
+
 def backoff_delay(backoff: Backoff, budget: Budget) -> float:
     """The wait before the retry that `budget` has just been charged for."""
     if budget.retries < 2:

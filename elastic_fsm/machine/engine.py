@@ -1,19 +1,23 @@
 """`step(state, event) -> (state, actions)`: takes the row that the policy's table gives, and carries it out."""
 
-from elastic_fsm.machine.actions import Abort, Action, Close, Resume, Run, Save
+from elastic_fsm.machine.actions import Abort, Action, Close, Resume, Run, Save, Write
 from elastic_fsm.machine.budget import backoff_delay, charge, used_up
-from elastic_fsm.machine.events import Event
-from elastic_fsm.machine.observation import is_late, observe
+from elastic_fsm.machine.events import Event, Tick
+from elastic_fsm.machine.observation import fallback_trigger, is_late, observe
 from elastic_fsm.machine.state import Deadline, Decision, MachineState, facts
 from elastic_fsm.machine.table import Table
 from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Effect, Facts, Outcome, State, Trigger
 
 Step = tuple[MachineState, tuple[Action, ...]]
 
 OPTIONAL_TRIGGERS = frozenset({Trigger.POLLED, Trigger.NOTICE})
 """The run can go on without a row for these. After any other it would stand still, so it fails instead."""
+
+TRIGGERS_WITH_FALLBACK = frozenset({Trigger.WRITE_FAILED, Trigger.DATA_ENDED})
+"""Tables written for an earlier release have no row for these, and get `fallback_trigger` in their place."""
 
 _NO_DEADLINE = Deadline()
 
@@ -33,11 +37,17 @@ class Machine:
         """Start from `MachineState()` with a `Started` event. A `Decision` leads any other actions."""
         if is_late(state, event):
             return state, ()
+        if state.write_again_at <= event.time and type(event) is Tick and not state.ending:
+            return replace(state, write_again_at=NEVER), (Write(),)
         state, trigger = observe(self.policy, state, event)
-        if trigger is None:
-            return state, ()
+        return self._decide(state, trigger, event) if trigger else (state, ())
+
+    def _decide(self, state: MachineState, trigger: Trigger, event: Event) -> Step:
         known = facts(self.policy, state, event.time)
         row, to = self._table.lookup(state.phase, trigger, known)
+        if row is None and trigger in TRIGGERS_WITH_FALLBACK:
+            fallback = fallback_trigger(state, event)
+            return self._decide(state, fallback, event) if fallback else (state, ())
         if row is None and trigger in OPTIONAL_TRIGGERS:
             return state, ()
         outcome = row.outcome if row else None
@@ -45,7 +55,8 @@ class Machine:
         if row is None or (not known.usable_slices and row.to is State.RESUMING):
             to, outcome = State.FAILED, Outcome.FAILED
         if outcome:
-            limits = _limits(state, trigger) + (used_up(known, row.guard.variables) if row and row.guard else ())
+            limits = _limits(self.policy, state, trigger)
+            limits += used_up(known, row.guard.variables) if row and row.guard else ()
         decision = Decision(trigger, state.phase, to, row, outcome, limits)
         effects, now = row.effects if row else frozenset(), event.time
         if effects and Effect.CHARGE in effects:
@@ -97,7 +108,7 @@ class Machine:
             progressed=False,
             finished=False,
         )
-        return resuming, (*_with_stop(state, decision), Resume(attempt, active))
+        return resuming, (*_with_stop(state, decision), Resume(attempt, active, state.data_end))
 
     def _drain(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
         assert decision.row
@@ -114,8 +125,9 @@ class Machine:
 
     def _end(self, state: MachineState, decision: Decision, salvage: bool, now: float) -> Step:
         # A run that asks for a new process has given up on this one's step already.
-        patience = 0.0 if decision.outcome is Outcome.RESTART else self.policy.timeouts.drain
-        close, timeout = Close(state.budget.attempt, salvage and state.live, patience), self._limit(state, "save", now)
+        stop_timeout = 0.0 if decision.outcome is Outcome.RESTART else self.policy.timeouts.drain
+        close = Close(state.budget.attempt, salvage and state.live, stop_timeout)
+        timeout = self._limit(state, "save", now)
         state = replace(
             state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, ending=decision, live=False
         )
@@ -138,7 +150,9 @@ def _with_stop(state: MachineState, decision: Decision) -> tuple[Action, ...]:
     return (decision,)
 
 
-def _limits(state: MachineState, trigger: Trigger) -> tuple[str, ...]:
+def _limits(policy: Policy, state: MachineState, trigger: Trigger) -> tuple[str, ...]:
     if trigger is Trigger.TIMEOUT:
         return (state.timeout.setting,)
+    if trigger is Trigger.WRITE_FAILED and state.failed_writes > policy.retries.max:
+        return ("retries.max",)
     return ("timeouts.job",) if trigger is Trigger.JOB_TIMEOUT else ()

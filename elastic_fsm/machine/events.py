@@ -22,6 +22,7 @@ class Started(Event):
     mid_attempt: bool = False
     work_left: bool = True
     supervised: bool = False  # only for the record
+    data_end: int | None = None  # see `DataEnded`; set when the last call asked for a new process to replay
 
 
 @value
@@ -79,7 +80,26 @@ class Stored(Event):
 
 
 @value
+class WriteFailed(Event):
+    """A checkpoint could not be written. `kind` and `rule` classify the error."""
+
+    kind: Trigger
+    message: str = ""
+    rule: str = ""
+
+
+@value
+class DataEnded(Event):
+    """The data iterator ended inside this step, so only the steps before it can be completed."""
+
+    attempt: int
+    step: int
+
+
+@value
 class Finished(Event):
+    """The attempt has done the last step."""
+
     attempt: int
 
 

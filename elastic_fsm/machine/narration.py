@@ -1,4 +1,4 @@
-"""Words a decision for people: why it was taken, and what comes next."""
+"""Puts a decision into words for the log and the journal: what happened, and what comes next."""
 
 from collections.abc import Iterable
 
@@ -25,11 +25,31 @@ _ENDINGS = {
     Outcome.RESTART: "only a new process can go on",
     Outcome.FAILED: "stopping",
 }
+_MAX_LISTED_SLICES = 8
 
 
 def narrate(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
-    """`state` is the one that the decision led to."""
+    """The message of a decision. `state` is the one that the decision led to."""
     return f"{_why(policy, decision, event, state)}; {_what_next(policy, decision, state, event.time)}"
+
+
+def log_line(decision: Decision, state: MachineState, step: int, message: str) -> str:
+    """The decision's message, with the step and the change of state in front."""
+    if decision.outcome is Outcome.COMPLETED and state.finished:
+        is_on_disk = state.budget.stored_step == step > 0
+        return f"run complete at step {step}" + ("; checkpoint saved" if is_on_disk else "")
+    change = decision.source if decision.source is decision.to else f"{decision.source} -> {decision.to}"
+    return f"{change} at step {step}: {message}"
+
+
+def name_slices(indices: Iterable[int]) -> str:
+    """For messages: `slice 2`, `slices 0, 1`, or only their number if there are many."""
+    ordered = sorted(indices)
+    if len(ordered) > _MAX_LISTED_SLICES:
+        return f"{len(ordered)} slices"
+    if len(ordered) < 2:
+        return f"slice {ordered[0]}" if ordered else "no slice"
+    return f"slices {', '.join(map(str, ordered))}"
 
 
 def _why(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
@@ -37,20 +57,25 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
     health = health if state.roster.polled else "the probe has never answered"
     match event:
         case events.Polled() if decision.trigger is Trigger.SLICE_DOWN:
-            return f"the probe finds {_slices(state.lost)} down"
+            return f"the probe finds {name_slices(state.lost)} down"
         case events.Polled():
             return health
         case events.Faulted():
-            probed = f", with {_slices(state.lost)} down" if event.healthy is not None else ""
+            probed = f", with {name_slices(state.lost)} down" if event.healthy is not None else ""
             return f"{event.kind} ({event.message}){probed}"
+        case events.WriteFailed():
+            in_a_row = f" {state.failed_writes} times in a row" if state.failed_writes > 1 else ""
+            return f"writing a checkpoint failed{in_a_row} ({event.message})"
+        case events.DataEnded():
+            return f"the data ran out in step {event.step}"
         case events.Measured():
             return f"the state cannot be divided over {len(state.active)} slices"
         case events.Resumed():
             return "the state is in place"
         case events.Drained():
-            return "saved" if event.saved else "cleaned up"
+            return "the attempt has stopped" if event.saved else "cleaned up"
         case events.Noticed():
-            return f"a preemption notice for {_slices(event.slices)}"
+            return f"a preemption notice for {name_slices(event.slices)}"
         case events.Signalled():
             return f"received {event.name}"
     if decision.trigger is Trigger.TIMEOUT and _second_ctrl_c(state):
@@ -72,38 +97,42 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
     if decision.outcome:
         limits = "".join(f" ({policy.cite(name)})" for name in decision.limits if not _second_ctrl_c(state))
         return f"{_ENDINGS[decision.outcome]}, by {row}{limits}"
-    plan = _plan(policy, state, row.effects, now) if row.to else "no change"
+    if row.to:
+        plan = _plan(policy, decision, state, now)
+    elif decision.trigger is Trigger.WRITE_FAILED:
+        plan = f"writing it again in {format_duration(state.write_again_at - now)}"
+    else:
+        plan = "no change"
     if Effect.CHARGE not in row.effects:
         return plan
     limit = "" if policy.retries.max == NEVER else f" of {policy.retries.max}"
     return f"{plan}, for retry {state.budget.retries}{limit}"
 
 
-def _plan(policy: Policy, state: MachineState, effects: frozenset[Effect], now: float) -> str:
+def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -> str:
+    assert decision.row
+    known = facts(policy, state, now)
     within = "" if state.timeout.time == NEVER else f" (up to {format_duration(state.timeout.time - now)})"
     match state.phase:
         case State.WAITING_FOR_SLICES:
-            known = facts(policy, state, now)
             pause = f"backing off {format_duration(state.backoff_until - now)}, then " if known.backing_off else ""
             at_least = "at least " if known.min_slices < known.total_slices else ""
             return f"{pause}waiting for {at_least}{known.min_slices} of {known.total_slices} slices{within}"
         case State.RESUMING:
-            return f"starting attempt {state.budget.attempt} on {_slices(state.active)}"
+            is_small = known.active_slices < known.max_slices
+            size = f", shrunk from {known.max_slices} to {known.active_slices} slices" if is_small else ""
+            return f"starting attempt {state.budget.attempt} on {name_slices(state.active)}{size}"
         case State.RUNNING:
             return "stepping"
+    if decision.trigger is Trigger.DATA_ENDED:
+        return "going back to the last save, to repeat the steps before that one and save them"
     if not state.live:
         return "cleaning up"
-    return f"saving {'a checkpoint' if Effect.CHECKPOINT in effects else 'a snapshot'}{within}"
+    saving = f"saving {'a checkpoint' if Effect.CHECKPOINT in decision.row.effects else 'a snapshot'}{within}"
+    if decision.trigger is Trigger.POLLED and known.usable_slices > known.active_slices:
+        return f"{saving}, then growing from {known.active_slices} to {known.usable_slices} slices"
+    return saving
 
 
 def _second_ctrl_c(state: MachineState) -> bool:
     return state.signal == CTRL_C and state.leave_by <= state.since
-
-
-def _slices(indices: Iterable[int]) -> str:
-    ordered = sorted(indices)
-    if len(ordered) > 8:
-        return f"{len(ordered)} slices"
-    if len(ordered) < 2:
-        return f"slice {ordered[0]}" if ordered else "no slice"
-    return f"slices {', '.join(map(str, ordered))}"

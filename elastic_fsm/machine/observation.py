@@ -1,12 +1,12 @@
 """Books an event into the state, and names the trigger that it raises in the table. Decides nothing."""
 
 from elastic_fsm.machine import events
-from elastic_fsm.machine.budget import refill
+from elastic_fsm.machine.budget import refill, write_delay
 from elastic_fsm.machine.state import Budget, Deadline, MachineState
 from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
 
 Observation = tuple[MachineState, Trigger | None]
 
@@ -57,7 +57,14 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
         case events.Measured(ruled_out=ruled_out):
             return replace(state, ruled_out=ruled_out), Trigger.MISFIT if len(state.active) in ruled_out else None
         case events.Stored(step=step):
-            return _commit(replace(state, budget=replace(state.budget, stored_step=step)), step), None
+            budget = replace(state.budget, stored_step=step)
+            return _commit(replace(state, budget=budget, failed_writes=0, write_again_at=NEVER), step), None
+        case events.WriteFailed():
+            return _write_failed(policy, state, event)
+        case events.DataEnded(step=step):
+            if state.data_end is not None and step >= state.data_end:  # a replay would never get any further
+                return state, Trigger.FATAL
+            return replace(state, data_end=step), Trigger.DATA_ENDED
         case events.Finished():
             return replace(state, finished=True), Trigger.FINISHED
         case events.Stranded():
@@ -71,6 +78,20 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
         case events.Closed():
             return replace(state, closed=True), None
     return state, None
+
+
+def fallback_trigger(state: MachineState, event: events.Event) -> Trigger | None:
+    """What `write_failed` or `data_ended` arrives as in a table that has no row for it."""
+    if isinstance(event, events.WriteFailed):
+        # Tables answer a loss only while an attempt is under way.
+        return event.kind if state.live or event.kind is Trigger.FATAL else None
+    return Trigger.FATAL
+
+
+def _write_failed(policy: Policy, state: MachineState, event: events.WriteFailed) -> Observation:
+    count = state.failed_writes + 1
+    state = replace(state, failed_writes=count, write_again_at=event.time + write_delay(policy.retries.backoff, count))
+    return state, Trigger.WRITE_FAILED if event.kind in LOSSES else fallback_trigger(state, event)
 
 
 def _resume(policy: Policy, state: MachineState, event: events.Resumed) -> MachineState:
@@ -89,6 +110,7 @@ def _start(policy: Policy, event: events.Started) -> Observation:
         since=event.time,
         budget=budget,
         total_slices=event.total_slices,
+        data_end=event.data_end,
         timeout=Deadline(event.time + policy.timeouts.wait, "timeouts.wait"),
         job_end=budget.first_start + policy.timeouts.job if event.work_left else NEVER,
     )
@@ -116,7 +138,9 @@ def _probe(policy: Policy, state: MachineState, answering: frozenset[int], now: 
 def _commit(state: MachineState, step: int) -> MachineState:
     if step <= state.budget.best_step:
         return state
-    return replace(state, budget=refill(state.budget, step), progressed=True)
+    # Progress that cannot reach the disk earns no retries back, or a table that retries failed writes would never end.
+    budget = replace(state.budget, best_step=step) if state.failed_writes else refill(state.budget, step)
+    return replace(state, budget=budget, progressed=True)
 
 
 def _notice(policy: Policy, state: MachineState, event: events.Noticed) -> Observation:

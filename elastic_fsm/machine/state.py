@@ -61,6 +61,10 @@ class MachineState:
     finished: bool = False
     retry_refused: bool = False  # by the caller, in the newest clean-up
 
+    failed_writes: int = 0  # of checkpoints, in a row
+    write_again_at: float = NEVER
+    data_end: int | None = None  # the step at which the data runs out
+
     backoff_until: float = 0.0
     timeout: Deadline = field(default_factory=Deadline)
     job_end: float = NEVER
@@ -80,7 +84,9 @@ class MachineState:
         """When the machine wants a `Tick`."""
         if self.closed:
             return NEVER
-        return self.timeout.time if self.job_end == NEVER else min(self.timeout.time, self.job_deadline)
+        if self.job_end == NEVER == self.write_again_at:  # the common case, kept quick for replays
+            return self.timeout.time
+        return min(self.timeout.time, self.job_deadline, NEVER if self.ending else self.write_again_at)
 
     @property
     def noticed(self) -> bool:
@@ -118,4 +124,5 @@ def facts(policy: Policy, state: MachineState, now: float) -> Facts:
         state.finished,
         state.signal is not None,
         state.retry_refused,
+        state.failed_writes,
     )

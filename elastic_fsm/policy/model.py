@@ -50,6 +50,7 @@ class Timeouts:
     save: float
     wait: float
     resume: float
+    kill: float
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,13 @@ class Hold:
 
 
 @dataclass(frozen=True)
+class Blame:
+    errors: tuple[str, ...]  # names of error rules
+    hangs: float
+    avoid_for: float
+
+
+@dataclass(frozen=True)
 class Healing:
     resume_delay: float
     cooldown: float
@@ -97,6 +105,7 @@ class Healing:
     quarantine: Quarantine
     parallel: float
     hold: Hold
+    blame: Blame
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "healing.parallel": _limit,
     "healing.hold.above": lambda value: float(SliceCount.parse(value).share),
     "healing.hold.duration": parse_duration,
+    "healing.blame.errors": listed,
+    "healing.blame.hangs": _limit,
+    "healing.blame.avoid_for": parse_duration,
     "exit_codes.preempted": int,
     "exit_codes.restart": int,
 }

@@ -12,7 +12,7 @@ from elastic_fsm.policy.vocabulary import LOSSES, Effect, ErrorKind, Outcome, St
 _LIVE_STATES = tuple(state for state in State if state is not State.FAILED)
 _WAYS_TO_DRAIN = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
 # After these the attempt has no state left to save; after the next, it has nothing left to do.
-_WRECKS = frozenset({Trigger.MISFIT, *(Trigger(kind) for kind in ErrorKind)})
+_WRECKS = frozenset({Trigger.MISFIT, Trigger.DATA_ENDED, *(Trigger(kind) for kind in ErrorKind)})
 _STANDSTILLS = _WRECKS | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED, Trigger.STRANDED}
 
 

@@ -36,6 +36,8 @@ class Trigger(StrEnum):
     JOB_TIMEOUT = auto()
     CRASHED = auto()
     STRANDED = auto()
+    WRITE_FAILED = auto()
+    DATA_ENDED = auto()
     HANG = auto()
     SLICE_DOWN = auto()
     PREEMPTED = auto()
@@ -88,3 +90,4 @@ class Facts(NamedTuple):
     finished: bool
     leaving: bool
     retry_refused: bool
+    failed_writes: int

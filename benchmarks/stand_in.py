@@ -5,9 +5,10 @@ import select
 import time
 
 from elastic_fsm.launch.processes import heartbeat_seconds
+from elastic_fsm.runtime.channel import SharedFile
+
 from elastic_fsm.machine import events
 from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.channel import SharedFile
 
 
 def main(channel, policy, task):

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from elastic_fsm.api import classify, run_with_policy
 from elastic_fsm.healer.service import start_healer
+from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
-from elastic_fsm.runtime.listeners import Listener, Transition
+from elastic_fsm.runtime.listeners import Listener
 from elastic_fsm.training.job import Context, Result
 
 if TYPE_CHECKING:

@@ -96,7 +96,7 @@ def run_with_policy(
     if SupervisorClient.current:
         from elastic_fsm.training.supervised import run_supervised
 
-        if checkpoint_dir is not None and SupervisorClient.current.assignment.rank == 0:
+        if checkpoint_dir is not None and SupervisorClient.current.rank == 0:
             logging.getLogger("elastic_fsm").warning("ignoring the script's checkpoint_dir; use --checkpoint-dir")
         return run_supervised(job, listeners, SupervisorClient.current)
     directory: Path | None

@@ -9,9 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from elastic_fsm import ElasticRuntimeError, load_policy
-from elastic_fsm.checkpoint.shared_memory import ShardedHostArray
 from elastic_fsm.launch.link import Link
 from elastic_fsm.launch.local import LocalPool, count_gpus, share_out_gpus
 from elastic_fsm.launch.output import Output
@@ -20,6 +17,9 @@ from elastic_fsm.launch.processes import heartbeat_seconds, silence_seconds
 from elastic_fsm.launch.pump import MAX_LINE_BYTES, Pump
 from elastic_fsm.launch.vault import Generation, Part, Vault
 from elastic_fsm.runtime.channel import Channel, SharedFile
+
+from elastic_fsm import ElasticRuntimeError, load_policy
+from elastic_fsm.checkpoint.shared_memory import ShardedHostArray
 
 
 def holding(data):

@@ -19,7 +19,7 @@ def test_a_run_without_faults():
     assert (job.send(events.Resumed(1, 0)), job.actions) == ("run", [Run(1)])
     assert (job.poll(), job.actions) == (None, [])
     assert (job.finish(), job.actions) == ("finish", [Save(1, to_disk=True)])
-    assert (job.drained(), job.actions) == ("complete", [Close(1, salvage=False, patience=25)])
+    assert (job.drained(), job.actions) == ("complete", [Close(1, salvage=False, timeout=25)])
     job.send(events.Closed())
     assert (job.ending, job.state.closed, job.state.next_deadline) == (("DRAINING", "completed"), True, math.inf)
 
@@ -43,7 +43,7 @@ def test_losses_spend_retries_until_none_is_left(kind):
 @pytest.mark.parametrize("kind", ["fatal", "out_of_memory"])
 def test_a_bug_is_not_retried_and_failed_is_final(kind):
     job = Script().run()
-    assert (job.fault(kind), job.actions) == ("bug", [Close(1, salvage=False, patience=25)])
+    assert (job.fault(kind), job.actions) == ("bug", [Close(1, salvage=False, timeout=25)])
     assert [job.poll(), job.signal(), job.fault("hang"), job.drained(), job.tick()] == [None] * 5
     assert job.ending == ("FAILED", "failed")
 
@@ -248,7 +248,7 @@ def test_a_slow_last_save_costs_a_retry_and_is_not_completion():
 def test_a_clean_up_that_never_ends_asks_for_a_new_process():
     job = Script().run()
     job.fault("hang")
-    assert (job.tick(), job.now, job.actions) == ("stuck", 25, [Close(1, salvage=False, patience=0)])
+    assert (job.tick(), job.now, job.actions) == ("stuck", 25, [Close(1, salvage=False, timeout=0)])
     assert job.ending == ("DRAINING", "restart", "timeouts.drain")
     assert (job.call_again(), job.retries) == (None, 1)
 
@@ -265,7 +265,7 @@ def test_the_job_limit_counts_from_the_first_start_and_keeps_the_last_steps():
     job.now = 5000
     job.call_again()
     assert (job.run().tick(), job.now) == ("out-of-time", 100 + 12 * 3600)
-    assert (job.actions, job.ending) == ([Close(2, salvage=True, patience=25)], ("FAILED", "failed", "timeouts.job"))
+    assert (job.actions, job.ending) == ([Close(2, salvage=True, timeout=25)], ("FAILED", "failed", "timeouts.job"))
 
 
 def test_the_job_limit_spares_the_last_save_unless_it_fails():

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 from commands import command
-
-from elastic_fsm import ElasticRuntimeError, load_policy
 from elastic_fsm.launch.output import Output
 from elastic_fsm.launch.pool import describe_end
 from elastic_fsm.launch.remote import gate
@@ -18,8 +16,10 @@ from elastic_fsm.launch.remote.hosts import Host, choose_label, explain_grouping
 from elastic_fsm.launch.remote.project import find_project
 from elastic_fsm.launch.remote.seats import reach
 from elastic_fsm.launch.vault import Generation, Part
-from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.runtime.channel import SharedFile
+
+from elastic_fsm import ElasticRuntimeError, load_policy
+from elastic_fsm.policy.packing import pack_policy
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from elastic_fsm.checkpoint import json_values, serialization, transfer
 from elastic_fsm.checkpoint.layout import Layout, may_differ
 from elastic_fsm.checkpoint.serialization import SerializedSnapshot
 from elastic_fsm.checkpoint.snapshot import CheckpointMetadata, Leaf
-from elastic_fsm.runtime.channel import SharedFile
+from elastic_fsm.rpc.shared_file import SharedFile
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64

@@ -16,12 +16,12 @@ from elastic_fsm.cli.run import run
 from elastic_fsm.cli.show import policies, show
 from elastic_fsm.cli.simulate import simulate
 from elastic_fsm.cli.tune import tune
-from elastic_fsm.launch.incident import WorkerError
 from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.runtime.endings import exit_code
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.sim.trace import TraceError
+from elastic_fsm.supervisor.errors import WorkerError
 
 
 class _Commands(click.Group):
@@ -37,9 +37,9 @@ class _Commands(click.Group):
             ctx.exit(exit_code(error))
         except (ElasticRuntimeError, WorkerError) as error:
             if isinstance(cause := error.__cause__ or error, WorkerError):
-                click.echo(cause.details, err=True, nl=False)
-                if cause.code is not None:
-                    ctx.exit(cause.code)
+                click.echo(cause.traceback, err=True, nl=False)
+                if cause.exit_code is not None:
+                    ctx.exit(cause.exit_code)
             raise click.ClickException(str(error)) from error
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import click
 
 from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.quantities import parse_duration
+from elastic_fsm.runtime.logs import StderrHandler
 from elastic_fsm.sim.trace import MAX_DURATION
 
 _Place = TypeVar("_Place")
@@ -36,19 +36,9 @@ class _Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 DURATION = _Duration()
 
 
-class _Stderr(logging.Handler):
-    """Looks the stream up each time, because the progress bar replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(f"elastic-fsm: {self.format(record)}\n", end="", file=sys.stderr, flush=True)  # in one write
-        except OSError:  # a closed terminal is no reason to stop training
-            self.handleError(record)
-
-
 def log_to_stderr() -> None:
     logger = logging.getLogger("elastic_fsm")
-    logger.addHandler(_Stderr())
+    logger.addHandler(StderrHandler())
     logger.setLevel(logging.INFO)
 
 

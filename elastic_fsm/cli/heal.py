@@ -1,7 +1,7 @@
 """`elastic-fsm heal`: runs the cell healer until it is told to stop."""
 
+import queue
 import signal
-import threading
 from pathlib import Path
 
 import click
@@ -34,9 +34,9 @@ def heal(
     The API reports a crashed cell as suspended, so exempt a cell before you suspend it yourself.
     """
     loaded = load_policy(policy)
-    told_to_stop = threading.Event()
+    stop_signals: queue.SimpleQueue[str] = queue.SimpleQueue()
     log_to_stderr()
-    with report_signals(("SIGTERM", "SIGINT", *hang_up()), lambda name: told_to_stop.set()):
+    with report_signals(("SIGTERM", "SIGINT", *hang_up()), stop_signals.put):
         try:
             healer = start_healer(
                 loaded,
@@ -48,7 +48,7 @@ def heal(
             )
         except ValueError as error:
             raise click.UsageError(str(error)) from None
-        told_to_stop.wait()
+        stop_signals.get()
         with handlers({signal.SIGINT: signal.default_int_handler}):  # a second Ctrl-C exits at once
             if healer.stop():
                 raise SystemExit(1)

@@ -36,6 +36,7 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
             "stored_step": last.budget.stored_step,
             "costs": costs and vars(costs),
             "incidents": [*map(vars, run.incidents)],
+            "failed_writes": run.failed_writes,
             "verified": verified,
         }
         click.echo(json.dumps(text.as_data(result) | details, indent=2))
@@ -55,6 +56,8 @@ def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
         f"{run.path}: {text.count_slices(result.slices)} over {format_duration(result.duration)}; "
         f"{status} at step {last.step}, with step {last.budget.stored_step} on disk"
     ]
+    if run.failed_writes:
+        lines.append(f"failed checkpoint writes: {run.failed_writes:,}; the last: {run.last_write_error}")
     if costs := measurer.costs():
         lines += [f"costs (measured): {costs}", *(f"  {assumption}" for assumption in measurer.assumptions())]
     else:

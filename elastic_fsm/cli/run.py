@@ -1,9 +1,7 @@
 import dataclasses
-import functools
 import importlib.util
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,9 +10,7 @@ from elastic_fsm.cli.common import checked, log_to_stderr
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.report.metrics import serve_metrics
-
-if TYPE_CHECKING:
-    from elastic_fsm.launch.plan import Plan
+from elastic_fsm.supervisor.job import JobSpec
 
 MAX_WORKERS = 1024
 
@@ -25,7 +21,7 @@ _COUNT = click.IntRange(1, MAX_WORKERS)
 @click.option("--policy", required=True, help="A policy file, or a bundled name. Overrides the script's.")
 @click.option("--slices", required=True, type=_COUNT, help="How many slices the job has.")
 @click.option("--run-dir", required=True, help="For the journal, checkpoints and logs. Overrides the script's.")
-@click.option("--checkpoint-dir", help="A folder or a gs:// URL for the checkpoints.  [default: in the run folder]")
+@click.option("--checkpoint-dir", help="A folder or a gs:// URL for the checkpoints.  [default: in the run directory]")
 @click.option("--devices-per-slice", type=_COUNT, help="By default, a share of the GPUs, or the script's CPU devices.")
 @click.option(
     "--workers-per-slice", type=_COUNT, help="Processes in each slice: 1, or on Ray one for each of its nodes."
@@ -65,31 +61,32 @@ def run(
         raise click.UsageError("--slice-label, --working-dir and --env are for --ray")
     if unset := [name.partition("=")[0] for name in env if name not in os.environ]:
         raise click.UsageError(f"set {unset[0]} in this shell, and give --env only its name")
-    from elastic_fsm.launch.plan import Plan
-    from elastic_fsm.launch.supervisor import supervise
+    from elastic_fsm.cluster.local import LocalCluster
+    from elastic_fsm.supervisor.main import supervise
 
     folder = checked(local_folder, run_dir, "--run-dir")
     location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
-    plan = Plan((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
+    job = JobSpec((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
     loaded = load_policy(policy)
     log_to_stderr()
-    with serve_metrics(plan.run_dir, metrics):
+    with serve_metrics(job.run_dir, metrics):
         if ray is None:
-            supervise(plan, loaded)
+            supervise(job, loaded, LocalCluster(job, loaded))
         else:
-            _supervise_on_ray(plan, loaded, ray, slice_label, working_dir, env)
+            _supervise_on_ray(job, loaded, ray, slice_label, working_dir, env)
 
 
 def _supervise_on_ray(
-    plan: "Plan", policy: Policy, address: str, label: str | None, folder: Path | None, variables: tuple[str, ...]
+    job: JobSpec, policy: Policy, address: str, label: str | None, folder: Path | None, variables: tuple[str, ...]
 ) -> None:
     if not importlib.util.find_spec("ray"):
         raise click.ClickException("--ray needs Ray; install this package's `ray` extra, here and on every node")
-    from elastic_fsm.launch.remote import pool, ray_cluster
-    from elastic_fsm.launch.remote.project import find_project
-    from elastic_fsm.launch.supervisor import supervise
+    from elastic_fsm.cluster import ray
+    from elastic_fsm.cluster.nodes import NodeCluster
+    from elastic_fsm.cluster.project import find_project
+    from elastic_fsm.supervisor.main import supervise
 
-    project = find_project(plan.command, folder, outputs=[plan.run_dir, Path(plan.checkpoint_dir or plan.run_dir)])
-    with ray_cluster.connect(address, project) as cluster:
-        on_the_nodes = dataclasses.replace(plan, command=project.command)
-        supervise(on_the_nodes, policy, functools.partial(pool.NodePool, cluster, label, variables))
+    project = find_project(job.command, folder, outputs=[job.run_dir, Path(job.checkpoint_dir or job.run_dir)])
+    with ray.connect(address, project) as nodes:
+        job = dataclasses.replace(job, command=project.command)
+        supervise(job, policy, NodeCluster(nodes, job, policy, label, variables))

@@ -17,11 +17,12 @@ from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import journal, signals
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.commands import Command, CommandQueue
-from elastic_fsm.runtime.driver import Driver, EventQueue
+from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
+from elastic_fsm.runtime.event_queue import EventQueue
 from elastic_fsm.runtime.executor import InProcessExecutor
 from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 
 
@@ -79,14 +80,16 @@ class FunctionCall(CommandLoop):
 
         If the run ends in an error, `explain` turns that into the exception to raise.
         """
-        driver = Driver(self._policy, self._event_queue, ListenerDispatcher(()), None)
-        if error := self._serve(driver, events.Started(self._total)):
+        driver = Driver(self._policy)
+        with logging_in_background():
+            error = self._serve(driver, events.Started(self._total))
+        if error:
             raise explain(driver.state, error) if driver.state.ending else error
         return self._result.pop()
 
     def run_in(self, run_dir: Path | None) -> Any:
         """Returns the function's result. Signals are handled, and a journal is kept in `run_dir` if it is given."""
-        with contextlib.ExitStack() as stack:
+        with logging_in_background(), contextlib.ExitStack() as stack:
             history = journal.History()
             journal_writer = None
             if run_dir:
@@ -95,9 +98,8 @@ class FunctionCall(CommandLoop):
             work_left = history.outcome is not Outcome.COMPLETED
             stack.enter_context(signals.report_signals((*self._policy.preemption.signals, CTRL_C), self._on_signal))
             stack.enter_context(self.interrupter.installed())
-            started = events.Started(self._total, history.budget, history.outcome, history.mid_attempt, work_left)
-            driver = Driver(self._policy, self._event_queue, ListenerDispatcher(()), journal_writer)
-            if error := self._serve(driver, started):
+            driver = Driver(self._policy, record=journal_writer.append if journal_writer else None)
+            if error := self._serve(driver, history.started(self._total, work_left)):
                 raise error
             return self._result.pop()
 
@@ -116,7 +118,7 @@ class FunctionCall(CommandLoop):
     def _serve(self, driver: Driver, started: events.Started) -> BaseException | None:
         """Runs the driver on its thread and the commands on this one. Returns the error to raise, if any."""
         executor = InProcessExecutor(self, self._commands, self._event_queue, self._probe_runner)
-        driver_thread = DriverThread(self._policy, driver, executor, self)
+        driver_thread = DriverThread(self._policy, driver, self._event_queue, executor, self)
         driver_thread.start(started)
         try:
             self.run_until_closed()

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from rich.console import Console
 
+from elastic_fsm.cluster.local import LocalCluster
 from elastic_fsm.demo.plan import DEVICES_PER_SLICE, FAULTS, SLICES, STEPS
-from elastic_fsm.launch.plan import Plan
-from elastic_fsm.launch.supervisor import supervise
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.supervisor.job import JobSpec
+from elastic_fsm.supervisor.main import supervise
 
 _MEANINGS = {"SIGKILL": "a slice loss", "SIGSTOP": "a hang", "SIGTERM": "a preemption notice"}
 _COLOURS = {"-> RUNNING": "green", "-> DRAINING": "yellow", "-> FAILED": "red"}
@@ -88,9 +89,9 @@ def _train(policy: Policy, folder: Path, run_dir: Path | None, *arguments: str) 
         "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache"),  # both runs' own
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    plan = Plan(command, run_dir or folder / "run", SLICES, 1, DEVICES_PER_SLICE, os.environ | environment)
+    job = JobSpec(command, run_dir or folder / "run", SLICES, 1, DEVICES_PER_SLICE, os.environ | environment)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):  # it is in logs/
-        supervise(plan, policy)
+        supervise(job, policy, LocalCluster(job, policy))
     steps = [json.loads((folder / f"step-{step}.json").read_text()) for step in range(STEPS)]
     sizes = [size for size, _ in itertools.groupby(values["slices"] for values in steps)]
     return _Outcome([values["loss"] for values in steps], sizes, (folder / "digest").read_bytes())

@@ -47,7 +47,6 @@ class RunningHealer:
                 policy,
                 backend,
                 noun=noun,
-                externally_managed=True,
                 found_suspended=read_suspended(state_file) if state_file else (),
                 record_suspended=functools.partial(write_suspended, state_file) if state_file else lambda names: None,
                 read_exemptions=exemptions.read,

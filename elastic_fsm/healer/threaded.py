@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Protocol
 
 from elastic_fsm.machine import healing
@@ -18,8 +18,6 @@ MAX_STUCK_POLLS = 64
 """A poll that never returns keeps its thread. With this many stuck, no more are started."""
 
 logger = logging.getLogger("elastic_fsm")
-
-_ABOUT_TO_CHANGE = (HealStage.SUSPENDING, HealStage.RESUMING, HealStage.AWAITING_VERDICT)
 
 
 class SliceBackend(Protocol):
@@ -38,9 +36,7 @@ class Healer:
     Args:
         policy: Its `healing` section decides, and its `slices` section times the polls.
         backend: Is polled, and is told to suspend and resume.
-        on_change: Is told each new stage of each slice. It must not block.
         noun: What the log calls a slice.
-        externally_managed: Whether others stop and start these slices too.
         found_suspended: The slices that an earlier healer left suspended. They are resumed at once.
         record_suspended: Is told which slices may be suspended, before the call that suspends one.
         read_exemptions: Gives the slices to leave alone. It is asked at the start, and after each poll.
@@ -50,17 +46,14 @@ class Healer:
         self,
         policy: Policy,
         backend: SliceBackend,
-        on_change: Callable[[Any, HealStage], None] = lambda name, stage: None,
         *,
-        noun: str = "slice",
-        externally_managed: bool = False,
+        noun: str,
         found_suspended: Collection[Hashable] = (),
         record_suspended: Callable[[Collection[Any]], None] = lambda names: None,
         read_exemptions: Callable[[], frozenset[Hashable]] = frozenset,
     ) -> None:
         self._policy = policy
         self._backend = backend
-        self._on_change = on_change
         self._noun = noun
         self._found_suspended = frozenset(found_suspended)
         self._record_suspended = record_suspended
@@ -68,7 +61,7 @@ class Healer:
         self._thread = threading.Thread(target=self._run_timers, name="elastic-fsm healer", daemon=True)
 
         self._changed = threading.Condition()  # guards everything below
-        self._state = HealerState(externally_managed=externally_managed)
+        self._state = HealerState(externally_managed=True)
         self._stopped = False
         self._last_poll_failed: bool | None = None  # None until the first poll has ended
         self._poll_started: float | None = None  # None while no poll is awaited
@@ -99,28 +92,6 @@ class Healer:
         self._thread.join(timeout=1.0)
         return self._state.needs_resume
 
-    def unwell(self, timeout: float = 0.0) -> frozenset[Any]:
-        """The slices that must not be used. Waits up to `timeout` for heals that may end at any moment."""
-
-        def settled() -> bool:
-            return all(status.stage not in _ABOUT_TO_CHANGE for status in self._state.slices.values())
-
-        with self._changed:
-            self._changed.wait_for(settled, timeout)
-            return frozenset(name for name in self._state.slices if self._state.stage_of(name) is not HealStage.HEALTHY)
-
-    def report_sick(self, names: Iterable[Hashable], at_start: bool = False) -> None:
-        with self._changed:
-            self._step(healing.HealthObserved(dict.fromkeys(names, False), time.monotonic(), at_start))
-
-    def look_now(self) -> None:
-        with self._changed:
-            self._next_poll = 0.0
-            self._changed.notify_all()
-
-    def report_progress(self, names: Iterable[Hashable], committed: bool) -> None:
-        self._step(healing.Progressed(frozenset(names), committed))
-
     def _step(self, event: healing.HealerEvent) -> None:
         with self._changed:
             if self._stopped:
@@ -139,9 +110,6 @@ class Healer:
         if after.needs_resume != before.needs_resume:
             self._record_suspended(after.needs_resume)
         log_changes(self._policy, self._noun, before, after)
-        for name, status in after.slices.items():
-            if status.stage is not before.stage_of(name):
-                self._on_change(name, status.stage)
 
     def _run_timers(self) -> None:
         """Sleeps until the next deadline of a slice, the next poll, or the timeout of the poll under way."""
@@ -189,7 +157,7 @@ class Healer:
 
     def _poll_answered(self, health: Mapping[Hashable, ObservedHealth], started: float) -> None:
         is_first = self._last_poll_failed is None
-        if self._last_poll_failed or (is_first and self._state.externally_managed):
+        if self._last_poll_failed or is_first:
             sick = sum(map(healing.is_sick, health.values()))
             logger.info("watching %d %ss, of which %d are sick", len(health), self._noun, sick)
         self._last_poll_failed = False

@@ -92,6 +92,11 @@ def classify_pasted(text: str, rules: Sequence[ErrorRule] = ()) -> Classificatio
     return classify_text(text[raised.end() :] if raised else text, name, rules)
 
 
+def mentions(error: BaseException, phrases: Iterable[str]) -> bool:
+    """Whether the error or one of its causes has one of these lower-case phrases in its message."""
+    return any(report.mentions(phrases) for report in _read_chain(error, seen=set()).chain())
+
+
 def _decide(report: _Report, rules: Sequence[ErrorRule]) -> Classification:
     # An ending quotes its cause, so even a user's rule could take it for one more loss.
     return _first_match((families.ENDING, *rules), list(report.chain())) or _weigh(report)

@@ -50,8 +50,3 @@ def next_save(every: Interval, last: Progress) -> tuple[float, float]:
     # Counted saves fall on multiples, so that a recovery does not shift the checkpoints' numbers.
     step = NEVER if every.steps == NEVER else (last.step // every.steps + 1) * every.steps
     return step, last.seconds + every.seconds
-
-
-def fallback_write(time_left: float) -> float:
-    """How long a drain may wait for its step to end. After that, an older snapshot on disk beats none."""
-    return time_left / 2

@@ -1,147 +1,102 @@
-"""The one loop that feeds the machine, keeps its time, and hands its actions to an executor."""
+"""Feeds events to the machine, keeps its time, records its decisions, and hands its actions to an executor."""
 
 import logging
-import queue
-import threading
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Protocol
 
 from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Action, Poll
 from elastic_fsm.machine.engine import Machine
-from elastic_fsm.machine.narration import narrate
+from elastic_fsm.machine.narration import log_line, narrate
 from elastic_fsm.machine.observation import is_late
 from elastic_fsm.machine.state import Decision, MachineState
+from elastic_fsm.machine.transition import Transition
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.loader import policy_to_data
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.listeners import ListenerDispatcher, Transition
+
+PostEvent = Callable[[events.Event, BaseException | None], None]
+"""Queues an event for the machine, with the error behind it if there is one."""
 
 logger = logging.getLogger("elastic_fsm")
 
-_FOR_THE_RECORD = (events.Stepped, events.Committed, events.Replaced)
+_ALWAYS_RECORDED = (events.Stepped, events.Committed, events.Replaced)  # `report` needs their times
 _ROUTINE = frozenset({Trigger.POLLED, Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED})
 
 
 class Executor(Protocol):
-    """Carries out the machine's actions, and posts their results to the inbox."""
+    """Carries out the machine's actions, and posts their results as events."""
 
     @property
     def step(self) -> int:
-        """The steps completed, for the record."""
+        """The steps completed, for the journal."""
 
     def carry_out(self, action: Action, time_left: float) -> None:
-        """Must not block. `time_left` is what the machine allows for it."""
+        """Must not block. `time_left` is the seconds that the machine allows for the action."""
 
 
-class EventSink(Protocol):
-    """`EventQueue`, or what leads to one in another process."""
-
-    def post(self, event: events.Event, cause: BaseException | None = None) -> None: ...
-    def deliver(self, event: events.Event | None = None) -> None: ...
-
-
-@dataclass(frozen=True)
-class _QueuedEvent:
-    event: events.Event | None
-    cause: BaseException | None = None
-    handled: "threading.Event | None" = None
-
-
-class EventQueue:
-    """The only way to the machine, for every thread and signal handler."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[_QueuedEvent] = queue.SimpleQueue()
-        self._open = True
-
-    def post(self, event: events.Event, cause: BaseException | None = None) -> None:
-        self._queue.put(_QueuedEvent(event, cause))
-
-    def deliver(self, event: events.Event | None = None) -> None:
-        """Posts, and waits until the machine has answered this and all before it."""
-        handled = threading.Event()
-        self._queue.put(_QueuedEvent(event, handled=handled))
-        if self._open:
-            handled.wait()
-
-    def get(self, seconds: float) -> _QueuedEvent | None:
-        try:
-            return self._queue.get(timeout=min(seconds, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            return None
-
-    def close(self) -> None:
-        self._open = False
-        while queued := self.get(0):
-            if queued.handled:
-                queued.handled.set()
+def steady_unix_time() -> Callable[[], float]:
+    """A clock of Unix time that never jumps, so that setting the system's clock cannot fire a timeout."""
+    epoch = time.time() - time.monotonic()
+    return lambda: epoch + time.monotonic()
 
 
 class Driver:
+    """It never waits by itself. Its caller waits for the next event, for at most `seconds_until_due`."""
+
     def __init__(
         self,
         policy: Policy,
-        event_queue: EventQueue,
-        listeners: ListenerDispatcher,
-        journal_writer: journal.Journal | None,
+        on_transition: Callable[[Transition], None] = lambda transition: None,
+        record: Callable[[journal.Line], None] | None = None,
+        now: Callable[[], float] | None = None,
     ) -> None:
+        """`record` takes the journal's lines. Neither it nor `on_transition` may block."""
         self.state = MachineState()
         self.cause: BaseException | None = None  # the newest error that no progress has followed
         self.verdict = ""  # why the run ended
+        self.now = now or steady_unix_time()
         self._policy = policy
         self._machine = Machine(policy)
-        self._event_queue = event_queue
-        self._listeners = listeners
-        self._journal = journal_writer
+        self._on_transition = on_transition
+        self._append = record
         self._last_poll: float | None = None
-        self._polling: Poll | None = None
-        self._epoch = time.time() - time.monotonic()
+        self._is_polling = False
 
-    def now(self) -> float:
-        """Unix time that never jumps, so that setting the clock cannot fire a timeout."""
-        return self._epoch + time.monotonic()
+    def seconds_until_due(self) -> float:
+        """Until the machine's next deadline, or the next poll."""
+        poll_at = NEVER if self._is_polling else schedule.next_poll(self._policy, self.state, self._last_poll)
+        return min(poll_at, self.state.next_deadline) - self.now()
 
-    def run(self, executor: Executor, started: events.Started) -> None:
-        """Returns once the run has ended and closed."""
-        try:
-            self._handle(executor, started)
-            while not self.state.closed:
-                self._turn(executor)
-        finally:
-            self._event_queue.close()
-
-    def _turn(self, executor: Executor) -> None:
+    def do_what_is_due(self, executor: Executor) -> None:
+        """Call it once `seconds_until_due` has reached zero."""
         now = self.now()
-        poll_at = NEVER if self._polling else schedule.next_poll(self._policy, self.state, self._last_poll)
         if self.state.next_deadline <= now:
-            self._handle(executor, events.Tick())
-        elif poll_at <= now:
-            self._last_poll, self._polling = now, schedule.poll(self.state)
-            executor.carry_out(self._polling, self._policy.slices.probe_timeout)
-        elif queued := self._event_queue.get(min(poll_at, self.state.next_deadline) - now):
-            try:
-                if queued.event:
-                    self._handle(executor, queued.event, queued.cause)
-            finally:
-                if queued.handled:
-                    queued.handled.set()
+            self.handle(executor, events.Tick())
+        else:
+            self._last_poll = now
+            self._is_polling = True
+            poll: Poll = schedule.poll(self.state)
+            executor.carry_out(poll, self._policy.slices.probe_timeout)
 
-    def _handle(self, executor: Executor, event: events.Event, cause: BaseException | None = None) -> None:
+    def handle(self, executor: Executor, event: events.Event, cause: BaseException | None = None) -> None:
         if is_late(self.state, event):
             return
-        before, event = self.state, replace(event, time=self.now())
+        before = self.state
+        event = replace(event, time=self.now())
         self.state, actions = self._machine.step(before, event)
-        recovered = self.state.budget.best_step > before.budget.best_step and not self.state.ending
-        self.cause = cause or (None if recovered and self.state.live else self.cause)
-        if self.state.since != before.since:
-            self._last_poll = self._polling = None
+        has_recovered = self.state.budget.best_step > before.budget.best_step and not self.state.ending
+        self.cause = cause or (None if has_recovered and self.state.live else self.cause)
+        if self.state.since != before.since or self.state.phase is not before.phase:
+            self._last_poll = None
+            self._is_polling = False
         elif isinstance(event, events.Polled):
-            self._polling = None
-        if actions or self.state != before or isinstance(event, _FOR_THE_RECORD):
+            self._is_polling = False
+        if actions or self.state != before or isinstance(event, _ALWAYS_RECORDED):
             decision = next((action for action in actions if isinstance(action, Decision)), None)
             self._record(event, decision, executor.step)
         for action in actions:
@@ -154,18 +109,25 @@ class Driver:
             self._announce(decision, line)
         if isinstance(event, events.Started):
             line |= {"policy_file": self._policy.file, "policy": policy_to_data(self._policy)}
-        if self._journal:
-            self._journal.append(line)
+        if self._append:
+            self._append(line)
 
     def _announce(self, decision: Decision, line: journal.Line) -> None:
-        time, step, message = line["time"], line["step"], line["message"]
+        step, message = line["step"], line["message"]
         if decision.outcome:
             self.verdict = f"at step {step}: {message}"
         level = logging.INFO if decision.trigger in _ROUTINE else logging.WARNING
         level = logging.ERROR if decision.outcome in (Outcome.FAILED, Outcome.RESTART) else level
-        if "to" not in line:
-            logger.log(level, "%s at step %d: %s", decision.source, step, message)
-            return
-        logger.log(level, "%s -> %s at step %d: %s", decision.source, decision.to, step, message)
-        transition = Transition(time, decision.trigger, decision.source, decision.to, step, decision.outcome, message)
-        self._listeners.dispatch("on_transition", transition)
+        logger.log(level, "%s", log_line(decision, self.state, step, message))
+        if "to" in line:
+            self._on_transition(
+                Transition(
+                    time=line["time"],
+                    event=decision.trigger,
+                    source=decision.source,
+                    to=decision.to,
+                    step=step,
+                    outcome=decision.outcome,
+                    message=message,
+                )
+            )

@@ -5,12 +5,13 @@ import sys
 import threading
 from collections.abc import Callable
 
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, timing
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime import endings
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.driver import Driver
-from elastic_fsm.runtime.executor import GRACE_PERIOD_SECONDS, InProcessExecutor
+from elastic_fsm.runtime.event_queue import EventQueue
+from elastic_fsm.runtime.executor import InProcessExecutor
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -21,10 +22,18 @@ class DriverThread:
     If that thread is stuck in native code and cannot be interrupted, the whole process exits.
     """
 
-    def __init__(self, policy: Policy, driver: Driver, executor: InProcessExecutor, command_loop: CommandLoop) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        driver: Driver,
+        event_queue: EventQueue,
+        executor: InProcessExecutor,
+        command_loop: CommandLoop,
+    ) -> None:
         self.error: BaseException | None = None  # what the run must raise; None if it completed
         self._policy = policy
         self._driver = driver
+        self._event_queue = event_queue
         self._executor = executor
         self._command_loop = command_loop
 
@@ -40,7 +49,7 @@ class DriverThread:
     def _run(self, started: events.Started, at_the_end: Callable[[], None]) -> None:
         driver, command_loop = self._driver, self._command_loop
         try:
-            driver.run(self._executor, started)
+            self._event_queue.feed(driver, self._executor, started)
             self.error = endings.ending_error(self._policy, driver.state, driver.verdict, driver.cause)
         except BaseException as error:  # a bug in the driver must not leave the caller waiting for commands
             self.error = error
@@ -50,7 +59,7 @@ class DriverThread:
         command_loop.interrupter.interrupt(command_loop.command)
         # At a prompt or in a notebook, Ctrl-C must not kill the interpreter, even if the step is stuck.
         at_a_prompt = isinstance(self.error, KeyboardInterrupt) and hasattr(sys, "ps1")
-        if not command_loop.stopped.wait(GRACE_PERIOD_SECONDS) and not at_a_prompt:
+        if not command_loop.stopped.wait(timing.STEP_GRACE_SECONDS) and not at_a_prompt:
             code = endings.exit_code(self.error)
             logger.critical("the run has ended, but the step cannot be interrupted; exiting with code %d", code)
             endings.exit_now(code)

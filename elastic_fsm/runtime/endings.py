@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import NoReturn
 
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.runtime import background
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
 
 _EXIT_SECONDS = 0.5
@@ -84,9 +86,15 @@ def exit_despite(is_stuck: Callable[[], bool], code: int) -> None:
 
 def exit_now(code: int) -> NoReturn:
     """Flushes the logs and ends the process at once, from any thread. No `finally` or `atexit` code runs."""
+    background.flush_all()
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits
+        wait([background.in_background(_flush_streams)], _EXIT_SECONDS)  # a stream that nobody reads would block
+    os._exit(code)
+
+
+def _flush_streams() -> None:
     if sys.__stderr__ and sys.__stderr__.isatty():
         os.write(2, _SHOW_CURSOR)
     for stream in (*logging.getLogger().handlers, sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(code)

@@ -4,24 +4,22 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from elastic_fsm.machine import events, schedule
-from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Save
+from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Save, Write
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.commands import CommandQueue
-from elastic_fsm.runtime.driver import EventSink
+from elastic_fsm.runtime.event_queue import EventSink
 from elastic_fsm.runtime.probe_runner import ProbeRunner
-
-GRACE_PERIOD_SECONDS = 1.0
-"""How long a step that must stop may take to return, before `Interrupted` is raised inside it."""
 
 
 class CheckpointFlusher(Protocol):
     """The part of a snapshot store that gets its newest snapshot onto disk, without the training thread's help."""
 
     def begin_write(self) -> None: ...
+    def write_again(self) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
 
@@ -32,7 +30,7 @@ class _NoCheckpoints:
     def begin_write(self) -> None:
         pass
 
-    flush = close = begin_write
+    write_again = flush = close = begin_write
 
 
 class InProcessExecutor:
@@ -64,7 +62,7 @@ class InProcessExecutor:
 
     def carry_out(self, action: Action, time_left: float) -> None:
         """Starts the action. `time_left` is the seconds until the state machine's current timeout."""
-        if not isinstance(action, Decision | Poll):
+        if not isinstance(action, Decision | Poll | Write):
             self._saving = isinstance(action, Save)
         match action:
             case Decision():
@@ -73,6 +71,8 @@ class InProcessExecutor:
                     self._plan_fallback_write(time_left)
             case Poll():
                 self._probe_runner.start_poll(action)
+            case Write():
+                self._snapshot_store.write_again()
             case Abort():
                 self._stop_attempt(action.attempt, time_left)
                 self._commands.put(action)
@@ -88,7 +88,7 @@ class InProcessExecutor:
     def stop(self) -> None:
         """Releases the training thread after the driver has stopped, even if the driver never sent `Close`."""
         self._cancel_timer()
-        self._commands.put(Close(0, salvage=False, patience=0))
+        self._commands.put(Close(0, salvage=False, timeout=0))
         self._snapshot_store.close()
 
     def _cancel_timer(self) -> None:
@@ -97,19 +97,19 @@ class InProcessExecutor:
 
     def _plan_fallback_write(self, time_left: float) -> None:
         """If the step is slow to finish, writes the previous snapshot while there is still time to."""
-        self._after(schedule.fallback_write(time_left), self._snapshot_store.begin_write)
+        self._after(timing.fallback_write_delay(time_left), self._snapshot_store.begin_write)
 
     def _stop_attempt(self, attempt: int, time_left: float) -> None:
         """Interrupts the attempt: at once if it hangs, else after a grace period."""
         self._command_loop.cancel(attempt)
-        self._interrupt_after(0 if self._hung else min(GRACE_PERIOD_SECONDS, time_left / 2), attempt)
+        self._interrupt_after(timing.interrupt_delay(self._hung, time_left), attempt)
 
     def _close(self, close: Close, time_left: float) -> None:
         """Ends the training thread's work. With `close.salvage`, lets it finish its step and take a last snapshot."""
-        timeout = min(close.patience, time_left)
+        timeout = min(close.timeout, time_left)
         if close.salvage and not self._hung:
-            grace_period = max(GRACE_PERIOD_SECONDS, 3 * self._command_loop.step_seconds)
-            self._interrupt_after(min(grace_period, timeout / 2), close.attempt, unless=Save)
+            delay = timing.salvage_interrupt_delay(self._command_loop.step_seconds, timeout)
+            self._interrupt_after(delay, close.attempt, unless=Save)
             self._commands.put(Save(close.attempt, to_disk=False))
         else:
             self._stop_attempt(close.attempt, timeout)

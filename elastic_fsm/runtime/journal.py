@@ -5,6 +5,7 @@ A later launch continues from it, with the same retry budgets, and `elastic-fsm 
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import Any
 from elastic_fsm.machine import events
 from elastic_fsm.machine.state import Budget, Decision, MachineState
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.runtime.background import BackgroundWriter
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.lock import lock_run_dir
 
@@ -49,12 +51,13 @@ def describe(event: events.Event, state: MachineState, decision: Decision | None
         line |= {"row": decision.row.name, "row_at": str(decision.row.position)}
     if state.ending:
         line["outcome"] = state.ending.outcome
-    return line | {"budget": dataclasses.asdict(state.budget), "input": fields}
+    return line | {"budget": vars(state.budget), "input": fields}
 
 
 def event_fields(event: events.Event) -> dict[str, Any]:
     """Returns the event's type and its fields, except for its time."""
-    fields = {name: value for name, value in dataclasses.asdict(event).items() if name != "time"}
+    fields = {name: vars(value) if isinstance(value, Budget) else value for name, value in vars(event).items()}
+    del fields["time"]
     return {"type": type(event).__name__.lower(), **fields}
 
 
@@ -76,11 +79,24 @@ class History:
     mid_attempt: bool = False  # the process died while an attempt was running
     step: int = 0  # the last step recorded, saved or not
     saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
+    data_end: int | None = None  # where the data ran out, if the last launch left the replay up to there to this one
 
     @property
     def stored_step(self) -> int:
         """The step of the newest checkpoint that the journal records, or 0."""
         return self.budget.stored_step if self.budget else 0
+
+    def started(self, total_slices: int, work_left: bool, supervised: bool = False) -> events.Started:
+        """The first event of the next launch."""
+        return events.Started(
+            total_slices=total_slices,
+            budget=self.budget,
+            outcome=self.outcome,
+            mid_attempt=self.mid_attempt,
+            work_left=work_left,
+            supervised=supervised,
+            data_end=self.data_end,
+        )
 
 
 @contextlib.contextmanager
@@ -98,8 +114,14 @@ def read_history(path: Path) -> History:
     for entry in JournalReader(path):
         saved_at = None if entry.state is State.RUNNING else history.saved_at
         saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
-        history = History(entry.budget, entry.outcome, bool(entry.slices), entry.step, saved_at)
-    return history
+        data_end = history.data_end
+        if isinstance(entry.input, events.DataEnded):
+            data_end = entry.input.step
+        elif isinstance(entry.input, events.Started):
+            data_end = entry.input.data_end
+        history = History(entry.budget, entry.outcome, bool(entry.slices), entry.step, saved_at, data_end)
+    # After any other ending, the user may have added data.
+    return history if history.outcome is Outcome.RESTART else dataclasses.replace(history, data_end=None)
 
 
 @dataclass(frozen=True)
@@ -186,17 +208,26 @@ def _parse(raw: bytes) -> Line | None:
 
 
 class Journal:
-    """Appends lines to the journal. A line that cannot be written is dropped, so that training goes on."""
+    """Appends lines to the journal from a thread of its own. A line that cannot be written is dropped."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = path.open("a+b", buffering=0)
         self._failing = False
         self._repair_last_line()
+        self._writer = BackgroundWriter("the journal")
 
     def append(self, line: Line) -> None:
-        """Writes the line, or nothing if the write fails. Warns once for each streak of failures."""
+        """Never blocks, even if the run directory does."""
         data = json.dumps(line, default=sorted).encode() + b"\n"
+        self._writer.submit(functools.partial(self._write, data), len(data))
+
+    def close(self) -> None:
+        self._writer.submit(self._file.close, 0)
+        self._writer.close()
+
+    def _write(self, data: bytes) -> None:
+        """Writes the whole line, or nothing if that fails. Warns once for each streak of failures."""
         end = self._file.tell()
         try:
             while data:
@@ -208,9 +239,6 @@ class Journal:
             self._failing = True
             with contextlib.suppress(OSError):
                 self._file.seek(self._file.truncate(end))
-
-    def close(self) -> None:
-        self._file.close()
 
     def _repair_last_line(self) -> None:
         """Makes the file end at a line boundary, so that the next line does not join what a crash left."""

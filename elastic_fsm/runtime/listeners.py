@@ -4,27 +4,11 @@ import logging
 import queue
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from elastic_fsm.machine.transition import Transition
+
 logger = logging.getLogger("elastic_fsm")
-
-
-@dataclass(frozen=True)
-class Transition:
-    """One move of the state machine, from the state `source` to the state `to`.
-
-    `time` is Unix time, `event` is what caused the move, and `message` explains it in words. `outcome` is set only if
-    the move ends the run.
-    """
-
-    time: float
-    event: str
-    source: str
-    to: str
-    step: int
-    outcome: str | None
-    message: str
 
 
 class Listener:

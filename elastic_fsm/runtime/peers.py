@@ -1,71 +1,73 @@
-"""Links between the processes of a job that another launcher started. A link that breaks tells of a death at once."""
+"""Channels between the processes of a job that another launcher started. One that breaks tells of a death at once."""
 
 import contextlib
-import hmac
-import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from elastic_fsm.runtime.channel import Channel, Message
+from elastic_fsm.rpc import handshake
+from elastic_fsm.rpc.channel import Channel
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.peer_messages import PeerLost
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 CONNECT_SECONDS = 120
-_GREETING_SECONDS = 5
-_TOKEN_BYTES = 32
+_HANDSHAKE_SECONDS = 5
 
 
-class Links:
-    """A star around process 0. Its own messages to itself pass through a link too, so all are heard alike."""
+class PeerChannels:
+    """Every process has a channel to process 0. So has process 0 itself, which lets it treat all alike."""
 
-    def __init__(self, rank: int, count: int, host: str, share: Callable[[Any], Any]) -> None:
+    def __init__(self, index: int, count: int, coordinator_host: str, share: Callable[[Any], Any]) -> None:
         """`share` gives every process what process 0 passed to it."""
-        self.spokes: list[Channel] = []
+        self._followers: list[Channel] = []
         try:
-            if rank:
+            if index:
                 host, port, token = share(None)
-                self.hub = Channel(_connect(host, port, token))
+                self.to_leader = _blocking_channel(handshake.connect(host, port, token, CONNECT_SECONDS))
                 return
-            family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-            with socket.create_server((host, 0), family=family, backlog=count) as server:
-                _, _, token = share([*server.getsockname()[:2], secrets.token_hex(_TOKEN_BYTES // 2)])
-                self.hub, own = map(Channel, socket.socketpair())
-                self.spokes = [own, *_accept(server, count - 1, token)]
+            host = _own_address(coordinator_host)
+            with socket.create_server((host, 0), family=handshake.address_family(host), backlog=count) as server:
+                _, _, token = share([*server.getsockname()[:2], handshake.new_token()])
+                self.to_leader, own = map(Channel, socket.socketpair())
+                self._followers = [own, *_accept(server, count - 1, token)]
         except OSError as error:
-            raise ElasticRuntimeError(f"the job's processes cannot reach process 0 at {host}: {error}") from error
+            raise ElasticRuntimeError(f"the job's processes cannot reach process 0: {error}") from error
 
-    def listen(self, at_hub: Callable[[Message], None], at_spoke: Callable[[Message], None]) -> None:
-        """Calls `at_hub` in process 0, one message at a time. A broken link is heard as `gone`."""
+    def listen(self, at_leader: Callable[[Message], None], at_follower: Callable[[Message], None]) -> None:
+        """Calls `at_leader` in process 0, one message at a time, and `at_follower` in every process."""
         turn = threading.Lock()
 
         def in_turn(message: Message) -> None:
             with turn:
-                at_hub(message)
+                at_leader(message)
 
-        self._readers = [_read(spoke, in_turn) for spoke in self.spokes]
-        _read(self.hub, at_spoke)
+        self._readers = [_start_reader(channel, in_turn) for channel in self._followers]
+        _start_reader(self.to_leader, at_follower)
 
-    def broadcast(self, kind: str, /, **fields: Any) -> None:
-        for spoke in self.spokes:
-            spoke.send(kind, **fields)
+    def broadcast(self, message: Message) -> None:
+        for channel in self._followers:
+            channel.send(message)
 
-    def outlast_peers(self, timeout: float) -> None:
+    def wait_for_others_to_exit(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         for reader in self._readers[1:]:
             reader.join(max(0.0, deadline - time.monotonic()))
 
     def close(self) -> None:
-        for channel in (self.hub, *self.spokes):
+        for channel in (self.to_leader, *self._followers):
             with contextlib.suppress(OSError):
                 channel.connection.shutdown(socket.SHUT_RDWR)
 
 
-def _connect(host: str, port: int, token: str) -> socket.socket:
-    connection = socket.create_connection((host, port), CONNECT_SECONDS)
-    connection.sendall(token.encode())
-    return _prepared(connection)
+def _own_address(coordinator_host: str) -> str:
+    """This host's address on the coordinator's network. On a TPU, process 0 need not be the coordinator."""
+    family, *_, address = socket.getaddrinfo(coordinator_host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(address)  # sends nothing; it only picks the route
+        return str(route.getsockname()[0])
 
 
 def _accept(server: socket.socket, count: int, token: str) -> list[Channel]:
@@ -74,28 +76,26 @@ def _accept(server: socket.socket, count: int, token: str) -> list[Channel]:
     while len(channels) < count:
         server.settimeout(max(0.001, deadline - time.monotonic()))
         connection, _ = server.accept()
-        connection.settimeout(_GREETING_SECONDS)
-        with contextlib.suppress(OSError):
-            if hmac.compare_digest(connection.recv(_TOKEN_BYTES, socket.MSG_WAITALL), token.encode()):
-                channels.append(Channel(_prepared(connection)))
-                continue
-        connection.close()
+        try:
+            handshake.shake_hands(connection, token, _HANDSHAKE_SECONDS, is_server=True)
+            channels.append(_blocking_channel(connection))
+        except OSError:  # a stranger
+            connection.close()
     return channels
 
 
-def _prepared(connection: socket.socket) -> socket.socket:
+def _blocking_channel(connection: socket.socket) -> Channel:
     connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection
+    return Channel(connection)
 
 
-def _read(channel: Channel, hear: Callable[[Message], None]) -> threading.Thread:
+def _start_reader(channel: Channel, on_message: Callable[[Message], None]) -> threading.Thread:
     def read() -> None:
-        with channel.connection, contextlib.suppress(OSError):
+        with channel.connection:
             for message in channel:
-                hear(message)
-        hear({"kind": "gone"})
+                on_message(message)
+        on_message(PeerLost(has_disconnected=True))
 
-    thread = threading.Thread(target=read, name="elastic-fsm link", daemon=True)
+    thread = threading.Thread(target=read, name="elastic-fsm peer", daemon=True)
     thread.start()
     return thread

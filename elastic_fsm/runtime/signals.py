@@ -58,17 +58,21 @@ def _undone(undo: Callable[[], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def report_signals(names: tuple[str, ...], report: Callable[[str], None]) -> Iterator[None]:
-    """Calls `report` once for each of these signals, even while the main thread is in native code."""
+def report_signals(names: tuple[str, ...], report: Callable[[str], object]) -> Iterator[None]:
+    """Calls `report` with the name of each of these signals, once, even while the main thread is in native code.
+
+    `report` may interrupt any code, so it must only enqueue: `SimpleQueue.put` and `call_soon_threadsafe` are safe,
+    and whatever takes a lock, such as a send, a log call or `Event.set`, can deadlock.
+    """
     if not on_main_thread():
         logger.warning("not on the main thread, so signals are not handled: SIGTERM and Ctrl-C will not save")
         yield
         return
-    tally = _Tally({signal.Signals[name] for name in names}, report)
+    counter = _SignalCounter({signal.Signals[name] for name in names}, report)
     # Python's handlers wait for the main thread, which may be compiling for minutes; the wake-up byte does not.
     reader, writer = socket.socketpair()
     writer.setblocking(False)
-    listener = threading.Thread(target=tally.listen, args=(reader,), name="elastic-fsm signals", daemon=True)
+    listener = threading.Thread(target=counter.listen, args=(reader,), name="elastic-fsm signals", daemon=True)
     listener.start()
     earlier_fd = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
 
@@ -76,7 +80,7 @@ def report_signals(names: tuple[str, ...], report: Callable[[str], None]) -> Ite
         signal.set_wakeup_fd(earlier_fd)
 
     try:
-        with _undone(restore_fd), handlers(dict.fromkeys(tally.numbers, tally.handle)):
+        with _undone(restore_fd), handlers(dict.fromkeys(counter.numbers, counter.handle)):
             yield
     finally:
         reader.shutdown(socket.SHUT_RD)
@@ -85,14 +89,14 @@ def report_signals(names: tuple[str, ...], report: Callable[[str], None]) -> Ite
         writer.close()
 
 
-class _Tally:
-    """Each signal comes by two routes, and is reported by whichever is first."""
+class _SignalCounter:
+    """Each signal arrives twice, by Python's handler and by the wake-up socket. The first of the two is reported."""
 
-    def __init__(self, numbers: set[int], report: Callable[[str], None]) -> None:
+    def __init__(self, numbers: set[int], report: Callable[[str], object]) -> None:
         self.numbers = numbers
         self._report = report
         self._seen: collections.Counter[tuple[str, int]] = collections.Counter()
-        self._lock = threading.RLock()  # a handler can interrupt a handler
+        self._lock = threading.RLock()  # reentrant, since a handler can interrupt a handler; nothing waits under it
 
     def handle(self, number: int, frame: object) -> None:
         self._count(number, "handler", "socket")

@@ -1,34 +1,29 @@
-"""How several processes agree on a step at which to save or stop, at no cost to the steps between.
+"""How several processes agree on a step at which to save or stop, at no cost to the steps in between.
 
-The chair says `hold`. Each process answers at once with a `bound`, the step that it may have begun, and goes no
-further. The chair says `meet` at the highest bound, and all step up to it.
+1. The leader sends `HoldSteps`.
+2. Each follower answers at once with a `StepBound`: the step count that it reaches if it finishes the step that it
+   may have begun. It goes no further for now.
+3. The leader sends `SyncAt` with the highest bound. All step up to it, and then carry out the request.
 """
 
 import collections
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Protocol
 
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.runtime.channel import Message
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncRequest, SyncWanted
 from elastic_fsm.runtime.commands import CommandQueue
-
-
-class SyncRequest(IntEnum):
-    NOTHING = 0
-    SNAPSHOT = 1
-    CHECKPOINT = 2
-    STOP = 3
 
 
 class StepSync(Protocol):
     horizon: float
-    """The step at which the loop must ask again, even if no bell has rung."""
+    """The step at which the loop must call `agree` again, even if the interrupt flag is not set."""
 
-    def agree(self, step: int, wish: SyncRequest) -> SyncRequest:
-        """What every process does before this step. `wish` is what this one's own clock says."""
+    def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
+        """What every process does before this step. `wanted` is what this process's own clock calls for."""
 
 
 class SingleProcessSync:
@@ -37,88 +32,97 @@ class SingleProcessSync:
     def __init__(self, commands: CommandQueue) -> None:
         self._commands = commands
 
-    def agree(self, step: int, wish: SyncRequest) -> SyncRequest:
-        return SyncRequest.STOP if self._commands.pending else wish
+    def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
+        return SyncRequest.STOP if self._commands.pending else wanted
 
 
 @dataclass
 class _SyncPoint:
     step: int = 0
-    need: SyncRequest = SyncRequest.STOP
-    settled: threading.Event = field(default_factory=threading.Event)
+    request: SyncRequest = SyncRequest.STOP
+    is_settled: threading.Event = field(default_factory=threading.Event)  # `SyncAt` has come
 
 
 class SyncFollower:
-    """One process's side. Only the leader's clock counts for timed saves."""
+    """Each process has one. Clocks differ, so only the process with `keeps_time` asks for timed saves."""
 
     def __init__(
-        self, commands: CommandQueue, send: Callable[..., None], read_step: Callable[[], int], leads: bool
+        self, commands: CommandQueue, send: Callable[[Message], None], read_step: Callable[[], int], keeps_time: bool
     ) -> None:
         self.horizon = NEVER
         self._commands = commands
         self._send = send
         self._read_step = read_step
-        self._leads = leads
+        self._keeps_time = keeps_time
         self._sync_points: collections.deque[_SyncPoint] = collections.deque()
         self._latest = _SyncPoint()
-        self._wished = SyncRequest.NOTHING
-        self._stopped = False
+        self._asked_for = SyncRequest.NOTHING
+        self._is_stopped = False
 
-    def hear(self, message: Message) -> None:
-        """Takes the chair's `hold` and `meet`, on a thread that is never busy."""
-        if message["kind"] == "hold":
+    def on_message(self, message: HoldSteps | SyncAt) -> None:
+        """Call it on a thread that is never busy, since all processes wait for the answer."""
+        if isinstance(message, HoldSteps):
             earlier, self._latest = self._latest, _SyncPoint()
             self._sync_points.append(self._latest)
             self._commands.interrupt.is_set = True  # before the step is read, so that it moves by one at most
-            self._send("bound", step=max(self._read_step() + 1, earlier.step))
+            self._send(StepBound(max(self._read_step() + 1, earlier.step)))
         else:
-            self._latest.step, self._latest.need = message["step"], SyncRequest(message["need"])
-            self._latest.settled.set()
+            self._latest.step = message.step
+            self._latest.request = message.request
+            self._latest.is_settled.set()
 
     def stop(self) -> None:
-        """Stops after this step with no meeting: all know of it by other means, or nothing will be saved."""
-        self._stopped = self._commands.interrupt.is_set = True
+        """Stops after this step without agreement: all know of it by other means, or nothing will be saved."""
+        self._is_stopped = True
+        self._commands.interrupt.is_set = True
+        self._latest.is_settled.set()  # a `SyncAt` may never come now
 
-    def agree(self, step: int, wish: SyncRequest) -> SyncRequest:
-        if self._stopped:
+    def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
+        if self._is_stopped:
             return SyncRequest.STOP
-        wish = SyncRequest.STOP if self._commands.pending else wish if self._leads else SyncRequest.NOTHING
-        if wish > self._wished:
-            self._wished = wish
-            self._send("wish", need=wish)
+        if self._commands.pending:
+            wanted = SyncRequest.STOP
+        elif not self._keeps_time:
+            wanted = SyncRequest.NOTHING
+        if wanted > self._asked_for:
+            self._asked_for = wanted
+            self._send(SyncWanted(wanted))
         if not self._sync_points:
             return SyncRequest.NOTHING
         sync_point = self._sync_points[0]
-        sync_point.settled.wait()
+        sync_point.is_settled.wait()
         if step < sync_point.step:
             self.horizon = sync_point.step
             return SyncRequest.NOTHING
         self._sync_points.popleft()
-        self.horizon, self._wished = NEVER, SyncRequest.NOTHING
-        return sync_point.need
+        self.horizon = NEVER
+        self._asked_for = SyncRequest.NOTHING
+        return sync_point.request
 
 
 class SyncLeader:
-    """Not for several threads at once."""
+    """The supervisor has it or, without one, process 0. It is not for several threads at once."""
 
-    def __init__(self, members: int, broadcast: Callable[..., None]) -> None:
-        self._members = members
+    def __init__(self, followers: int, broadcast: Callable[[Message], None]) -> None:
+        self._followers = followers
         self._broadcast = broadcast
-        self._need = SyncRequest.NOTHING  # stays at STOP for good
+        self._request = SyncRequest.NOTHING  # once it is STOP, it stays so
         self._bounds: list[int] = []
 
-    def call(self, need: SyncRequest) -> None:
-        opening, self._need = not self._need, max(need, self._need)
-        if opening:
-            self._broadcast("hold")
+    def request(self, request: SyncRequest) -> None:
+        """Starts an exchange, or raises the request of the one that is under way."""
+        is_under_way = self._request is not SyncRequest.NOTHING
+        self._request = max(request, self._request)
+        if not is_under_way:
+            self._broadcast(HoldSteps())
 
-    def hear(self, message: Message) -> None:
-        """Takes a delegate's `wish` and `bound`."""
-        if message["kind"] == "wish":
-            self.call(SyncRequest(message["need"]))
+    def on_message(self, message: SyncWanted | StepBound) -> None:
+        if isinstance(message, SyncWanted):
+            self.request(message.request)
             return
-        self._bounds.append(message["step"])
-        if len(self._bounds) == self._members:
-            self._broadcast("meet", step=max(self._bounds), need=self._need)
+        self._bounds.append(message.step)
+        if len(self._bounds) == self._followers:
+            self._broadcast(SyncAt(max(self._bounds), self._request))
             self._bounds = []
-            self._need = SyncRequest.STOP if self._need is SyncRequest.STOP else SyncRequest.NOTHING
+            if self._request is not SyncRequest.STOP:
+                self._request = SyncRequest.NOTHING

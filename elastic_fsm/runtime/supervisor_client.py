@@ -1,73 +1,106 @@
-"""A supervised worker's line to its supervisor. It stands in for the driver's inbox and for the watchdog."""
+"""A supervised worker's channel to the supervisor. It takes the place of the event queue and of the watchdog."""
 
 import contextlib
 import gc
 import io
+import queue
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NoReturn
 
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.blame import ErrorTrait, error_traits
+from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.channel import Channel, SharedFile
+from elastic_fsm.rpc import process_messages as wire
+from elastic_fsm.rpc.channel import Channel
 from elastic_fsm.runtime.watchdog import TimeLimit
 
 MAX_TRACEBACK = 100_000
 
 
-@dataclass(frozen=True)
-class Assignment:
-    attempt: int
-    rank: int
-    slice_of_rank: Sequence[int]
-    total_slices: int
-
-
 class SupervisorClient:
     current: ClassVar["SupervisorClient | None"] = None
-    """Set in a worker, before its script starts."""
+    """Set in a worker before its script starts, which is how `run_with_policy` knows that it is supervised."""
 
-    def __init__(self, channel: Channel, policy: Policy, assignment: Assignment, imports: Callable[[], object]) -> None:
+    def __init__(
+        self, channel: Channel, policy: Policy, spec: wire.WorkerSpec, list_imports: Callable[[], Mapping[str, str]]
+    ) -> None:
         self.channel = channel
         self.policy = policy
-        self.assignment = assignment
-        self.imports = imports  # names what later workers may start with
-        self.progress: Callable[[], object] = lambda: None
+        self.attempt = spec.attempt
+        self.rank = spec.rank
+        self.list_imports = list_imports  # names the modules that later workers may start with
+        self.read_progress: Callable[[], tuple[int, ...] | None] = lambda: None
         self.cause: BaseException | None = None  # the newest error that was reported
-        self.joined = self.ended = self.completed = False
+        self.has_joined = False  # the script has called `run_with_policy`
+        self.has_ended = False  # that call is over
+        self.has_completed = False
+        self._signals: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def send(self, kind: str, /, files: Sequence[SharedFile] = (), **fields: Any) -> None:
-        self.channel.send(kind, files, progress=self.progress(), **fields)
+    def report(self, report: wire.WorkerReport) -> None:
+        self.channel.send(self.with_progress(report))
+
+    def with_progress(self, report: wire.WorkerReport) -> wire.WorkerReport:
+        return replace(report, progress=self.read_progress() or ())
 
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
-        self.cause = cause or self.cause
-        text = "".join(traceback.format_exception(cause))[-MAX_TRACEBACK:] if cause else ""
-        code = (cause.code or 0) if isinstance(cause, SystemExit) and not self.joined else None  # as argparse does
-        if isinstance(code, int):
-            self.send("event", input=journal.event_fields(event), traceback="", wanted_code=code)
-        else:
-            self.send("event", input=journal.event_fields(event), traceback=text)
+        if isinstance(event, events.Faulted):
+            self.report_error(event, cause)
+        elif not isinstance(event, events.Committed):  # the supervisor is the one that commits
+            self.report(wire.EventPosted(event))
 
     def deliver(self, event: events.Event | None = None) -> None:
         if event:
             self.post(event)
 
-    def watch(self, watch: TimeLimit | None) -> None:
-        self.send("watch", watch=watch and asdict(watch))
+    def report_error(self, fault: events.Faulted, error: BaseException | None, *traits: ErrorTrait) -> None:
+        self.cause = error or self.cause
+        report = describe_error(fault, error, *traits)
+        code = (error.code or 0) if isinstance(error, SystemExit) and not self.has_joined else None
+        self.report(replace(report, traceback="", exit_code=code) if isinstance(code, int) else report)
 
-    def report_notice(self, signal_name: str) -> None:
-        self.post(events.Noticed(frozenset({self.assignment.slice_of_rank[self.assignment.rank]})))
+    def watch(self, limit: TimeLimit | None) -> None:
+        self.report(wire.TimeLimitSet(limit.seconds, limit.description) if limit else wire.TimeLimitSet(None))
 
-    def leave(self) -> NoReturn:
-        """Waits to be ended with the others: a worker that exits alone makes its peers abort."""
-        files = [found for found in gc.get_objects() if type(found) in (io.TextIOWrapper, io.BufferedWriter)]
-        for stream in (sys.stdout, sys.stderr, *files):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        self.send("left")
+    def on_signal(self, name: str) -> None:
+        """For a signal handler, which may have interrupted a send. The heartbeat thread reports the notice."""
+        self._signals.put(name)
+
+    def send_heartbeats(self) -> NoReturn:
+        """The body of a thread of its own."""
+        interval = timing.heartbeat_interval(self.policy, self.attempt.workers)
+        while True:
+            self.report(wire.Heartbeat(_main_thread_location()))
+            with contextlib.suppress(queue.Empty):
+                self._signals.get(timeout=interval)
+                self.post(events.Noticed(frozenset({self.attempt.slice_of(self.rank)})))
+
+    def wait_to_be_killed(self) -> NoReturn:
+        """A worker that exited by itself would make its peers abort, so all are killed together."""
+        flush_open_files()
+        self.report(wire.ReadyToExit())
         while True:
             threading.Event().wait()
+
+
+def describe_error(fault: events.Faulted, error: BaseException | None, *traits: ErrorTrait) -> wire.ErrorRaised:
+    """The message that reports `error`, which `fault` classifies."""
+    text = "".join(traceback.format_exception(error))[-MAX_TRACEBACK:] if error else ""
+    found = error_traits(error) if error else frozenset()
+    return wire.ErrorRaised(fault.kind, fault.message, fault.rule, found.union(traits), text)
+
+
+def flush_open_files() -> None:
+    """Saves what the script wrote to files that it left open, as an ordinary exit would."""
+    files = [found for found in gc.get_objects() if type(found) in (io.TextIOWrapper, io.BufferedWriter)]
+    for stream in (sys.stdout, sys.stderr, *files):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _main_thread_location() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return f"{frame.f_code.co_qualname}:{frame.f_lineno}" if frame else ""

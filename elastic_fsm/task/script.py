@@ -4,12 +4,13 @@ import traceback
 
 import jax
 
+from elastic_fsm.agent.script import NO_LIMIT, execute, new_main, without_proxy
 from elastic_fsm.api import Overrides
-from elastic_fsm.launch.script import NO_LIMIT, execute, new_main
+from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.runtime import endings
 from elastic_fsm.runtime.errors import Preempted
-from elastic_fsm.runtime.listeners import Listener, Transition
+from elastic_fsm.runtime.listeners import Listener
 from elastic_fsm.task.arguments import Task
 from elastic_fsm.task.ledger import Ledger
 from elastic_fsm.training import jax_patches
@@ -30,7 +31,8 @@ def run_script(task: Task, ledger: Ledger) -> None:
     module = new_main(task.restarts + 1, task.rank, task.rank // task.workers_per_slice)
     Overrides.current = Overrides(task.policy, task.run_dir, task.checkpoint_dir, task.slices, _Witness(ledger))
     try:
-        _join(task)
+        with without_proxy():
+            _join(task)
     except Exception:  # a peer that never came is a loss, not a bug
         traceback.print_exc()
         endings.exit_now(task.policy.exit_codes.restart)

@@ -11,7 +11,8 @@ from elastic_fsm.checkpoint.layout import ActiveMesh
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import Progress, next_save
 from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
-from elastic_fsm.runtime.step_sync import SyncRequest
+from elastic_fsm.rpc.sync_messages import SyncRequest
+from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.watchdog import TimeLimit
 from elastic_fsm.training import restore
 from elastic_fsm.training.inflight import InflightLimiter
@@ -46,8 +47,12 @@ class Attempt:
         self._has_special_limit = True  # for the first step, and for one that called `ctx.allow`
         self._checkpoint_interval = run.policy.checkpoint.every if run.snapshot_store.has_disk else Interval()
 
-    def begin(self, start: restore.InitialState) -> None:
-        """Adopts the restored or fresh state. Call it before `run` or `save`."""
+    def begin(self, start: restore.InitialState, data_end: int | None) -> None:
+        """Adopts the restored or fresh state. Call it before `run` or `save`.
+
+        `data_end` is the step in which an earlier attempt ran out of data, if one did.
+        """
+        self._data_end = NEVER if data_end is None else data_end
         self.state = start.state
         self._metadata = start.metadata  # of the newest snapshot
         self._layout = start.layout
@@ -102,7 +107,8 @@ class Attempt:
         commands = run.commands
         step_sync = run.step_sync
         start = ctx.step
-        last = NEVER if run.job.num_steps is None else run.job.num_steps
+        num_steps = NEVER if run.job.num_steps is None else run.job.num_steps
+        last = min(num_steps, self._data_end)
         self._apply_timeout("first_step")
         self._plan_saves()
         with jax.set_mesh(ctx.mesh):
@@ -125,6 +131,8 @@ class Attempt:
                 self._seconds += time.monotonic() - started
                 if first == start:
                     run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
+        if not self._finished and ctx.step < num_steps:
+            self._stop_at_data_end()
         run.event_queue.deliver(events.Finished(ctx.attempt))
 
     def save(self, to_disk: bool) -> None:
@@ -133,10 +141,20 @@ class Attempt:
         if not snapshot_store.has_disk and (self._finished or self.ctx.step == self._run.job.num_steps):
             self._wait_for_devices()  # the result is the state itself; nothing would ever read a copy
         else:
-            self._commit(to_disk)
+            self._commit()
+        self._run.watchdog.watch(None)  # from here on, the state machine times the save
         if to_disk:
-            snapshot_store.wait()
-        self._run.watchdog.watch(None)
+            snapshot_store.write_and_wait(give_up=lambda: self._run.commands.pending)
+
+    def _stop_at_data_end(self) -> None:
+        """Without `num_steps`, the end of the data completes the run. With it, the run saves and fails."""
+        if (num_steps := self._run.job.num_steps) is None:
+            self._finished = True
+            return
+        self._commit()  # every ending writes the newest snapshot to disk
+        raise ElasticRuntimeError(
+            f"the data ran out after {self.ctx.step} of {num_steps} steps; repeat the data, or lower num_steps"
+        )
 
     def _step_until(self, end: int) -> None:
         """Runs one burst: up to step `end`, or fewer steps if the interrupt flag is set. This is the hot loop."""
@@ -156,7 +174,7 @@ class Attempt:
         self.state = state
 
     def _after_steps(self, steps: int) -> None:
-        """After a burst: lets the devices catch up, passes on logged values, and raises a failed write's error."""
+        """After a burst: lets the devices catch up, passes on logged values, and gives up an overdue write."""
         self.limiter.after_steps(self.state, steps)
         if self._has_special_limit:
             self._wait_for_devices()
@@ -164,7 +182,7 @@ class Attempt:
             self._has_special_limit = False
             self._apply_timeout("step")
         self.logged_values.deliver(wait=False)
-        self._run.snapshot_store.check()
+        self._run.snapshot_store.check_deadline()
 
     def _wait_for_devices(self) -> None:
         """Waits until the devices have finished every step so far, and raises any error from those steps."""
@@ -188,13 +206,16 @@ class Attempt:
         """Saves as requested, and returns whether it did. A snapshot that would wait for a write is put off."""
         if not request or (request is SyncRequest.SNAPSHOT and self._run.snapshot_store.would_wait):
             return False
-        self._commit(to_disk=request is SyncRequest.CHECKPOINT)
+        self._commit()
+        if request is SyncRequest.CHECKPOINT:
+            self._run.watchdog.watch(None)  # the wait for an earlier write has that write's own limit
+            self._run.snapshot_store.write_as_scheduled()
         self._plan_saves()
         self._apply_timeout("step")
         return True
 
-    def _commit(self, to_disk: bool) -> None:
-        """Snapshots the current step and reports it as committed. With `to_disk`, starts writing its checkpoint."""
+    def _commit(self) -> None:
+        """Snapshots the current step and reports it as committed."""
         run = self._run
         ctx = self.ctx
         started = time.monotonic()
@@ -205,9 +226,6 @@ class Attempt:
             self._take_snapshot()
             run.listeners.dispatch("on_commit", ctx.step)
             run.event_queue.deliver(events.Committed(ctx.attempt, ctx.step, self._seconds))
-        if to_disk:
-            run.snapshot_store.wait()
-            run.snapshot_store.begin_write()
 
     def _take_snapshot(self) -> None:
         run = self._run

@@ -7,6 +7,7 @@ answer to every `Abort` is `Stranded`.
 import contextlib
 import functools
 import itertools
+import queue
 import signal
 import threading
 from collections.abc import Callable, Collection
@@ -17,17 +18,19 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
 
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.actions import Abort, Action, Resume
 from elastic_fsm.machine.state import Budget
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.peer_messages import LastSaveWritten, PeerDataEnded, PeerLeaving, PeerLost, PeerSignalled
+from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncWanted
 from elastic_fsm.runtime import endings, journal
-from elastic_fsm.runtime.channel import Message
-from elastic_fsm.runtime.executor import GRACE_PERIOD_SECONDS, InProcessExecutor
+from elastic_fsm.runtime.executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
-from elastic_fsm.runtime.peers import Links
+from elastic_fsm.runtime.peers import PeerChannels
 from elastic_fsm.runtime.step_sync import StepSync, SyncFollower, SyncLeader
 from elastic_fsm.training import collective, jax_patches
 from elastic_fsm.training.job import Context, Result, TrainingJob
@@ -50,11 +53,14 @@ class LaunchedRun(SingleProcessRun):
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
         super().__init__(job, override(policy, _FIXED_SIZE, origin="the launcher"), slices, listeners)
         self._leads = jax.process_index() == 0
-        self._links = Links(jax.process_index(), jax.process_count(), jax_patches.coordinator_host(), _share)
-        self._sync_leader = SyncLeader(jax.process_count(), self._links.broadcast)
-        self._sync_follower = SyncFollower(self._commands, self._links.hub.send, self._step_begun, self._leads)
-        self._broken, self._leader_done = threading.Event(), threading.Event()
-        self._goodbyes = self._signals_sent = self._signals_heard = 0
+        self._peers = PeerChannels(jax.process_index(), jax.process_count(), jax_patches.coordinator_host(), _share)
+        self._sync_leader = SyncLeader(jax.process_count(), self._peers.broadcast)
+        self._sync_follower = SyncFollower(self._commands, self._peers.to_leader.send, self._step_begun, self._leads)
+        self._broken = threading.Event()  # a process has died or given up
+        self._leader_done = threading.Event()  # process 0 has written the last checkpoint, or never will
+        self._leaving = 0  # in process 0: how many have said that they will disconnect, and have not yet
+        self._own_signals: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._signals_heard = 0
         if "SIGTERM" in self._signals and _jax_has_sigterm():
             self._signals = tuple(name for name in self._signals if name != "SIGTERM")
             self._job = replace(job, step_fn=functools.partial(self._step, job.step_fn))
@@ -63,8 +69,9 @@ class LaunchedRun(SingleProcessRun):
         try:
             return super().run(run_dir, location)
         finally:
+            self._own_signals.put(None)
             if not self._broken.is_set():  # else the others wait for this process's exit to break them
-                self._links.close()
+                self._peers.close()
 
     def _step(self, step_fn: Callable[[Any, Context], Any], state: Any, ctx: Context) -> Any:
         state = step_fn(state, ctx)
@@ -94,7 +101,7 @@ class LaunchedRun(SingleProcessRun):
         return journal.History(**fields | {"budget": budget, "outcome": outcome}), next(iter(journal_writers), None)
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
-        return lambda busy: frozenset(self._topology.slices)  # the links tell of a loss
+        return lambda busy: frozenset(self._topology.slices)  # a channel that breaks tells of a loss
 
     def _make_snapshot_store(self, checkpoints: "CheckpointStore | None") -> LocalSnapshotStore:
         return collective.CollectiveSaves(self._policy, checkpoints, self._event_queue)
@@ -103,41 +110,45 @@ class LaunchedRun(SingleProcessRun):
         return self._sync_follower
 
     def _make_executor(self, run: RunContext) -> InProcessExecutor:
-        return _Stranding(run, self._snapshot_store, self._worker, self._report_loss, self._broken)
+        return _LaunchedExecutor(run, self._snapshot_store, self._worker, self._report_loss, self._broken)
 
     def _serve(self) -> Result:
-        self._links.listen(self._hear_at_hub, self._hear)
+        self._peers.listen(self._on_message_at_leader, self._on_message)
+        threading.Thread(target=self._forward_signals, name="elastic-fsm signals", daemon=True).start()
         return super()._serve()
 
     def _on_signal(self, name: str) -> None:
-        self._signals_sent += 1
-        self._links.hub.send("signal", name=name, count=self._signals_sent)
+        self._own_signals.put(name)  # a handler may have interrupted a send, so another thread sends this
 
-    def _hear_at_hub(self, message: Message) -> None:
-        match message["kind"]:
-            case "wish" | "bound":
-                self._sync_leader.hear(message)
-            case "signal":
-                self._links.broadcast("signal", name=message["name"], count=message["count"])
-            case "goodbye":
-                self._goodbyes += 1
-            case "gone" if self._goodbyes:
-                self._goodbyes -= 1
+    def _forward_signals(self) -> None:
+        for count, name in enumerate(iter(self._own_signals.get, None), start=1):
+            self._peers.to_leader.send(PeerSignalled(name, count))
+
+    def _on_message_at_leader(self, message: Message) -> None:
+        match message:
+            case SyncWanted() | StepBound():
+                self._sync_leader.on_message(message)
+            case PeerLeaving():
+                self._leaving += 1
+            case PeerLost(has_disconnected=True) if self._leaving:
+                self._leaving -= 1
             case _:
-                self._links.broadcast("lost")
+                self._peers.broadcast(message)
 
-    def _hear(self, message: Message) -> None:
-        match message["kind"]:
-            case "hold" | "meet":
-                self._sync_follower.hear(message)
-            case "signal":
+    def _on_message(self, message: Message) -> None:
+        match message:
+            case HoldSteps() | SyncAt():
+                self._sync_follower.on_message(message)
+            case PeerSignalled():
                 # A launcher signals every process, and one Ctrl-C in each must not count as a second one.
-                if message["count"] > self._signals_heard:
-                    self._signals_heard = message["count"]
-                    super()._on_signal(message["name"])
-            case "done":
+                if message.count > self._signals_heard:
+                    self._signals_heard = message.count
+                    super()._on_signal(message.name)
+            case PeerDataEnded():
+                self._event_queue.post(events.DataEnded(self._driver.state.budget.attempt, message.step))
+            case LastSaveWritten():
                 self._leader_done.set()
-            case _ if not self._leader_done.is_set():
+            case PeerLost() if not self._leader_done.is_set():
                 self._broken.set()
                 self._leader_done.set()
                 self._report_loss()
@@ -150,26 +161,29 @@ class LaunchedRun(SingleProcessRun):
     def _wind_down(self) -> None:
         ending = self._driver.state.ending
         if ending and ending.trigger is Trigger.DRAINED and not self._broken.is_set():
-            self._links.hub.send("goodbye")
+            self._peers.to_leader.send(PeerLeaving())
             if self._leads:
-                self._links.broadcast("done")
+                self._peers.broadcast(LastSaveWritten())
             self._leader_done.wait()  # the save is over only when process 0 has written it
             if self._broken.is_set() and self._driver_thread.error is None:
                 self._driver_thread.error = SystemExit(self._policy.exit_codes.restart)
         else:
             self._broken.set()
-            self._links.hub.send("lost")
+            if (data_end := self._driver.state.data_end) is not None:
+                self._peers.to_leader.send(PeerDataEnded(data_end))  # for the journal, which tells the next launch
+            self._peers.to_leader.send(PeerLost())
         if self._broken.is_set():
-            self._links.outlast_peers(LINGER_SECONDS)
+            self._peers.wait_for_others_to_exit(LINGER_SECONDS)
             if isinstance(self._driver_thread.error, SystemExit):
-                self._listeners.close(GRACE_PERIOD_SECONDS / 10)
+                self._listeners.close(timing.STEP_GRACE_SECONDS / 10)
                 endings.exit_now(endings.exit_code(self._driver_thread.error))
-            endings.exit_despite(
-                lambda: True, endings.exit_code(self._driver_thread.error)
-            )  # JAX would wait for the others
+            # At exit, JAX would wait for the other processes.
+            endings.exit_despite(lambda: True, endings.exit_code(self._driver_thread.error))
 
 
-class _Stranding(InProcessExecutor):
+class _LaunchedExecutor(InProcessExecutor):
+    """Answers every `Abort` with `Stranded`, since the processes cannot start an attempt again."""
+
     def __init__(
         self,
         run: RunContext,

@@ -1,6 +1,7 @@
 """`run_with_policy` with no supervisor: the state machine and the training loop share one process."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable, Collection
@@ -10,16 +11,18 @@ from typing import TYPE_CHECKING
 import jax
 
 from elastic_fsm.checkpoint.resharding import Resharder
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import endings, journal, signals
 from elastic_fsm.runtime.commands import CommandQueue
-from elastic_fsm.runtime.driver import Driver, EventQueue
+from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
-from elastic_fsm.runtime.executor import GRACE_PERIOD_SECONDS, InProcessExecutor
+from elastic_fsm.runtime.event_queue import EventQueue
+from elastic_fsm.runtime.executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.progress import progress_bar
 from elastic_fsm.runtime.step_sync import SingleProcessSync, StepSync
@@ -58,7 +61,7 @@ class SingleProcessRun:
 
     def run(self, run_dir: Path | None, location: str | None) -> Result:
         """Returns the result, or raises the run's ending. `location` holds the checkpoints, if `run_dir` does not."""
-        with contextlib.ExitStack() as stack:
+        with logging_in_background(), contextlib.ExitStack() as stack:
             self._assemble(run_dir, location, stack)
             return self._serve()
 
@@ -92,10 +95,13 @@ class SingleProcessRun:
             watchdog=self._watchdog,
         )
         self._worker: Worker = Worker(run, history.step, history.saved_at)
-        self._driver = Driver(policy, self._event_queue, self._listeners, journal_writer)
-        self._driver_thread = DriverThread(policy, self._driver, self._make_executor(run), self._worker)
+        tell_listeners = functools.partial(self._listeners.dispatch, "on_transition")
+        self._driver = Driver(policy, tell_listeners, journal_writer.append if journal_writer else None)
+        self._driver_thread = DriverThread(
+            policy, self._driver, self._event_queue, self._make_executor(run), self._worker
+        )
         work_left = not (checkpoints and checkpoints.is_complete(job.num_steps))
-        self._started = events.Started(topology.total, history.budget, history.outcome, history.mid_attempt, work_left)
+        self._started = history.started(topology.total, work_left)
 
     def _open_run_dir(
         self, run_dir: Path, stack: contextlib.ExitStack
@@ -136,7 +142,7 @@ class SingleProcessRun:
             on_disk = self._snapshot_store.stored_step or self._driver.state.budget.stored_step
             endings.warn_of_unsaved_steps(worker.step, on_disk)
         time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
-        listeners.close(max(GRACE_PERIOD_SECONDS, time_left))
+        listeners.close(max(timing.STEP_GRACE_SECONDS, time_left))
         if self._snapshot_store.is_stuck():
             endings.exit_despite(self._snapshot_store.is_stuck, endings.exit_code(driver_thread.error))
         if driver_thread.error is not None:

@@ -13,14 +13,16 @@ from elastic_fsm.checkpoint.tree_structure import Template
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.driver import EventQueue
-from elastic_fsm.runtime.faults import summarize
+from elastic_fsm.runtime.event_queue import EventQueue
+from elastic_fsm.runtime.faults import describe_fault, summarize
 
 if TYPE_CHECKING:
     from elastic_fsm.checkpoint.store import CheckpointStore
 
 SMALL_STATE_BYTES = 128 * 2**20
 """Up to this size, a third copy of the state in host memory costs less than delaying a snapshot."""
+
+_WAIT_SECONDS = 0.05
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -53,8 +55,8 @@ class LocalSnapshotStore:
         self._write: _CheckpointWrite | None = None
         self._cancelled_writes: list[threading.Event] = []  # each is set once its write's thread has returned
         self.stored_step: int | None = None  # of the newest checkpoint known to be on disk
-        self._error: Exception | None = None  # of a failed write, until `check` raises it
-        self._must_write_again = False
+        self._error: Exception | None = None  # of the newest write, if it failed
+        self._awaits_retry = False  # a write has failed, and the state machine has not yet asked for it again
         self._closed = False
 
     @property
@@ -94,8 +96,6 @@ class LocalSnapshotStore:
             self.stored_step = snapshot.step
             self.last_checkpoint = snapshot.metadata.progress
             self.newest = None if self._policy.snapshot.every.never else snapshot
-        if self._must_write_again:
-            self.begin_write()
         return snapshot
 
     def holds(self, step: int) -> bool:
@@ -106,7 +106,7 @@ class LocalSnapshotStore:
     def take(self, flattened: StateSnapshot) -> None:
         """Copies the arrays from the devices. The copy becomes the newest snapshot only once it is complete."""
         if not self._has_room:
-            self.wait()
+            self._wait_for_write()
         with self._lock:
             reusable = self._spare
             self._spare = None
@@ -130,42 +130,52 @@ class LocalSnapshotStore:
             ):
                 return
             self.last_checkpoint = snapshot.metadata.progress
-            self._must_write_again = False
             write = _CheckpointWrite(snapshot, deadline=time.monotonic() + self._policy.timeouts.save)
             self._write = write
             threading.Thread(target=self._run_write, args=(write,), name="elastic-fsm checkpoint", daemon=True).start()
 
-    def wait(self) -> None:
-        """Waits for the running write, if any, until `timeouts.save`. Then raises as `check` does."""
-        if write := self._write:
-            write.done.wait(min(write.deadline - time.monotonic(), threading.TIMEOUT_MAX))
-        self.check()
+    def write_as_scheduled(self) -> None:
+        """Starts writing the newest snapshot, after waiting for the write before it."""
+        self._wait_for_write()
+        if self.newest:
+            self.last_checkpoint = self.newest.metadata.progress
+        if not self._awaits_retry:  # the retry will write whatever is the newest then
+            self.begin_write()
 
-    def check(self) -> None:
-        """Raises the error of a write that has failed or timed out, once.
+    def write_again(self) -> None:
+        """The state machine's answer to a failed write."""
+        self._awaits_retry = False
+        self.begin_write()
 
-        The policy then decides what happens. If the run goes on, the next `load` starts the write again.
-        """
+    def write_and_wait(self, give_up: Callable[[], bool]) -> None:
+        """Returns once the newest snapshot is on disk, through any retries, or once `give_up()` is true."""
+        self._wait_for_write()
+        self.begin_write()
+        while self.has_disk and self.newest and self.newest.step not in (0, self.stored_step):
+            if write := self._write:
+                write.done.wait(_WAIT_SECONDS)
+                self.check_deadline()
+            elif give_up() or self._closed:
+                return
+            else:
+                time.sleep(_WAIT_SECONDS)
+
+    def check_deadline(self) -> None:
+        """Gives up a write that has taken longer than `timeouts.save`, and reports it as failed."""
         with self._lock:
             if self._write and time.monotonic() >= self._write.deadline:
                 step = self._write.snapshot.step
                 limit = self._policy.cite("timeouts.save")
-                self._error = TimeoutError(f"the checkpoint of step {step} was not written in time ({limit})")
                 self._cancel_write()
-            error = self._error
-            self._error = None
-        if error:
-            self._must_write_again = True
-            raise error
+                self._note_failed(TimeoutError(f"the checkpoint of step {step} was not written in time ({limit})"))
 
     def flush(self) -> None:
         """At the end of a run, writes the newest snapshot to disk and waits for it. A failure is only logged."""
-        for _ in range(2):  # the first round may only finish the write of an older snapshot
-            self.begin_write()
-            try:
-                self.wait()
-            except Exception as error:
-                logger.error("the run is ending, and its last checkpoint could not be written: %s", summarize(error))
+        self._wait_for_write()  # it may be of an older snapshot
+        self.begin_write()
+        self._wait_for_write()
+        if error := self._error:
+            logger.error("the run is ending, and its last checkpoint could not be written: %s", summarize(error))
 
     def close(self) -> None:
         """Cancels any running write, and frees the snapshots."""
@@ -177,6 +187,11 @@ class LocalSnapshotStore:
             self._closed = True
             self.newest = None
             self._spare = None
+
+    def _wait_for_write(self) -> None:
+        if write := self._write:
+            write.done.wait(min(write.deadline - time.monotonic(), threading.TIMEOUT_MAX))
+            self.check_deadline()
 
     def _read(self, checkpoints: "CheckpointStore") -> SerializedSnapshot | None:
         return checkpoints.restore()
@@ -204,12 +219,21 @@ class LocalSnapshotStore:
         with self._lock:
             if self._write is write:
                 self._write = None
-                self._error = failure
                 if failure is None:
                     self._note_stored(write.snapshot)
+                else:
+                    self._note_failed(failure)
         write.done.set()
 
+    def _note_failed(self, error: Exception) -> None:
+        self._error = error
+        self._awaits_retry = True
+        fault = describe_fault(self._policy, error, attempt=None)
+        self._event_queue.post(events.WriteFailed(fault.kind, fault.message, fault.rule), error)
+
     def _note_stored(self, snapshot: StateSnapshot) -> None:
+        self._error = None
+        self._awaits_retry = False
         self.stored_step = snapshot.step
         self._event_queue.post(events.Stored(snapshot.step))
         if self._policy.snapshot.every.never and self.newest is snapshot:

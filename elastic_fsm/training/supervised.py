@@ -1,195 +1,172 @@
-"""`run_with_policy` in a supervised worker: the same step loop, with the machine in another process."""
+"""`run_with_policy` in a supervised worker: the same step loop, with the state machine in the supervisor."""
 
-import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 
-from elastic_fsm.checkpoint import shared_memory
 from elastic_fsm.checkpoint.resharding import Resharder
-from elastic_fsm.checkpoint.serialization import SerializedSnapshot, deserialize
-from elastic_fsm.checkpoint.snapshot import StateSnapshot
-from elastic_fsm.checkpoint.tree_structure import Template
 from elastic_fsm.machine.actions import Close, Poll, Resume, Run, Save
-from elastic_fsm.machine.schedule import Progress
-from elastic_fsm.policy.vocabulary import Outcome, State
+from elastic_fsm.machine.blame import ErrorTrait
+from elastic_fsm.machine.values import replace
+from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.rpc import process_messages as wire
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.sync_messages import HoldSteps, SyncAt, SyncRequest
 from elastic_fsm.runtime import signals
-from elastic_fsm.runtime.channel import Message, SharedFile
 from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
-from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher, Transition
+from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
 from elastic_fsm.runtime.probe_runner import ProbeRunner
-from elastic_fsm.runtime.step_sync import SyncFollower, SyncRequest
+from elastic_fsm.runtime.step_sync import SyncFollower
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
 from elastic_fsm.training.job import Result, TrainingJob
-from elastic_fsm.training.probe import UserProbe
+from elastic_fsm.training.probe import UserProbe, begin_check
 from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.shared_snapshots import SharedSnapshotStore
 from elastic_fsm.training.topology import Topology
 from elastic_fsm.training.worker import Worker
 
-LISTENER_SECONDS = 2.0
-"""How long a commit waits for the listeners. What they have not heard by a worker's death is lost."""
-
 
 def run_supervised(job: TrainingJob, listeners: Iterable[Listener], supervisor: SupervisorClient) -> Result:
-    if supervisor.joined:
+    if supervisor.has_joined:
         raise ElasticRuntimeError("under `elastic-fsm run`, a script may call run_with_policy only once")
     return _SupervisedRun(job, ListenerDispatcher(listeners), supervisor).run()
 
 
 class _SupervisedRun:
+    """The caller's thread trains. A second thread turns the supervisor's messages into its commands."""
+
     def __init__(self, job: TrainingJob, listeners: ListenerDispatcher, supervisor: SupervisorClient) -> None:
-        policy, assignment, commands = supervisor.policy, supervisor.assignment, CommandQueue()
-        slices: dict[int, list[Any]] = {}
-        for device in sorted(jax.devices(), key=lambda device: device.process_index):
-            slices.setdefault(assignment.slice_of_rank[device.process_index], []).append(device)
-        topology, everyone = Topology(slices, job.mesh, assignment.total_slices), range(assignment.total_slices)
-        probe = UserProbe(job.probe or (lambda: everyone), everyone, policy.slices.probe_timeout)
+        self._job = job
+        self._listeners = listeners
         self._supervisor = supervisor
-        self._snapshot_store = _SharedSaves(supervisor, listeners)
+        self._commands = CommandQueue()
+        self._snapshot_store = SharedSnapshotStore(supervisor, listeners)
         self._sync_follower = SyncFollower(
-            commands, supervisor.send, lambda: self._worker.step, leads=assignment.rank == 0
+            self._commands, supervisor.channel.send, self._step, keeps_time=supervisor.rank == 0
         )
-        self._run = RunContext(
-            job=job,
-            policy=policy,
-            topology=topology,
-            resharder=Resharder(topology, policy.sizes(topology.total), job.shardings),
-            probe_runner=ProbeRunner(policy, probe, supervisor),
-            snapshot_store=self._snapshot_store,
-            event_queue=supervisor,
-            commands=commands,
-            step_sync=self._sync_follower,
-            listeners=listeners,
-            watchdog=supervisor,
-        )
-        self._worker: Worker = Worker(self._run, step=0, saved_at=0)
-        self._outcome: str | None = None
+        everyone, policy = range(supervisor.attempt.total_slices), supervisor.policy
+        probe = UserProbe(job.probe or (lambda: everyone), everyone, policy.slices.probe_timeout)
+        self._probe_runner = ProbeRunner(policy, probe, supervisor)
+        self._all_joined: Future[wire.AllJoined | None] = Future()  # None if the attempt ended first
+        self._restore: Future[wire.Restore | None] = Future()
+        self._worker: Worker | None = None
+        self._outcome: Outcome | None = None
 
     def run(self) -> Result:
-        supervisor, run = self._supervisor, self._run
-        supervisor.joined, supervisor.progress = True, self._worker.progress
-        run.listeners.start()
-        supervisor.send(
-            "joined", has_probe=run.job.probe is not None, num_steps=run.job.num_steps and int(run.job.num_steps)
-        )
+        supervisor, job, policy = self._supervisor, self._job, self._supervisor.policy
+        device_check = begin_check(jax.local_devices())
+        supervisor.has_joined = True
+        self._listeners.start()
         threading.Thread(target=self._listen, name="elastic-fsm control", daemon=True).start()
-        with signals.report_signals(run.policy.preemption.signals, supervisor.report_notice):
-            state = self._worker.serve()
-        supervisor.ended, supervisor.completed = True, self._outcome == Outcome.COMPLETED
-        run.listeners.close(run.policy.timeouts.save)
+        num_steps = None if job.num_steps is None else int(job.num_steps)
+        supervisor.report(wire.Joined(jax.process_index(), job.probe is not None, num_steps))
+        # The script may have replaced the handlers that the worker started with.
+        with signals.report_signals(policy.preemption.signals, supervisor.on_signal):
+            state = self._train(device_check)
+        supervisor.has_ended = True
+        supervisor.has_completed = self._outcome is Outcome.COMPLETED
+        self._listeners.close(policy.timeouts.save)
         if self._outcome is None:
-            supervisor.leave()  # the run goes on in new workers, so this script must not think that it has ended
-        if self._outcome == Outcome.PREEMPTED:
-            raise Preempted(run.policy.exit_codes.preempted)
-        if not supervisor.completed:
-            raise supervisor.cause or ElasticRuntimeError("the run has stopped; the supervisor says why")
-        return Result(state, self._worker.step)
+            supervisor.wait_to_be_killed()  # the run goes on in new workers, so this script must not go on
+        if self._outcome is Outcome.PREEMPTED:
+            raise Preempted(policy.exit_codes.preempted)
+        if not supervisor.has_completed:
+            raise supervisor.cause or ElasticRuntimeError("the run has stopped; the supervisor's log says why")
+        return Result(state, self._step())
+
+    def _train(self, device_check: Future[Any]) -> Any:
+        """Returns the state once the supervisor has ended the attempt."""
+        attempt = self._supervisor.attempt
+        if self._passes(device_check) and (joined := self._all_joined.result()) and (restore := self._restore.result()):
+            ranks = joined.rank_of_process or range(attempt.workers)
+            slice_of_process = [attempt.slice_of(rank) for rank in ranks]
+            self._snapshot_store.slice_of_process = slice_of_process
+            self._worker = Worker(self._build_context(slice_of_process), step=0, saved_at=restore.saved_at)
+            self._supervisor.read_progress = self._worker.progress
+            self._commands.put(Resume(attempt.number, attempt.slices, restore.data_end))
+            return self._worker.serve()
+        while not isinstance(self._commands.get(), Close):
+            pass
+        return None
+
+    def _passes(self, device_check: Future[Any]) -> bool:
+        """A faulty device is found here, before it can take part in a collective and fail every rank."""
+        policy = self._supervisor.policy
+        try:
+            device_check.result(min(policy.slices.probe_timeout, threading.TIMEOUT_MAX))
+        except Exception as error:
+            fault = describe_fault(policy, error, None)
+            reason = fault.message if device_check.done() else f"no answer ({policy.cite('slices.probe_timeout')})"
+            kind = Trigger.SLICE_DOWN if isinstance(error, ArithmeticError | TimeoutError) else fault.kind
+            fault = replace(fault, kind=kind, message=f"its devices failed a test computation: {reason}")
+            self._supervisor.report_error(fault, error, ErrorTrait.FAILED_DEVICE_CHECK)
+            return False
+        return True
+
+    def _build_context(self, slice_of_process: list[int]) -> RunContext:
+        supervisor, policy = self._supervisor, self._supervisor.policy
+        slices: dict[int, list[Any]] = {index: [] for index in supervisor.attempt.slices}
+        for device in sorted(jax.devices(), key=lambda device: device.process_index):
+            slices[slice_of_process[device.process_index]].append(device)
+        topology = Topology(slices, self._job.mesh, supervisor.attempt.total_slices)
+        return RunContext(
+            job=self._job,
+            policy=policy,
+            topology=topology,
+            resharder=Resharder(topology, policy.sizes(topology.total), self._job.shardings),
+            probe_runner=self._probe_runner,
+            snapshot_store=self._snapshot_store,
+            event_queue=supervisor,
+            commands=self._commands,
+            step_sync=self._sync_follower,
+            listeners=self._listeners,
+            watchdog=supervisor,
+        )
+
+    def _step(self) -> int:
+        return self._worker.step if self._worker else 0
 
     def _listen(self) -> None:
         for message in self._supervisor.channel:
-            self._execute(message)
+            self._on_message(message)
             del message  # it may hold a snapshot's files
 
-    def _execute(self, message: Message) -> None:
-        run, attempt = self._run, self._supervisor.assignment.attempt
-        match message["kind"]:
-            case "resume":
-                self._snapshot_store.hear(message)
-                self._worker.saved_at = message["saved_at"]
-                run.commands.put(Resume(attempt, tuple(run.topology.slices)))
-            case "run":
-                run.commands.put(Run(attempt))
-            case "hold" | "meet":
-                self._sync_follower.hear(message)
-                if message.get("need") == SyncRequest.STOP:
-                    run.commands.put(Save(attempt, to_disk=False))  # the supervisor sees to the disk
-            case "poll":
-                run.probe_runner.start_poll(Poll(attempt, State.RUNNING, ()))
-            case "transition":
-                run.listeners.dispatch("on_transition", Transition(**message["transition"]))
-            case "name_imports":
-                self._supervisor.send("imports", modules=self._supervisor.imports())
-            case "halt":
+    def _on_message(self, message: Message) -> None:
+        attempt = self._supervisor.attempt.number
+        match message:
+            case wire.WithFiles():
+                self._snapshot_store.files_to_restore = message.files
+                self._on_message(message.message)
+            case wire.Restore() if not self._restore.done():
+                self._snapshot_store.on_message(message)
+                self._restore.set_result(message)
+            case wire.AllJoined() if not self._all_joined.done():
+                self._all_joined.set_result(message)
+            case wire.StartStepping():
+                self._commands.put(Run(attempt))
+            case HoldSteps() | SyncAt():
+                self._sync_follower.on_message(message)
+                if isinstance(message, SyncAt) and message.request is SyncRequest.STOP:
+                    self._commands.put(Save(attempt, to_disk=False))  # the supervisor has the checkpoint written
+            case wire.SnapshotCommitted() | wire.CheckpointBegun():
+                self._snapshot_store.on_message(message)
+            case wire.RunProbe():
+                self._probe_runner.start_poll(Poll(attempt, State.RUNNING, ()))
+            case wire.TransitionTaken():
+                self._listeners.dispatch("on_transition", message.transition)
+            case wire.ListImports():
+                self._supervisor.report(wire.ImportsListed(self._supervisor.list_imports()))
+            case wire.StopStepping():
                 self._sync_follower.stop()
-            case "end":
-                self._outcome = message["outcome"]
+            case wire.EndAttempt():
+                self._outcome = message.outcome
                 self._sync_follower.stop()
-                run.commands.put(Close(attempt, salvage=False, patience=0))
-            case _:
-                self._snapshot_store.hear(message)
-
-
-class _SharedSaves:
-    """Hands each snapshot to the supervisor, which commits it once it has every worker's share."""
-
-    has_disk = True
-    wants_start = would_wait = False
-
-    def __init__(self, supervisor: SupervisorClient, listeners: ListenerDispatcher) -> None:
-        self.last_checkpoint = Progress()
-        self._supervisor = supervisor
-        self._listeners = listeners
-        self._files: list[SharedFile] = []
-        self._digests: list[str] = []
-        self._held: Progress | None = None
-        self._newest: list[shared_memory.SharedMemoryBuffer] = []
-        self._spare: list[shared_memory.SharedMemoryBuffer] = []
-        self._verdicts: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._written = threading.Event()
-        self._written.set()
-
-    def hear(self, message: Message) -> None:
-        match message["kind"]:
-            case "files":
-                self._files += message["files"]
-            case "resume":
-                self._digests, self.last_checkpoint = message["digests"], Progress(**message["last_checkpoint"])
-            case "committed":
-                self._verdicts.put(message)
-            case "written":
-                self._written.set()
-
-    def load(self, learn_template: Callable[[], Template | None]) -> StateSnapshot | None:
-        files, self._files = self._files, []
-        if not files:
-            return None
-        serialized = shared_memory.read(files, self._digests)
-        self._held = serialized.metadata.progress
-        return deserialize(serialized, learn_template(), f"the saved state of step {self._held.step}")
-
-    def holds(self, step: int) -> bool:
-        return self._held is not None and self._held.step == step
-
-    def take(self, flattened: StateSnapshot) -> None:
-        slice_of_rank, rank = self._supervisor.assignment.slice_of_rank, self._supervisor.assignment.rank
-        shares = [shared_memory.LocalShards.of(SerializedSnapshot.of(flattened))]
-        own_slice = frozenset(other for other, index in enumerate(slice_of_rank) if index == slice_of_rank[rank])
-        if len(own_slice) < len(slice_of_rank):  # for another slice to keep: what would be lost with this one
-            shares.append(shares[0].held_only_by(own_slice))
-        buffers = self._spare or [shared_memory.SharedMemoryBuffer() for _ in shares]
-        for buffer, share in zip(buffers, shares, strict=True):
-            buffer.write(share)
-        self._listeners.flush(LISTENER_SECONDS)
-        contents, files = [share.contents() for share in shares], [buffer.file for buffer in buffers]
-        self._supervisor.send(
-            "share", files, **vars(flattened.metadata.progress), digest=shares[0].digest, contents=contents
-        )
-        may_reuse = self._verdicts.get()["may_reuse"]
-        self._spare, self._held = self._newest if may_reuse else [], flattened.metadata.progress
-        self._newest = [] if self._supervisor.policy.snapshot.every.never else buffers
-
-    def begin_write(self) -> None:
-        assert self._held
-        self.last_checkpoint = self._held
-        if self._supervisor.assignment.rank == 0:
-            self._written.clear()
-            self._supervisor.send("checkpoint", at=vars(self._held))
-
-    def wait(self) -> None:
-        self._written.wait()
-
-    def check(self) -> None:
-        """A write's failure goes from the supervisor straight to the machine."""
+                self._commands.put(Close(attempt, salvage=False, timeout=0))
+                for awaited in (self._all_joined, self._restore):
+                    if not awaited.done():
+                        awaited.set_result(None)

@@ -12,6 +12,7 @@ from elastic_fsm.machine.actions import Abort, Resume, Run, Save
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.commands import Command
+from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.faults import describe_fault
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.cleanup import clean_up
@@ -48,10 +49,10 @@ class Worker(CommandLoop):
         attempt = self._attempt
         return attempt.limiter.step_seconds if attempt else 0.0
 
-    def progress(self) -> object:
+    def progress(self) -> tuple[int, ...] | None:
         """Returns a value that changes whenever work finishes, for the watchdog. It is None between attempts."""
         attempt = self._attempt
-        return attempt and (attempt.ctx.step, attempt.limiter.markers_passed)
+        return (attempt.ctx.step, attempt.limiter.markers_passed) if attempt else None
 
     def serve(self) -> Any:
         """Executes commands until the run closes, and returns the final state."""
@@ -95,7 +96,7 @@ class Worker(CommandLoop):
         ctx = attempt.ctx
         if (start := self._restorer.restore(ctx)) is None:
             return
-        attempt.begin(start)
+        attempt.begin(start, command.data_end)
         if ctx.step != self.saved_at:
             run.listeners.dispatch("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
@@ -112,7 +113,14 @@ class Worker(CommandLoop):
         if self._attempt:
             with contextlib.suppress(Exception):  # what was logged just before a bug helps to find it
                 self._attempt.logged_values.deliver(wait=False)
-            _log_advice(error, self._attempt.ctx)
+            ctx = self._attempt.ctx
+            if isinstance(error, StopIteration) and _is_exhausted(ctx.data):
+                # The step may have changed or donated the state already, so the steps before it must be repeated.
+                ended = events.DataEnded(command.attempt, ctx.step)
+                self._drop_attempt()
+                run.event_queue.post(ended, ElasticRuntimeError(f"the data ran out in step {ended.step}"))
+                return
+            _log_advice(error, ctx)
         self._drop_attempt()
         self._error = error
         fault = describe_fault(run.policy, error, None if isinstance(command, Abort) else command.attempt)
@@ -129,10 +137,19 @@ class Worker(CommandLoop):
             attempt.release()
 
 
+def _is_exhausted(data: Any) -> bool:
+    """Whether the iterator from `data=` has ended, as opposed to some other iterator of the step's."""
+    try:
+        next(data)
+    except Exception as error:
+        return isinstance(error, StopIteration)
+    return False
+
+
 def _log_advice(error: BaseException, ctx: Context) -> None:
     """Logs a hint for two common mistakes. It is not added to the error, which the caller must get unchanged."""
     if isinstance(error, StopIteration):
-        logger.warning("the data has run out at step %d; repeat it, or call ctx.finish() in the last step", ctx.step)
+        logger.warning("an iterator ended in step %d; pass it as data=, or call ctx.finish() before it ends", ctx.step)
     elif isinstance(error, ValueError) and is_indivisible(error) and len(ctx.slices) < ctx.total_slices:
         advice = "size the batch with ctx.scale, or list the sizes that work in slices.sizes"
         logger.warning("an array of this step does not divide over %d slices; %s", len(ctx.slices), advice)

@@ -1,0 +1,60 @@
+"""Starting our helper processes, and making sure that no process outlives the one responsible for it."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.rpc.handshake import address_family
+from elastic_fsm.rpc.shared_file import SharedFile
+
+DUMP_SIGNAL = signal.SIGVTALRM
+"""Makes a worker print its stacks and exit. It is fatal by default, leaves no core file, and is hardly ever used."""
+
+
+def python_command(module: str) -> list[str]:
+    """Runs the module's `main` from this very copy of the package, whatever the working directory holds."""
+    start = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])]
+
+
+def block_preemption_signals(policy: Policy) -> None:
+    """A scheduler signals every process of a job. The workers drain, and need their helpers alive for that.
+
+    The signals are blocked and not ignored, so that a worker forked just then still gets its own.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in policy.preemption.signals])
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0), family=address_family(host)) as server:
+        return int(server.getsockname()[1])
+
+
+def new_pipe() -> tuple[SharedFile, SharedFile]:
+    """The end to read from, and the end to write to."""
+    reader, writer = os.pipe()
+    return SharedFile(reader), SharedFile(writer)
+
+
+def kill_group(leader: int) -> None:
+    """Each process that we start leads a process group, so that whatever it starts can be killed with it."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def kill_group_when_closed(leader: int, pipe: tuple[SharedFile, ...]) -> None:
+    """Has Linux kill the process group as soon as either end of this pipe is closed for the last time.
+
+    The group's leader keeps one end, and the process responsible for it the other. That leaves no orphan even if
+    all our processes are killed at once, since none of them has to act.
+    """
+    if sys.platform == "linux":
+        for end in pipe:
+            fcntl.fcntl(end.fd, fcntl.F_SETOWN, -leader)
+            fcntl.fcntl(end.fd, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end.fd, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,123 @@
+"""A worker process: joins the `jax.distributed` job, then runs the user's script from its top."""
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+from multiprocessing import util
+from typing import Any
+
+import jax
+
+from elastic_fsm.agent import preload
+from elastic_fsm.agent.script import NO_LIMIT, execute, new_main, without_proxy
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.rpc.channel import Channel
+from elastic_fsm.rpc.handshake import address_family
+from elastic_fsm.rpc.process_messages import ScriptFailed, WorkerSpec
+from elastic_fsm.runtime import endings, signals
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.supervisor_client import SupervisorClient, flush_open_files
+from elastic_fsm.training import jax_patches, supervised  # noqa: F401 (so that it is imported before the fork)
+
+
+def main(channel: Channel, policy: Policy, spec: WorkerSpec) -> None:
+    attempt = spec.attempt
+    supervisor = SupervisorClient(channel, policy, spec, preload.worth_importing)
+    SupervisorClient.current = supervisor
+    module = new_main(attempt.number, spec.rank, attempt.slice_of(spec.rank))
+    os.register_at_fork(after_in_child=channel.connection.close)  # its closing must mean this process's death
+    _detach_resource_tracker()
+    with signals.report_signals(policy.preemption.signals, supervisor.on_signal):
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        # The thread also holds `module`: at exit, Python closes a module's files only if the module is still alive.
+        heartbeat = lambda _module: supervisor.send_heartbeats()  # noqa: E731
+        threading.Thread(target=heartbeat, args=(module,), name="elastic-fsm heartbeat", daemon=True).start()
+        try:
+            _join(spec)
+            execute(module, *attempt.command)
+            if not supervisor.has_joined:
+                raise ElasticRuntimeError(f"{attempt.command[0]} ended without calling run_with_policy")
+        except BaseException as error:
+            if supervisor.has_completed:
+                _report_failure_after_run(supervisor, error)
+                raise
+            if not supervisor.has_ended:
+                supervisor.post(describe_fault(policy, error, attempt.number), error)
+        if not supervisor.has_completed:
+            supervisor.wait_to_be_killed()
+
+
+def _report_failure_after_run(supervisor: SupervisorClient, error: BaseException) -> None:
+    """This process may never get to exit: JAX waits for its peers, which may be waiting for it in a collective."""
+    if not (isinstance(error, SystemExit) and not error.code):
+        flush_open_files()
+        supervisor.report(ScriptFailed(endings.exit_code(error)))
+
+
+def _detach_resource_tracker() -> None:
+    """Starts `multiprocessing`'s resource tracker, if the script ever needs it, outside this process group.
+
+    It then survives the kill of the group, and deletes what data loaders such as Grain's had in /dev/shm.
+    """
+    spawn = util.spawnv_passfds
+    trackers: list[subprocess.Popen[bytes]] = []
+
+    def spawn_detached(path: Any, args: Sequence[Any], passfds: Sequence[int]) -> int:
+        if "multiprocessing.resource_tracker" not in os.fsdecode(args[-1]):
+            return spawn(path, args, passfds)
+        quiet = subprocess.DEVNULL  # it would warn of "leaked" objects, and write to a pipe that is closed by then
+        trackers.append(subprocess.Popen(args, pass_fds=passfds, stdout=quiet, stderr=quiet, start_new_session=True))
+        return trackers[-1].pid
+
+    util.spawnv_passfds = spawn_detached  # type: ignore[assignment, unused-ignore]
+
+
+def _join(spec: WorkerSpec) -> None:
+    os.environ.update(spec.variables)
+    _configure_jax(spec)
+    host, port = spec.attempt.coordinator_host, spec.attempt.coordinator_port
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    if spec.rank:
+        _wait_for_coordinator(host, port)
+    with without_proxy():
+        jax.distributed.initialize(
+            address,
+            num_processes=spec.attempt.workers,
+            process_id=spec.rank,
+            local_device_ids=list(spec.gpus) or None,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+            initialization_timeout=NO_LIMIT,
+            heartbeat_timeout_seconds=NO_LIMIT,
+            shutdown_timeout_seconds=NO_LIMIT,
+        )
+    jax.distributed.initialize = lambda *args, **options: None  # the script's own call has nothing left to do
+
+
+def _configure_jax(spec: WorkerSpec) -> None:
+    update: Any = jax.config.update
+    update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    jax_patches.bind_gloo_to(spec.host)
+    jax_patches.cache_compilations_of_every_process()
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        update("jax_compilation_cache_dir", spec.compile_cache)
+        update("jax_persistent_cache_min_compile_time_secs", 0)
+    if count := spec.attempt.cpu_devices:
+        update("jax_num_cpu_devices", count)
+        # A script that splits one process's CPU into all its slices must run here unchanged.
+        jax.config.update = lambda name, val: update(name, count if name == "jax_num_cpu_devices" else val)  # type: ignore[method-assign]
+
+
+def _wait_for_coordinator(host: str, port: int) -> None:
+    """gRPC would wait a whole second after one refused connection."""
+    while True:
+        with socket.socket(address_family(host)) as probe:
+            # A connection to a free local port can land on its own socket.
+            if probe.connect_ex((host, port)) == 0 and probe.getsockname() != probe.getpeername():
+                return
+        time.sleep(0.002)

@@ -1,0 +1,110 @@
+"""Ray lists the nodes, carries the script's folder to them, and keeps an actor on each that starts our agent."""
+
+import contextlib
+import functools
+import glob
+import logging
+import socket
+from collections.abc import Callable, Iterator
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from elastic_fsm.cluster.agents import spawn_agent
+from elastic_fsm.cluster.hosts import Host
+from elastic_fsm.cluster.project import NEVER_SENT, Project
+from elastic_fsm.rpc import codec
+from elastic_fsm.rpc.helper_messages import AgentListening, AgentSpec
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+
+_CONNECT_SECONDS = 10.0
+
+
+class _AgentActor:
+    """The agent's parent. It stays idle, since Ray ends an idle actor when its raylet dies, and the agent follows."""
+
+    def start(self, encoded_spec: bytes) -> int | None:
+        self._process, self._channel = spawn_agent()
+        self._channel.connection.sendall(encoded_spec)
+        for message in self._channel:
+            assert isinstance(message, AgentListening)
+            return message.port
+        raise ElasticRuntimeError(f"the agent exited with code {self._process.wait()} as it started")
+
+
+@contextlib.contextmanager
+def connect(address: str, project: Project) -> Iterator["RayNodes"]:
+    """Call it on the main thread, before any signal handler is installed: Ray installs its own."""
+    _require_listening(address)
+    unsent = [*NEVER_SENT, *(f"/{glob.escape(str(path))}" for path in project.unsent)]
+    environment = {"working_dir": str(project.folder), "excludes": unsent}
+    try:
+        ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
+    except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
+        reason = _last_line(error).partition(", or use the 'excludes' option")[0]  # which our users do not have
+        raise ElasticRuntimeError(f"cannot take {project.folder} to the Ray cluster at {address}: {reason}") from None
+    try:
+        yield RayNodes()
+    finally:
+        ray.shutdown()
+
+
+class RayNodes:
+    """The `NodeProvider` of the Ray cluster that this process is connected to."""
+
+    def __init__(self) -> None:
+        self.own_address: str = ray.util.get_node_ip_address()
+        self._actor_class = ray.remote(_AgentActor)
+
+    def hosts(self) -> list[Host]:
+        try:
+            nodes = [node for node in ray.nodes() if node["Alive"]]
+        except ray.exceptions.RayError as error:
+            raise ConnectionError(_last_line(error)) from None
+        return [
+            Host(
+                id=node["NodeID"],
+                ip=node["NodeManagerAddress"],
+                labels=node["Labels"],
+                resources=node["Resources"],
+                is_head="node:__internal_head__" in node["Resources"],
+            )
+            for node in nodes
+        ]
+
+    def start_agent(self, host: Host, spec: AgentSpec, timeout: float) -> tuple[int, Callable[[], None]]:
+        actor = self._actor_class.options(
+            num_cpus=0,
+            num_gpus=host.resources.get("GPU", 0),  # the node's accelerators are the job's alone
+            resources={"TPU": host.resources["TPU"]} if "TPU" in host.resources else {},
+            scheduling_strategy=NodeAffinitySchedulingStrategy(host.id, soft=False),
+        ).remote()
+        release = functools.partial(ray.kill, actor)
+        try:
+            return ray.get(actor.start.remote(codec.encode(spec)[0]), timeout=timeout), release
+        except ray.exceptions.GetTimeoutError:
+            release()
+            raise TimeoutError("it did not start an actor within slices.probe_timeout; is it busy?") from None
+        except ray.exceptions.RayError as error:
+            release()
+            raise ElasticRuntimeError(_last_line(error)) from None
+
+
+def _require_listening(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if "://" in address:
+        raise ElasticRuntimeError("run this on a node of the cluster, with the head's HOST:PORT or `auto`, not a URL")
+    host, _, port = address.rpartition(":")
+    if address == "auto":
+        return
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise ElasticRuntimeError(f"--ray takes the head's HOST:PORT, or `auto`, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ElasticRuntimeError(f"no Ray head answers at {address}: {error}") from None
+
+
+def _last_line(error: BaseException) -> str:
+    """The last line of the error, since Ray's hold whole tracebacks."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:500]

@@ -1,1 +1,0 @@
-"""A pool whose processes run on other nodes, each under an agent of ours. Ray only places the agents."""

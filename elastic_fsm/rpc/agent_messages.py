@@ -1,0 +1,193 @@
+"""Messages between the supervisor and an agent. A process is known by a number that the supervisor gives it."""
+
+from collections.abc import Mapping
+
+from elastic_fsm.rpc.codec import Message, record
+from elastic_fsm.rpc.process_messages import AttemptSpec, WriterSpec
+
+
+@record
+class Address:
+    host: str
+    port: int
+
+
+@record
+class FileSource:
+    name: str
+    holder: Address | None  # the agent to fetch it from; None if the receiving agent has it
+
+
+# The first message on a connection to an agent.
+
+
+@record
+class Attach(Message):
+    """From the supervisor. The answer is `AgentReady`."""
+
+
+@record
+class GetFile(Message):
+    """From another agent. The answer is not a message, but the file's size in 8 bytes and then the file."""
+
+    name: str
+
+
+# Supervisor to agent.
+
+
+@record
+class Ping(Message):
+    serial: int
+
+
+@record
+class WorkerPlacement:
+    process: int
+    rank: int
+    gpus: tuple[int, ...]
+    variables: Mapping[str, str]
+
+
+@record
+class StartWorkers(Message):
+    attempt: AttemptSpec
+    workers: tuple[WorkerPlacement, ...]
+
+
+@record
+class StartWriter(Message):
+    process: int
+    spec: WriterSpec
+
+
+@record
+class Send(Message):
+    """Pass the message on to each of these processes."""
+
+    processes: tuple[int, ...]
+    message: Message
+
+
+@record
+class Deliver(Message):
+    """Get these files, and pass them on with the message. If that fails, answer `DeliveryFailed`."""
+
+    process: int
+    sources: tuple[FileSource, ...]
+    message: Message
+
+
+@record
+class Kill(Message):
+    processes: tuple[int, ...]
+
+
+@record
+class DumpStacks(Message):
+    """Have each process print its stacks and exit. This works on a frozen process too."""
+
+    processes: tuple[int, ...]
+
+
+@record
+class Preload(Message):
+    """Import these in the fork server, so that later workers start with them. Each name has its file."""
+
+    modules: Mapping[str, str]
+
+
+@record
+class Fetch(Message):
+    """Copy a file from another agent, and keep it. The answer is `Fetched`."""
+
+    source: FileSource
+
+
+@record
+class Release(Message):
+    names: tuple[str, ...]
+
+
+@record
+class Shutdown(Message):
+    pass
+
+
+# Agent to supervisor.
+
+
+@record
+class AgentReady(Message):
+    host: str  # the address that its workers listen on
+    port: int | None  # at which other agents get its files; None if there are no others
+    free_port: int
+    files: tuple[str, ...]  # which an agent before it left
+
+
+@record
+class Pong(Message):
+    """Also comes unasked whenever the free port has to be renewed."""
+
+    serial: int  # of the newest `Ping`
+    free_port: int  # for JAX's coordinator, should rank 0 come to this host
+
+
+@record
+class ProcessStarted(Message):
+    process: int
+    pid: int
+
+
+@record
+class FromProcess(Message):
+    process: int
+    message: Message
+    kept: tuple[str, ...] = ()  # the files that came with it
+
+
+@record
+class ProcessOutput(Message):
+    process: int | None  # None for a fork server's
+    stream: str  # "stdout" or "stderr"
+    data: bytes  # whole lines
+
+
+@record
+class ProcessDisconnected(Message):
+    """Its channel has closed, which is usually the first sign of its death."""
+
+    process: int
+
+
+@record
+class ProcessExited(Message):
+    """The process has been reaped, and its process group killed."""
+
+    process: int
+    code: int  # negative for a signal
+    lost_with_fork_server: bool = False
+
+
+@record
+class DeliveryFailed(Message):
+    process: int
+    error: str
+
+
+@record
+class Fetched(Message):
+    name: str
+    error: str | None = None
+
+
+@record
+class AgentStopping(Message):
+    """Comes before its workers' deaths, so that no new attempt is started on this host."""
+
+
+@record
+class WorkingCopyKept(Message):
+    """The script wrote into its copy of the project, so the copy was not deleted."""
+
+    path: str

@@ -1,0 +1,211 @@
+"""The supervisor's end of the channel to one agent, with a proxy for each process on that agent's host."""
+
+import asyncio
+import itertools
+import logging
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from elastic_fsm.machine.blame import LostWith
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.rpc import agent_messages as wire
+from elastic_fsm.rpc.channel import Link
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.lease import Lease
+from elastic_fsm.rpc.process_messages import ErrorRaised
+
+OutputSink = Callable[[str, bytes, str | None], None]
+"""Takes a process's name, whole lines of its output, and the stream to show them on (None to only keep them)."""
+
+logger = logging.getLogger("elastic_fsm")
+
+
+@dataclass(frozen=True)
+class ProcessExit:
+    code: int  # negative for a signal
+    description: str  # completes a sentence that begins with the process's name
+    lost_with: LostWith | None = None
+
+    @classmethod
+    def from_code(cls, code: int) -> "ProcessExit":
+        if code >= 0:
+            return cls(code, f"exited with code {code}")
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        return cls(code, f"was killed by {name}")
+
+
+class RemoteProcess:
+    """A proxy for a worker or a checkpoint writer. Its owner sets the two callbacks."""
+
+    def __init__(self, agent: "AgentClient", number: int, name: str) -> None:
+        self.agent = agent
+        self.number = number
+        self.name = name  # of its log
+        self.pid: int | None = None  # None until it has been forked
+        self.heard_at = 0.0
+        self.is_connected = True
+        self.exited: asyncio.Future[ProcessExit] = asyncio.get_running_loop().create_future()
+        self.on_message: Callable[[Message], None] = lambda message: None
+        self.on_disconnect: Callable[[], None] = lambda: None
+
+    def send(self, message: Message) -> None:
+        self.agent.send(wire.Send((self.number,), message))
+
+    def log(self, text: str) -> None:
+        """Adds to the process's log file, without showing it."""
+        self.agent.output(self.name, text.encode(errors="replace"), None)
+
+    def _disconnect(self) -> None:
+        if self.is_connected:
+            self.is_connected = False
+            self.on_message = lambda message: None
+            on_disconnect, self.on_disconnect = self.on_disconnect, lambda: None
+            on_disconnect()
+
+    def _exit(self, end: ProcessExit) -> None:
+        self.exited.set_result(end)
+        self._disconnect()
+
+
+def send_to_agents(processes: Iterable[RemoteProcess], build: Callable[[tuple[int, ...]], Message]) -> None:
+    """Sends each agent one message, built from the numbers of those of its processes that have not exited."""
+    numbers: dict[AgentClient, list[int]] = {}
+    for process in processes:
+        if not process.exited.done():
+            numbers.setdefault(process.agent, []).append(process.number)
+    for agent, own in numbers.items():
+        agent.send(build(tuple(own)))
+
+
+class AgentClient:
+    """An agent that stays silent for `slices.lease` is lost, and its processes with it."""
+
+    def __init__(self, name: str, link: Link, ready: wire.AgentReady, policy: Policy, output: OutputSink) -> None:
+        self.name = name  # of the host; an agent that is restarted there has the same
+        self.host = ready.host
+        self.address = None if ready.port is None else wire.Address(ready.host, ready.port)
+        self.free_port = ready.free_port
+        self.files = set(ready.files)  # the names of the snapshot files that it holds
+        self.output = output
+        self._loop = asyncio.get_running_loop()
+        self.heard_at = self._loop.time()
+        self.lost: asyncio.Future[str] = self._loop.create_future()  # with the reason
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self.on_loss: Callable[[], None] = lambda: None  # called before any of its processes is reported dead
+        self._link = link
+        self._numbers = itertools.count()
+        self._processes: dict[int, RemoteProcess] = {}
+        self._fetches: dict[str, asyncio.Future[str | None]] = {}  # each gives the error, if any
+        self._pings = 0
+        self._syncs: dict[int, asyncio.Future[None]] = {}  # by the serial of their ping
+        silence = f"it has been silent too long; {policy.cite('slices.lease')}"
+        self._lease = Lease(policy.slices.lease, lambda: self.disconnect(silence), on_tick=self._ping)
+        link.listen(self._on_message, lambda: self.disconnect("its agent has exited"))
+
+    def send(self, message: Message) -> None:
+        self._link.send(message)
+
+    def new_process(self, name: str) -> RemoteProcess:
+        """A proxy for a process that the caller then has the agent start."""
+        process = RemoteProcess(self, next(self._numbers), name)
+        self._processes[process.number] = process
+        return process
+
+    def sync(self) -> asyncio.Future[None]:
+        """Done once all that the agent had to report by now has arrived, or the agent is lost."""
+        answered: asyncio.Future[None] = self._loop.create_future()
+        if self.lost.done():
+            answered.set_result(None)
+        else:
+            self._syncs[self._pings + 1] = answered
+            self._ping()
+        return answered
+
+    async def fetch(self, source: wire.FileSource) -> None:
+        """Has the agent copy a file from another, and keep it. Raises `ConnectionError`."""
+        if self.lost.done():
+            raise ConnectionError(self.lost.result())
+        if source.name not in self._fetches:
+            self._fetches[source.name] = self._loop.create_future()
+            self.send(wire.Fetch(source))
+        if error := await asyncio.shield(self._fetches[source.name]):
+            raise ConnectionError(error)
+
+    def release(self, names: set[str]) -> None:
+        if names := names & self.files:
+            self.files -= names
+            self.send(wire.Release(tuple(sorted(names))))
+
+    def disconnect(self, reason: str) -> None:
+        """An agent that was only slow finds its channel closed, and ends with its workers."""
+        self._lose(reason)
+        self._lease.cancel()
+        if not self.closed.done():
+            self.closed.set_result(None)
+            self._link.close()
+
+    def _ping(self) -> None:
+        self._pings += 1
+        self.send(wire.Ping(self._pings))
+
+    def _lose(self, reason: str) -> None:
+        if self.lost.done():
+            return
+        self.lost.set_result(reason)
+        self.files.clear()
+        self.on_loss()
+        processes, self._processes = self._processes, {}
+        for process in processes.values():
+            process._exit(ProcessExit(-signal.SIGKILL, f"was lost with its host ({reason})", LostWith.HOST))
+        while self._fetches:
+            self._fetches.popitem()[1].set_result(reason)
+        self._finish_syncs(self._pings)
+
+    def _finish_syncs(self, serial: int) -> None:
+        for earlier in [number for number in self._syncs if number <= serial]:
+            if not (answered := self._syncs.pop(earlier)).done():
+                answered.set_result(None)
+
+    def _on_message(self, message: Message) -> None:
+        self._lease.renew()
+        self.heard_at = self._loop.time()
+        if process := self._processes.get(getattr(message, "process", -1)):
+            self._on_process_message(process, message)
+            return
+        match message:
+            case wire.Pong():
+                self.free_port = message.free_port
+                self._finish_syncs(message.serial)
+            case wire.Fetched() if message.name in self._fetches:
+                if message.error is None:
+                    self.files.add(message.name)
+                self._fetches.pop(message.name).set_result(message.error)
+            case wire.ProcessOutput():
+                self.output("fork server", message.data, message.stream)
+            case wire.AgentStopping():  # the channel stays open for its last messages
+                self._lose("its agent is shutting down")
+            case wire.WorkingCopyKept():
+                logger.warning("the script wrote files on %s; they are in %s there", self.host, message.path)
+
+    def _on_process_message(self, process: RemoteProcess, message: Message) -> None:
+        match message:
+            case wire.FromProcess():
+                process.heard_at = self.heard_at
+                self.files.update(message.kept)
+                process.on_message(message.message)
+            case wire.ProcessOutput():
+                self.output(process.name, message.data, message.stream)
+            case wire.ProcessStarted():
+                process.pid = message.pid
+                process.heard_at = self.heard_at
+            case wire.DeliveryFailed():
+                text = f"could not fetch the snapshot from another host: {message.error}"
+                process.on_message(ErrorRaised(Trigger.TRANSIENT, text))
+            case wire.ProcessDisconnected():
+                process._disconnect()
+            case wire.ProcessExited():
+                del self._processes[process.number]
+                lost = ProcessExit(message.code, "was lost with its fork server", LostWith.FORK_SERVER)
+                process._exit(lost if message.lost_with_fork_server else ProcessExit.from_code(message.code))

@@ -1,0 +1,319 @@
+"""One attempt under the supervisor: passes the machine's actions to the workers, and their reports to the machine.
+
+A result counts once every rank has reported it. A failure is reported once, with its root cause.
+"""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from elastic_fsm.machine import blame, events
+from elastic_fsm.machine.actions import Resume
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.machine.values import replace
+from elastic_fsm.policy.vocabulary import State, Trigger
+from elastic_fsm.rpc import process_messages as wire
+from elastic_fsm.rpc.agent_messages import Deliver, Preload
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.sync_messages import StepBound, SyncRequest, SyncWanted
+from elastic_fsm.runtime.step_sync import SyncLeader
+from elastic_fsm.runtime.tasks import BackgroundTasks
+from elastic_fsm.supervisor.checkpoints import StorageError
+from elastic_fsm.supervisor.errors import WorkerError
+from elastic_fsm.supervisor.failure_detector import FailureDetector
+from elastic_fsm.supervisor.snapshots import CommittedSnapshot, ShardFile, next_slice
+from elastic_fsm.supervisor.state import SupervisorState
+from elastic_fsm.supervisor.worker_group import WorkerGroup, WorkerHandle
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class Phase(Enum):
+    RESTORING = auto()
+    STEPPING = auto()
+    STOPPED = auto()  # every worker has saved, and is idle
+    OVER = auto()  # it has failed, or is being torn down; what the workers still report is late
+
+
+class SupervisedAttempt:
+    def __init__(self, state: SupervisorState, resume: Resume) -> None:
+        self.number = resume.attempt
+        self.phase = Phase.RESTORING
+        self.group = WorkerGroup(state, resume)
+        loop = asyncio.get_running_loop()
+        self.stopped: asyncio.Future[None] = loop.create_future()  # done if it has ever reached STOPPED
+        self.script_failure: asyncio.Future[tuple[WorkerHandle, int]] = loop.create_future()  # with the exit code
+        self._state = state
+        self._tasks = BackgroundTasks(state.report_own_error)
+        self._detector = FailureDetector(state, self.group, self._on_diagnosis)
+        self._sync_leader = SyncLeader(len(self.group.workers), self.group.broadcast)
+        self._restored: asyncio.Future[int] = loop.create_future()
+        self._noticed: set[int] = set()
+        self._first_finish: int | None = None  # the step at which a worker first reported the last step
+        self._to_disk = False  # whether the save that stops the attempt must reach the disk
+        for worker in self.group.workers:
+            worker.process.on_message = functools.partial(self._on_message, worker)
+            worker.process.on_disconnect = functools.partial(self._on_disconnect, worker)
+        self._tasks.spawn(self._restore(resume))
+
+    @property
+    def has_finished(self) -> bool:
+        return self.stopped.done() and all(worker.finished_at is not None for worker in self.group.workers)
+
+    # The machine's actions.
+
+    def run(self) -> None:
+        if self.phase is Phase.RESTORING:
+            self.phase = Phase.STEPPING
+            self._state.saved_at = None
+            self._set_limit_of_all("first_step")
+            self.group.broadcast(wire.StartStepping())
+
+    def save(self, to_disk: bool) -> None:
+        self._to_disk |= to_disk
+        if self.phase is Phase.STOPPED:
+            self._tasks.spawn(self._finish_save())
+        elif self.phase is not Phase.OVER:
+            self._sync_leader.request(SyncRequest.STOP)
+
+    def blame_frozen_workers(self) -> None:
+        """For an attempt that the machine has timed out."""
+        if self.phase is not Phase.OVER:
+            frozen = {worker.slice for worker in blame.frozen_workers(self._detector.statuses())}
+            self._state.health.heal(frozen, at_start=self._is_failed_start(frozen))
+
+    def end(self) -> None:
+        self.phase = Phase.OVER
+        self._tasks.cancel()
+        self._detector.stop()
+
+    def replace_noticed_slices(self) -> None:
+        state, noticed = self._state, self._noticed
+        self._noticed = set()
+        if noticed and not state.snapshots.survives_loss_of(noticed):
+            state.tasks.spawn(state.checkpoints.write_newest())  # their hosts may last long enough for that
+        state.health.heal(noticed)
+
+    # The workers' reports.
+
+    def _on_message(self, worker: WorkerHandle, message: Message) -> None:
+        if isinstance(message, wire.WorkerReport):
+            worker.progress = message.progress or worker.progress
+        match message:
+            case wire.Heartbeat():
+                worker.location = message.location
+            case wire.EventPosted(events.Polled(healthy=accepted)):
+                self._state.health.on_probe_answer(accepted)
+            case wire.ReadyToExit() if not worker.may_be_killed.done():
+                worker.may_be_killed.set_result(None)
+            case wire.ScriptFailed() if not self.script_failure.done():
+                self.script_failure.set_result((worker, message.exit_code))
+            case _ if self.phase is not Phase.OVER:
+                self._on_report(worker, message)
+        if self._first_finish is not None and (worker.step or 0) > self._first_finish:
+            self._check_for_early_finish()
+
+    def _on_report(self, worker: WorkerHandle, message: Message) -> None:
+        match message:
+            case SyncWanted() | StepBound():
+                self._sync_leader.on_message(message)
+            case wire.TimeLimitSet() if self.phase is Phase.STEPPING:
+                limit = None if message.seconds is None else (message.seconds, message.description)
+                self._detector.set_limit([worker], limit)
+            case wire.SnapshotTaken():
+                self._detector.set_limit([worker], None)
+                if reports := self.group.collect(worker, message):
+                    self._set_limit_of_all("save")
+                    self._tasks.spawn(self._commit(reports))
+            case wire.EventPosted():
+                self._on_event(worker, message.event)
+            case wire.ErrorRaised():
+                self._detector.on_failure(worker, message)
+            case wire.Joined():
+                self._on_joined(worker, message)
+            case wire.CheckpointDue():
+                self._state.last_checkpoint = message.at
+                self._detector.set_limit([worker], self._detector.write_limit())
+                self._state.tasks.spawn(self._write_as_scheduled())
+            case wire.ImportsListed():
+                self._state.membership.set_preload(Preload(message.modules))
+
+    def _on_disconnect(self, worker: WorkerHandle) -> None:
+        if not worker.may_be_killed.done():
+            worker.may_be_killed.set_result(None)
+        if self.phase is not Phase.OVER:
+            self._detector.on_failure(worker, None)
+
+    def _on_joined(self, worker: WorkerHandle, joined: wire.Joined) -> None:
+        worker.process_index = joined.process_index
+        if worker.rank == 0:
+            self._state.num_steps = joined.num_steps
+            self._state.health.prober = worker.process if joined.has_probe else None
+        if self.group.collect(worker, joined):
+            ranks = tuple(each.rank for each in self._by_process_index(self.group.workers))
+            self.group.broadcast(wire.AllJoined(() if ranks == tuple(range(len(ranks))) else ranks))
+
+    def _on_event(self, worker: WorkerHandle, event: events.Event) -> None:
+        state = self._state
+        match event:
+            case events.Noticed():
+                self._noticed |= event.slices
+                state.post(event, None)
+            case events.DataEnded():
+                self.end()  # its peers can never complete that step
+                state.post(event, WorkerError(f"{worker}: the data ran out in step {event.step}"))
+            case events.Measured() if worker.rank == 0:
+                # These workers can try no size above their own, so what is known of those sizes stands.
+                larger = {size for size in state.health.ruled_out if size > len(self.group.slices)}
+                state.health.ruled_out = event.ruled_out | larger
+                state.post(replace(event, ruled_out=state.health.ruled_out), None)
+            case events.Resumed() if self.group.collect(worker, event):
+                state.step = event.step
+                self._restored.set_result(event.step)
+                self._tasks.spawn(self._report_resumed(event))
+            case events.Stepped() if reports := self.group.collect(worker, event):
+                self._on_first_step(reports[0])
+            case events.Finished():
+                self._on_finished(worker, event)
+            case events.Drained() if self.group.collect(worker, event):
+                self.phase = Phase.STOPPED
+                self.stopped.set_result(None)
+                self._detector.stop_hang_clock()
+                state.saved_at = worker.step
+                self._tasks.spawn(self._finish_save())
+
+    def _on_first_step(self, event: events.Stepped) -> None:
+        state = self._state
+        state.has_stepped = True
+        self._detector.has_stepped = True
+        state.post(event, None)
+        state.health.report_progress(self.group.slices, committed=False)
+        if state.membership.preload is None:
+            self.group.workers[0].process.send(wire.ListImports())
+
+    def _on_finished(self, worker: WorkerHandle, event: events.Finished) -> None:
+        worker.finished_at = worker.step or 0
+        if self.group.collect(worker, event):
+            self._to_disk = True  # the machine's order for that may come only after the workers have stopped
+            self._state.post(event, None)
+        elif self._first_finish is None:
+            self._first_finish = worker.finished_at
+            self._check_for_early_finish()
+
+    def _check_for_early_finish(self) -> None:
+        if self.phase is not Phase.OVER and (diagnosis := blame.diagnose_early_finish(self._detector.statuses(), 1)):
+            self._on_diagnosis(diagnosis, None)
+
+    def _on_diagnosis(self, diagnosis: blame.Diagnosis, error: wire.ErrorRaised | None) -> None:
+        state, slices = self._state, self.group.slices
+        if diagnosis.kind is not Trigger.HANG or diagnosis.down:  # the table may choose to wait out a plain hang
+            self.end()
+        cause = WorkerError(diagnosis.message)
+        if error and diagnosis.rank is not None:
+            self.group.workers[diagnosis.rank].process.log(error.traceback)
+            cause = WorkerError(diagnosis.message, error.traceback, diagnosis.rank, error.exit_code)
+        healthy = state.health.healthy(in_use=slices, down=diagnosis.down)
+        is_about_health = diagnosis.kind is Trigger.UNKNOWN or not healthy.issuperset(slices)
+        known = healthy if is_about_health else None
+        state.post(events.Faulted(self.number, diagnosis.kind, diagnosis.message, diagnosis.rule, known), cause)
+        state.snapshots.discard_memory_of(diagnosis.faulty)
+        state.health.on_diagnosis(diagnosis, at_start=self._is_failed_start(diagnosis.down))
+
+    def _is_failed_start(self, down: frozenset[int] | set[int]) -> bool:
+        return not self._detector.has_stepped and self._noticed.isdisjoint(down)
+
+    # Restoring and saving.
+
+    async def _restore(self, resume: Resume) -> None:
+        state = self._state
+        if (snapshot := await state.snapshots.choose_for_restore()) is None:
+            try:
+                snapshot = await state.checkpoints.read_newest()
+            except StorageError as error:
+                state.post(events.Faulted(self.number, error.kind, str(error), error.rule), error)
+                return
+            state.last_checkpoint = Progress(snapshot.step if snapshot else 0)
+            if snapshot:
+                logger.info("restoring step %d from disk", snapshot.step)
+        restore = wire.Restore(
+            snapshot.digests if snapshot else (), state.saved_at, state.last_checkpoint, resume.data_end
+        )
+        if snapshot is None:
+            self.group.broadcast(restore)
+            return
+        if state.snapshots.readable(snapshot) is None:
+            self._report_transient("the host that had read the checkpoint was lost")
+            return
+        with state.snapshots.using(snapshot):
+            for worker in self.group.workers:
+                agent = worker.process.agent
+                sources = state.snapshots.sources(snapshot.files_for(worker.slice), agent)
+                agent.send(Deliver(worker.process.number, sources, restore))
+            await state.snapshots.replicate(self.group.slices)
+            await asyncio.shield(self._restored)
+
+    async def _report_resumed(self, resumed: events.Resumed) -> None:
+        state = self._state
+        if state.health.prober:  # the script's probe has had no say yet in this attempt's slices
+            await state.health.refresh()
+            state.post(events.Polled(self.number, State.RESUMING, state.health.healthy(self.group.slices)), None)
+        state.post(resumed, None)
+
+    async def _commit(self, reports: Sequence[wire.SnapshotTaken]) -> None:
+        """A snapshot counts only once its second copies have reached the slices that keep them."""
+        state, workers, at = self._state, self.group.workers, reports[0].at
+        if any(report.at.step != at.step for report in reports):
+            self._on_diagnosis(blame.diagnose_uneven_stop([report.at.step for report in reports]), None)
+            return
+        files, copies = [], []
+        for worker, report in zip(workers, reports, strict=True):
+            own, *for_others = (ShardFile(info, worker.process.agent.name, worker.slice) for info in report.files)
+            holder = next_slice(worker.slice, self.group.slices)
+            files.append(own)
+            copies += [(file, holder, worker.rank) for file in for_others]
+        try:
+            files += await asyncio.gather(*(state.snapshots.copy(*copy) for copy in copies))
+        except ConnectionError as error:
+            self._report_transient(f"the snapshot could not be copied to another slice: {error}")
+            return
+        digests = tuple(reports[worker.rank].digest for worker in self._by_process_index(workers))
+        contents = frozenset().union(*(file.info.contents for file in files))
+        snapshot = CommittedSnapshot(at.step, digests if len(set(digests)) > 1 else digests[:1], contents, files)
+        if state.snapshots.readable(snapshot) is None:  # hosts were lost just now, which the detector reports
+            return
+        may_reuse = state.snapshots.commit(snapshot)
+        state.health.report_progress(self.group.slices, committed=True)
+        state.post(events.Committed(self.number, at.step, at.seconds), None)
+        self._set_limit_of_all("step")
+        self.group.broadcast(wire.SnapshotCommitted(may_reuse))
+        if state.write_next_commit:
+            state.write_next_commit = False
+            state.tasks.spawn(state.checkpoints.write_newest())
+
+    async def _write_as_scheduled(self) -> None:
+        """Rank 0 waits for the answer, so that checkpoints cannot fall due faster than they are written."""
+        state = self._state
+        await state.checkpoints.wait_for_running_write()
+        if not state.checkpoints.awaits_retry:  # the retry will write whatever is the newest then
+            state.tasks.spawn(state.checkpoints.write_newest())
+        self.group.workers[0].process.send(wire.CheckpointBegun())
+
+    async def _finish_save(self) -> None:
+        state = self._state
+        if self._to_disk and (newest := state.snapshots.newest):
+            state.tasks.spawn(state.checkpoints.write_newest())  # it goes on even if the attempt ends first
+            await state.checkpoints.wait_until_on_disk(newest.step)
+        state.post(events.Drained(self.number, saved=True), None)
+
+    def _report_transient(self, message: str) -> None:
+        """Through the detector, since the loss of a host would explain it."""
+        self._detector.on_failure(self.group.workers[0], wire.ErrorRaised(Trigger.TRANSIENT, message))
+
+    def _set_limit_of_all(self, key: str) -> None:
+        self._detector.set_limit(self.group.workers, self._detector.policy_limit(key))
+
+    @staticmethod
+    def _by_process_index(workers: Sequence[WorkerHandle]) -> list[WorkerHandle]:
+        return sorted(workers, key=lambda worker: worker.process_index or 0)

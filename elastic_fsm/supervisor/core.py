@@ -1,0 +1,99 @@
+"""The supervisor without its surroundings: no socket, file, signal or process is touched here or below.
+
+It needs only an event loop and a `Link` to each agent, so the same code runs for real and in the simulation.
+"""
+
+import asyncio
+import collections
+from collections.abc import Callable
+
+from elastic_fsm.machine import events, timing
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import Outcome
+from elastic_fsm.runtime import endings
+from elastic_fsm.runtime.driver import Driver
+from elastic_fsm.runtime.journal import History, Line
+from elastic_fsm.supervisor.agent_client import OutputSink
+from elastic_fsm.supervisor.checkpoints import CheckpointCoordinator
+from elastic_fsm.supervisor.executor import SupervisorExecutor
+from elastic_fsm.supervisor.health import SliceHealth
+from elastic_fsm.supervisor.job import JobSpec
+from elastic_fsm.supervisor.membership import Membership
+from elastic_fsm.supervisor.snapshots import SnapshotRegistry
+from elastic_fsm.supervisor.state import SupervisorState
+
+
+class Supervisor:
+    def __init__(
+        self,
+        job: JobSpec,
+        policy: Policy,
+        *,
+        history: History,
+        may_have_checkpoints: bool,
+        now: Callable[[], float],
+        record: Callable[[Line], None],
+        output: OutputSink,
+    ) -> None:
+        """`now` gives Unix time, and `record` takes the journal's lines. Neither it nor `output` may block."""
+        self.membership = Membership(policy, job.slices, output)
+        snapshots = SnapshotRegistry(self.membership)
+        checkpoints = CheckpointCoordinator(
+            policy, job, self.membership, snapshots, self.post, history.stored_step, may_have_checkpoints
+        )
+        self.state = SupervisorState(
+            policy=policy,
+            job=job,
+            post=self.post,
+            membership=self.membership,
+            health=SliceHealth(policy, job.slices, self.membership),
+            snapshots=snapshots,
+            checkpoints=checkpoints,
+            step=history.step,
+            saved_at=history.saved_at,
+            has_stepped=history.step > 0,
+        )
+        self.executor: SupervisorExecutor = SupervisorExecutor(self.state, lambda: self.driver.state)
+        self.driver: Driver = Driver(policy, self.executor.tell_listeners, record, now)
+        self._history = history
+        self._events: collections.deque[tuple[events.Event, BaseException | None]] = collections.deque()
+        self._wakeup = asyncio.Event()
+
+    def post(self, event: events.Event, cause: BaseException | None = None) -> None:
+        """Queues an event for the machine. Call it on the event loop."""
+        self._events.append((event, cause))
+        self._wakeup.set()
+
+    async def run(self) -> BaseException | None:
+        """Drives the machine until the run has ended. Gives what the caller must raise, or None if it is complete."""
+        driver, history, state = self.driver, self._history, self.state
+        # What the cluster reported while it was starting is in the answer to the first poll.
+        self._events = collections.deque(item for item in self._events if not isinstance(item[0], events.Replaced))
+        work_left = history.outcome is not Outcome.COMPLETED
+        driver.handle(self.executor, history.started(state.job.slices, work_left, supervised=True))
+        while not driver.state.closed:
+            if self._events:
+                driver.handle(self.executor, *self._events.popleft())
+            elif (wait := driver.seconds_until_due()) <= 0:
+                driver.do_what_is_due(self.executor)
+            else:
+                await self._sleep(wait)
+                if driver.seconds_until_due() < -timing.PAUSE_SECONDS and not self._events:
+                    await self._sleep(timing.PAUSE_SECONDS)
+        state.tasks.cancel()
+        error = endings.ending_error(state.policy, driver.state, driver.verdict, driver.cause)
+        if error:
+            endings.warn_of_unsaved_steps(self.executor.step, state.checkpoints.stored_step)
+        return error
+
+    async def wait_for_scripts(self) -> int:
+        """After a complete run: waits for the rest of each script, and gives the job's exit code."""
+        timeout = timing.epilogue_timeout(self.state.policy, self.driver.state.job_end, self.driver.now())
+        return await self.executor.wait_for_scripts(timeout)
+
+    async def _sleep(self, seconds: float) -> None:
+        """Until an event is posted, at the latest."""
+        self._wakeup.clear()
+        timer = asyncio.get_running_loop().call_later(seconds, self._wakeup.set)
+        await self._wakeup.wait()
+        timer.cancel()

@@ -1,0 +1,205 @@
+"""Carries out the machine's actions under the supervisor: starts, saves and ends attempts, and answers polls."""
+
+import asyncio
+import collections
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Resume, Run, Save, Write
+from elastic_fsm.machine.narration import name_slices
+from elastic_fsm.machine.state import Decision, MachineState
+from elastic_fsm.machine.transition import Transition
+from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.rpc.process_messages import TransitionTaken
+from elastic_fsm.supervisor.agent_client import ProcessExit
+from elastic_fsm.supervisor.attempt import Phase, SupervisedAttempt
+from elastic_fsm.supervisor.state import SupervisorState
+from elastic_fsm.supervisor.worker_group import WorkerHandle
+
+MAX_MISSED_TRANSITIONS = 100
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class SupervisorExecutor:
+    def __init__(self, state: SupervisorState, machine_state: Callable[[], MachineState]) -> None:
+        self._state = state
+        self._machine_state = machine_state
+        self._attempt: SupervisedAttempt | None = None
+        self._decision: Decision | None = None  # the newest, which explains the actions that follow it
+        self._missed: collections.deque[Transition] = collections.deque(maxlen=MAX_MISSED_TRANSITIONS)
+        self._starting: asyncio.Task[None] | None = None
+        self._teardown: asyncio.Task[None] | None = None
+        self._fallback_write: asyncio.Task[None] | None = None
+        self._unasked_poll: asyncio.Handle | None = None
+        state.membership.on_slice_added = state.health.on_slice_added
+        state.health.on_healed = lambda index: state.post(events.Replaced(frozenset({index})), None)
+        state.health.on_change = self._poll_soon
+
+    @property
+    def step(self) -> int:
+        workers = self._attempt.group.workers if self._attempt else ()
+        return max((worker.progress[0] for worker in workers if worker.progress), default=self._state.step)
+
+    def carry_out(self, action: Action, time_left: float) -> None:
+        state, attempt = self._state, self._attempt
+        match action:
+            case Decision():
+                self._on_decision(action, time_left)
+            case Poll():
+                state.tasks.spawn(self._answer_poll(action.attempt, action.phase))
+            case Resume():
+                state.step = self.step
+                state.health.prober = None
+                earlier = self._tear_down(None, time_left)  # its devices must be free
+                self._starting = state.tasks.spawn(self._start(action, earlier))
+            case Run() if attempt:
+                attempt.run()
+            case Save() if attempt:
+                self._plan_fallback_write(time_left)
+                attempt.save(action.to_disk)
+            case Write():
+                state.checkpoints.awaits_retry = False
+                state.write_next_commit = state.snapshots.newest is None
+                state.tasks.spawn(state.checkpoints.write_newest())
+            case Abort():
+                state.tasks.spawn(self._report_aborted(action.attempt, self._tear_down(None, time_left)))
+            case Close():
+                state.tasks.spawn(self._close(action, time_left))
+
+    def tell_listeners(self, transition: Transition) -> None:
+        """The listeners are in the workers. What happens between attempts waits for the next one's, or for the end."""
+        self._missed.append(transition)
+        if self._attempt and (self._attempt.phase is not Phase.OVER or transition.outcome):
+            self._send_missed_transitions(self._attempt)
+
+    async def wait_for_scripts(self, timeout: float) -> int:
+        """Waits for what the scripts do after the run is complete, and gives the job's exit code."""
+        assert self._attempt
+        attempt = self._attempt
+        try:
+            async with asyncio.timeout(None if timeout == NEVER else timeout):
+                failure = await _first_failure(attempt)
+        except TimeoutError:
+            message = "the training is complete and saved, but the script still runs %s later (%s); ending it"
+            logger.error(message, format_duration(timeout), self._state.policy.cite("timeouts.job"))
+            return 1
+        if failure is None:
+            return 0
+        worker, end = failure
+        # Its peers may be waiting for it in a collective, so they get only a moment to end by themselves.
+        await asyncio.wait([each.process.exited for each in attempt.group.workers], timeout=timing.GRACE_SECONDS)
+        logger.error("the training is complete and saved, but afterwards %s %s", worker, end.description)
+        return end.code if end.code > 0 else 1
+
+    def _on_decision(self, decision: Decision, time_left: float) -> None:
+        self._decision = decision
+        if decision.trigger is Trigger.TERMINATE and decision.source is State.DRAINING:
+            self._plan_fallback_write(time_left)  # the signal has brought the deadline forward
+        elif decision.trigger is Trigger.DRAINED and decision.to is not State.DRAINING and not decision.outcome:
+            self._tear_down(None, self._state.policy.timeouts.drain)
+
+    async def _answer_poll(self, attempt: int, phase: State) -> None:
+        await self._state.health.refresh()
+        self._state.post(events.Polled(attempt, phase, self._state.health.healthy(self._slices_in_use())), None)
+
+    def _slices_in_use(self) -> tuple[int, ...]:
+        machine = self._machine_state()
+        return machine.active if machine.live else ()
+
+    def _poll_soon(self) -> None:
+        """A change of health does not wait for the next regular poll. Changes that come together share one."""
+
+        def poll() -> None:
+            self._unasked_poll = None
+            machine = self._machine_state()
+            if machine.total_slices and machine.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
+                self._state.tasks.spawn(self._answer_poll(machine.budget.attempt, machine.phase))
+
+        self._unasked_poll = self._unasked_poll or asyncio.get_running_loop().call_soon(poll)
+
+    async def _start(self, resume: Resume, earlier: asyncio.Task[None]) -> None:
+        state = self._state
+        await asyncio.shield(earlier)
+        if gone := state.membership.absent().intersection(resume.slices):
+            message = f"a host of {name_slices(gone)} was lost as the attempt began"
+            healthy = state.health.healthy(in_use=resume.slices)
+            state.post(events.Faulted(resume.attempt, Trigger.SLICE_DOWN, message, healthy=healthy), None)
+            return
+        self._attempt = SupervisedAttempt(state, resume)
+        self._send_missed_transitions(self._attempt)
+
+    def _send_missed_transitions(self, attempt: SupervisedAttempt) -> None:
+        while self._missed:
+            attempt.group.broadcast(TransitionTaken(self._missed.popleft()))
+
+    def _tear_down(self, outcome: Outcome | None, time_left: float) -> asyncio.Task[None]:
+        """Ends the newest attempt. The task is done once its workers have exited, or have been given up on."""
+        state, attempt, decision, earlier = self._state, self._attempt, self._decision, self._teardown
+        assert decision
+        for task in filter(None, (self._starting, self._fallback_write)):
+            task.cancel()
+        spare = None if outcome else state.health.prober  # it answers polls while the job waits
+        are_idle = attempt is not None and attempt.phase is Phase.STOPPED and spare is None
+        plan = timing.plan_teardown(state.policy, decision, outcome, are_idle, time_left)
+        if attempt:
+            if timing.is_stall(decision):
+                attempt.blame_frozen_workers()
+            attempt.end()
+            if outcome is None:
+                attempt.replace_noticed_slices()
+
+        async def tear_down() -> None:
+            if earlier:
+                await earlier
+            if attempt:
+                await attempt.group.tear_down(plan, outcome, spare)
+
+        self._teardown = state.tasks.spawn(tear_down())
+        return self._teardown
+
+    async def _report_aborted(self, attempt: int, teardown: asyncio.Task[None]) -> None:
+        await teardown
+        self._state.post(events.Drained(attempt, saved=False), None)
+
+    async def _close(self, close: Close, time_left: float) -> None:
+        attempt, ending = self._attempt, self._decision
+        assert ending
+        if close.salvage and attempt and attempt.phase is Phase.STEPPING:
+            attempt.save(to_disk=False)
+            await asyncio.wait([attempt.stopped], timeout=timing.salvage_timeout(close, time_left))
+        # A table may complete a run that has steps left. Its scripts must not go on as if it had none.
+        is_cut_short = ending.outcome is Outcome.COMPLETED and not (attempt and attempt.has_finished)
+        teardown = self._tear_down(Outcome.FAILED if is_cut_short else ending.outcome, time_left)
+        if error := await self._state.checkpoints.write_newest():
+            logger.error("the last checkpoint could not be written (%s); the one before it stands", error)
+        await asyncio.wait([teardown], timeout=close.timeout)
+        self._state.post(events.Closed(), None)
+
+    def _plan_fallback_write(self, time_left: float) -> None:
+        async def write_unless_stopped() -> None:
+            await asyncio.sleep(timing.fallback_write_delay(time_left))
+            if self._attempt and not self._attempt.stopped.done():
+                self._state.tasks.spawn(self._state.checkpoints.write_newest())
+
+        if self._fallback_write:
+            self._fallback_write.cancel()
+        self._fallback_write = self._state.tasks.spawn(write_unless_stopped())
+
+
+async def _first_failure(attempt: SupervisedAttempt) -> tuple[WorkerHandle, ProcessExit] | None:
+    """Waits until a script fails, or every worker has exited with code 0."""
+    running = attempt.group.workers
+    while not attempt.script_failure.done():
+        for worker in running:
+            if worker.process.exited.done() and (end := worker.process.exited.result()).code:
+                return worker, end
+        if not (running := [worker for worker in running if not worker.process.exited.done()]):
+            return None
+        waits: list[asyncio.Future[Any]] = [attempt.script_failure, *(worker.process.exited for worker in running)]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    worker, code = attempt.script_failure.result()
+    return worker, ProcessExit.from_code(code)

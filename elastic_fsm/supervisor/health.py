@@ -1,0 +1,137 @@
+"""Says which slices may be used: they have their hosts, are not being healed, and pass the script's probe."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from typing import Any
+
+from elastic_fsm.machine import blame, healing
+from elastic_fsm.machine.healing import HealStage
+from elastic_fsm.machine.narration import name_slices
+from elastic_fsm.machine.values import replace
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.rpc.process_messages import RunProbe
+from elastic_fsm.runtime.healing_log import log_changes
+from elastic_fsm.supervisor.agent_client import RemoteProcess
+from elastic_fsm.supervisor.membership import Membership
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class SliceHealth:
+    """We cannot restart a host. So a heal only keeps workers off a slice, and succeeds once the slice has hosts."""
+
+    def __init__(self, policy: Policy, total_slices: int, membership: Membership) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.on_healed: Callable[[int], None] = lambda index: None
+        self.prober: RemoteProcess | None = None  # the worker that runs the script's probe, if the script has one
+        self.ruled_out: frozenset[int] = frozenset()  # numbers of slices over which the state does not divide
+        self._policy = policy
+        self._slices = frozenset(range(total_slices))
+        self._sizes = policy.sizes(total_slices)
+        self._membership = membership
+        self._loop = asyncio.get_running_loop()
+        self._healer = healing.HealerState()
+        self._healer_timer: asyncio.TimerHandle | None = None
+        self._suspects = blame.Suspects()
+        self._unreaped: dict[RemoteProcess, int] = {}  # killed workers that have not exited, with their slices
+        self._silent: dict[asyncio.Future[None], int] = {}  # slices whose agent has not answered since then
+        self._accepted = self._slices  # by the script's probe
+        self._accepted_at = 0.0
+        self._probe_answer: asyncio.Future[None] = self._loop.create_future()
+
+    @property
+    def unreaped_slices(self) -> frozenset[int]:
+        return frozenset(self._unreaped.values())
+
+    def healthy(self, in_use: Collection[int], down: Collection[int] = ()) -> frozenset[int]:
+        """The slices to report to the machine. Suspicion alone never takes away one that is `in_use`."""
+        being_healed = (index for index, status in self._healer.slices.items() if status.stage is not HealStage.HEALTHY)
+        healthy = self._accepted.difference(being_healed, self._membership.absent(), self._silent.values(), down)
+        avoided = (self._suspects.at(self._loop.time()) | self.unreaped_slices).difference(in_use)
+        fewest = next((size for size in self._sizes if size not in self.ruled_out), self._sizes[-1])
+        return blame.offered_slices(healthy, avoided, fewest)
+
+    async def refresh(self) -> None:
+        """Asks the script's probe again, if a worker is there to run it."""
+        self._check_hosts()
+        if (prober := self.prober) and prober.is_connected:
+            if self._probe_answer.done():
+                self._probe_answer = self._loop.create_future()
+            prober.send(RunProbe())
+            waits: list[asyncio.Future[Any]] = [self._probe_answer, prober.exited]
+            await asyncio.wait(waits, timeout=self._policy.slices.probe_timeout, return_when=asyncio.FIRST_COMPLETED)
+        elif self._loop.time() - self._accepted_at > self._policy.slices.poll_interval:
+            self._accepted = self._slices  # only new workers can ask the probe again
+
+    def on_probe_answer(self, accepted: frozenset[int] | None) -> None:
+        if accepted is not None:
+            self._accepted = accepted
+            self._accepted_at = self._loop.time()
+        if not self._probe_answer.done():
+            self._probe_answer.set_result(None)
+
+    def on_diagnosis(self, diagnosis: blame.Diagnosis, at_start: bool) -> None:
+        now, rules = self._loop.time(), self._policy.healing.blame
+        before, self._suspects = self._suspects, self._suspects.after_diagnosis(rules, diagnosis, now)
+        if added := self._suspects.at(now) - before.at(now):
+            message = "suspecting the hardware of %s; leaving it out for %s, if the job can run without it"
+            logger.warning(message, name_slices(added), format_duration(rules.avoid_for))
+        self.heal(diagnosis.down, at_start)
+
+    def on_unreaped(self, index: int, process: RemoteProcess) -> None:
+        """A killed worker has not exited. Either it is stuck in the kernel, or its whole host has stopped answering."""
+        self._unreaped[process] = index
+        self._silent[answered := process.agent.sync()] = index
+        process.exited.add_done_callback(lambda _: self._forget(self._unreaped, process))
+        answered.add_done_callback(lambda _: self._forget(self._silent, answered))
+
+    def on_slice_added(self, index: int, has_new_hosts: bool) -> None:
+        if has_new_hosts:
+            self._suspects = self._suspects.after_replacement(index)
+        self._check_hosts()
+        self.on_healed(index)
+        self.on_change()
+
+    def heal(self, slices: Collection[int], at_start: bool = False) -> None:
+        """`at_start` says that they failed before the attempt's first step."""
+        if slices:
+            self._step(healing.HealthObserved(dict.fromkeys(sorted(slices), False), self._loop.time(), at_start))
+
+    def report_progress(self, slices: Collection[int], committed: bool) -> None:
+        if self._healer.slices:
+            self._step(healing.Progressed(frozenset(slices), committed))
+
+    def _forget(self, table: dict[Any, int], key: object) -> None:
+        del table[key]
+        self.on_change()
+
+    def _check_hosts(self) -> None:
+        if any(status.stage is not HealStage.HEALTHY for status in self._healer.slices.values()):
+            self._step(self._observe_hosts())
+
+    def _observe_hosts(self) -> healing.HealthObserved:
+        unknown = self._membership.absent() | self._healer.needs_resume
+        health = {index: None if index in unknown else True for index in self._slices}
+        return healing.HealthObserved(dict(health.items()), self._loop.time(), whole=True)  # type: ignore[arg-type, unused-ignore]
+
+    def _step(self, event: healing.HealerEvent) -> None:
+        """Feeds the healer the event, and then the answer to each action that follows from it."""
+        first, now = self._healer, self._loop.time()
+        pending: list[healing.HealerEvent | healing.CheckHealth] = [event]
+        for item in pending:
+            before, item = self._healer, self._observe_hosts() if isinstance(item, healing.CheckHealth) else item
+            self._healer, actions = healing.step(self._policy.healing, before, replace(item, time=now))
+            log_changes(self._policy, "slice", before, self._healer)
+            pending += [healing.HealAnswered(act, True) if isinstance(act, healing.Heal) else act for act in actions]
+            for index, status in self._healer.slices.items():
+                if status.stage is HealStage.HEALTHY is not before.stage_of(index):
+                    assert isinstance(index, int)
+                    self.on_healed(index)
+        if self._healer_timer:
+            self._healer_timer.cancel()
+        if self._healer.next_deadline != NEVER:
+            self._healer_timer = self._loop.call_at(self._healer.next_deadline, self._step, healing.HealerEvent())
+        if len(pending) > 1 or any(self._healer.stage_of(index) is not first.stage_of(index) for index in first.slices):
+            self.on_change()

@@ -1,0 +1,17 @@
+"""What the supervisor is asked to run."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    command: tuple[str, ...]  # the script, then its arguments
+    run_dir: Path
+    slices: int
+    workers_per_slice: int | None = None  # None leaves it to the cluster
+    devices_per_slice: int | None = None
+    environment: Mapping[str, str] = field(default_factory=os.environ.copy)
+    checkpoint_dir: str | None = None

@@ -1,0 +1,93 @@
+"""Which agents are connected, and which of them make up each slice. The cluster fills it; losses empty it."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from elastic_fsm.machine.narration import name_slices
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.rpc.agent_messages import AgentReady, Preload, Shutdown
+from elastic_fsm.rpc.channel import Link
+from elastic_fsm.supervisor.agent_client import AgentClient, OutputSink
+
+_SHUTDOWN_SECONDS = 5.0
+
+logger = logging.getLogger("elastic_fsm")
+
+
+@dataclass(frozen=True)
+class WorkerSlot:
+    """Where one of a slice's workers runs."""
+
+    agent: AgentClient
+    gpus: tuple[int, ...] = ()  # empty for all that the host has
+    is_tpu: bool = False
+
+
+class Membership:
+    def __init__(self, policy: Policy, total_slices: int, output: OutputSink) -> None:
+        self.agents: dict[str, AgentClient] = {}  # by the name of their host
+        self.slices: dict[int, Sequence[WorkerSlot]] = {}  # only those that have all their hosts
+        self.preload: Preload | None = None
+        self.on_slice_added: Callable[[int, bool], None] = lambda index, has_new_hosts: None
+        self._policy = policy
+        self._all_slices = frozenset(range(total_slices))
+        self._output = output
+        self._last_hosts: dict[int, list[str]] = {}
+        self._storage_agent: asyncio.Future[AgentClient] = asyncio.get_running_loop().create_future()
+
+    def absent(self) -> frozenset[int]:
+        return self._all_slices.difference(self.slices)
+
+    def add_agent(self, name: str, link: Link, ready: AgentReady, has_storage: bool = False) -> AgentClient:
+        """`has_storage` marks the one agent that reads and writes the checkpoints."""
+        agent = self.agents[name] = AgentClient(name, link, ready, self._policy, self._output)
+        agent.on_loss = functools.partial(self._remove, agent, has_storage)
+        if self.preload:
+            agent.send(self.preload)
+        if has_storage:
+            self._storage_agent.set_result(agent)
+        return agent
+
+    def add_slice(self, index: int, slots: Sequence[WorkerSlot]) -> None:
+        """Every slice of a job has the same number of slots."""
+        self.slices[index] = slots
+        hosts = [slot.agent.name for slot in slots]
+        has_new_hosts = hosts != self._last_hosts.get(index)
+        self._last_hosts[index] = hosts
+        self.on_slice_added(index, has_new_hosts)
+
+    async def storage_agent(self) -> AgentClient:
+        """Waits, if that agent is being restarted."""
+        while (agent := await asyncio.shield(self._storage_agent)).lost.done():
+            pass
+        return agent
+
+    def set_preload(self, preload: Preload) -> None:
+        self.preload = preload
+        for agent in self.agents.values():
+            agent.send(preload)
+
+    async def shut_down(self) -> None:
+        """Asks every agent to end its processes and exit, and waits a short while for their last output."""
+        agents = list(self.agents.values())
+        for agent in agents:
+            agent.on_loss = lambda: None
+            agent.send(Shutdown())
+        if agents:
+            await asyncio.wait([agent.closed for agent in agents], timeout=_SHUTDOWN_SECONDS)
+        for agent in agents:
+            agent.disconnect("the run has ended")
+
+    def _remove(self, agent: AgentClient, had_storage: bool) -> None:
+        del self.agents[agent.name]
+        if had_storage:
+            self._storage_agent = asyncio.get_running_loop().create_future()
+        lost = [index for index, slots in self.slices.items() if any(slot.agent is agent for slot in slots)]
+        for index in lost:
+            del self.slices[index]
+        if lost or had_storage:
+            effect = f"{name_slices(lost)} cannot be used" if lost else "checkpoints wait"
+            logger.warning("lost %s (%s); %s until an agent takes its place", agent.name, agent.lost.result(), effect)

@@ -273,6 +273,43 @@ def test_a_step_that_hangs_after_a_save_and_ends_the_run_is_lost_work(tmp_path):
     assert (parts["saving"], parts["lost_work"]) == (4, 601)
 
 
+FAILED_WRITE = [
+    *UNTIL_THE_LOSS[:5],
+    (60, 39, events.WriteFailed(Trigger.TRANSIENT, "503")),
+    (61, 40, events.Tick()),  # the machine orders the write again
+    (65, 44, events.Stored(30)),
+    (83, 60, events.Committed(1, 60, 68)),
+]
+
+
+def test_a_failed_write_is_counted_but_is_not_an_incident(tmp_path):
+    ScriptedRun(tmp_path, FAILED_WRITE)
+    report = command_json("report", tmp_path, "--verify")
+    assert (report["failed_writes"], report["incidents"], seconds(report)["saving"]) == (1, [], 4)
+    assert "failed checkpoint writes: 1; the last: 503" in command("report", tmp_path).stdout
+
+
+def test_a_repeated_write_is_measured_without_the_failed_one(tmp_path):
+    ScriptedRun(tmp_path, FAILED_WRITE)
+    assert command_json("report", tmp_path)["costs"]["write"] == 4
+
+
+DATA_ENDS = [*UNTIL_THE_LOSS[:7], (93, 70, events.DataEnded(1, 70)), UNTIL_THE_LOSS[8], *AFTER_THE_LOSS[:3]]
+
+
+def test_the_end_of_the_data_is_an_incident_that_costs_steps_but_no_retry(tmp_path):
+    ScriptedRun(tmp_path, DATA_ENDS)
+    (incident,) = command_json("report", tmp_path, "--verify")["incidents"]
+    assert (incident["event"], incident["lost_steps"], incident["retries"]) == ("data_ended", 10, 0)
+
+
+@pytest.mark.parametrize("script", [FAILED_WRITE, DATA_ENDS])
+def test_failed_writes_and_the_end_of_the_data_are_not_replayed_as_faults(tmp_path, script):
+    ScriptedRun(tmp_path, script)
+    (result,) = command_json("simulate", "fail_fast", "--trace", tmp_path, "--costs-from", tmp_path)
+    assert (result["outcome"], result["attempts"]) == ("completed", 1)
+
+
 # A `with_policy` function times no steps, and reports a step only once it has saved it.
 OWN_LOOP = [*UNTIL_THE_LOSS[:3], (41, 30, events.Committed(1, 30)), (41, 30, events.Stored(30))]
 SIGTERM = (60, 30, events.Signalled("SIGTERM"))

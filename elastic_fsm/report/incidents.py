@@ -8,7 +8,7 @@ from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.results import Incident
 
 _ROUTINE = (Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED)
-_UNPLANNED = (*LOSSES, Trigger.TIMEOUT, Trigger.CRASHED, Trigger.FATAL, Trigger.OUT_OF_MEMORY)
+_UNPLANNED = (*LOSSES, Trigger.TIMEOUT, Trigger.CRASHED, Trigger.FATAL, Trigger.OUT_OF_MEMORY, Trigger.DATA_ENDED)
 
 
 class IncidentLog:

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from elastic_fsm.machine import events
 from elastic_fsm.report.breakdown import RunBreakdown
 from elastic_fsm.report.incidents import IncidentLog
 from elastic_fsm.report.trace import TraceBuilder
@@ -40,6 +41,8 @@ class RecordedRun:
         self.breakdown = RunBreakdown(first)
         self.trace_builder = TraceBuilder(first)
         self.incidents: list[Incident] = []  # as of the last `catch_up`
+        self.failed_writes = 0  # of checkpoints; not incidents, since training goes on
+        self.last_write_error = ""
         self._incident_log = IncidentLog(first)
 
     def catch_up(self) -> GoodputResult:
@@ -49,5 +52,8 @@ class RecordedRun:
             self.breakdown.add(entry)
             self._incident_log.add(entry)
             self.trace_builder.add(entry)
+            if isinstance(entry.input, events.WriteFailed):
+                self.failed_writes += 1
+                self.last_write_error = str(entry.input.message)
         self.incidents = self._incident_log.incidents(is_live)
         return self.breakdown.result(time.time() if is_live else None)

@@ -1,0 +1,1 @@
+"""The production supervisor against fake hosts and a virtual clock. `python tests/simulate_supervisor.py` runs it."""

@@ -1,0 +1,206 @@
+"""Fake hosts: each has an agent, its fork server and its memory, behind a network that delays and loses messages."""
+
+import itertools
+from dataclasses import replace
+
+from elastic_fsm.machine import timing
+from elastic_fsm.rpc import agent_messages as wire
+from elastic_fsm.rpc.process_messages import Heartbeat, WithFiles
+from simulation.workers import SIGKILL, FakeWorker, FakeWriter
+
+LATENCY = 0.001
+SIGVTALRM = -26
+
+_pids = itertools.count(1000)
+
+
+class FakeLink:
+    """Like TCP, it keeps the order of messages in each direction."""
+
+    def __init__(self, host):
+        self.host, self.loop = host, host.world.loop
+        self.is_open, self.is_cut = True, False
+        self.stalled_until = 0.0
+        self.drop_next = False  # which TCP never does; it shows that every wait has a limit
+
+    def listen(self, on_message, on_close):
+        self.on_message, self.on_close = on_message, on_close
+
+    def send(self, message):
+        if self.is_open and not self.is_cut and not (self.drop_next and self._drops(message)):
+            self.loop.after(self._arrival() - self.loop.now, self.host.on_message, self, message)
+
+    def close(self):
+        if self.is_open:
+            self.is_open = False
+            self.host.on_supervisor_gone(self)
+
+    def to_supervisor(self, message):
+        if self.is_open and not self.is_cut and not (self.drop_next and self._drops(message)):
+            self.loop.deliver_at(self._arrival(), self._arrive, message)
+
+    def reset(self):
+        """The host's end has closed."""
+        if not self.is_cut:
+            self.loop.deliver_at(self._arrival(), self._arrive, None)
+            self.is_cut = True
+
+    def _arrival(self):
+        return max(self.loop.now, self.stalled_until) + LATENCY
+
+    def _arrive(self, message):
+        if self.is_open:
+            self.on_close() if message is None else self.on_message(message)
+
+    def _drops(self, message):
+        inner = getattr(message, "message", message)
+        self.drop_next = isinstance(inner, Heartbeat | wire.Ping | wire.Pong | wire.Kill | wire.Shutdown)
+        if not self.drop_next:
+            self.host.world.on_message_lost(self.host, message)
+        return not self.drop_next
+
+
+class FakeHost:
+    def __init__(self, world, name, slices, has_storage):
+        self.world, self.name, self.slices, self.has_storage = world, name, slices, has_storage
+        self.files, self.processes, self.link = {}, {}, None
+        self.agent = None  # the supervisor's client of it
+        self.unreported = None  # what a frozen fork server has yet to report; None while it works
+
+    @property
+    def workers(self):
+        return [each for each in self.processes.values() if isinstance(each, FakeWorker) and each.is_alive]
+
+    def start_agent(self):
+        self.link, self.processes, self.unreported = FakeLink(self), {}, None
+        return wire.AgentReady(self.name, 1, 1, tuple(self.files))
+
+    def stop_agent(self, keeps_memory):
+        """Its processes die with it."""
+        link, processes, self.link, self.processes = self.link, self.processes, None, {}
+        if link:
+            link.reset()
+            for process in processes.values():
+                process.die(SIGKILL)
+            self.world.on_agent_stopped(self)
+        if not keeps_memory:
+            self.files = {}
+            self.world.on_memory_lost(self)
+
+    def on_supervisor_gone(self, link):
+        if link is self.link:
+            self.stop_agent(keeps_memory=self.has_storage)
+
+    def send(self, message):
+        if self.link:
+            self.link.to_supervisor(message)
+
+    def relay(self, process, message, files=()):
+        if self.processes.get(process.number) is process:
+            self.files.update((file.info.name, file) for file in files)
+            self.send(wire.FromProcess(process.number, message, tuple(file.info.name for file in files)))
+
+    def on_death(self, process, code):
+        if self.processes.get(process.number) is process and not process.is_unreapable:
+            self.send(wire.ProcessDisconnected(process.number))
+            self._expect_answer(timing.fork_server_kill_timeout(self.world.policy))
+            self.world.loop.after(0.01, self.reap, process, code)
+
+    def reap(self, process, code):
+        if self.processes.get(process.number) is process and self.unreported is None:
+            del self.processes[process.number]
+            self.send(wire.ProcessExited(process.number, code))
+
+    def kill_fork_server(self):
+        self.unreported = None
+        workers = [each for each in self.processes.values() if isinstance(each, FakeWorker)]
+        for worker in workers:
+            del self.processes[worker.number]
+            self.send(wire.ProcessExited(worker.number, SIGKILL, lost_with_fork_server=True))
+        for worker in workers:
+            worker.die(SIGKILL)
+
+    def freeze_fork_server(self):
+        self.unreported = object()
+
+    def _expect_answer(self, timeout):
+        if frozen := self.unreported:
+            self.world.loop.after(timeout, lambda: self.unreported is frozen and self.kill_fork_server())
+
+    def on_message(self, link, message):
+        if link is not self.link:
+            return
+        match message:
+            case wire.Ping():
+                self.send(wire.Pong(message.serial, 1))
+            case wire.Send():
+                for number in message.processes:
+                    self._give(number, message.message)
+            case wire.Release():
+                for name in message.names:
+                    self.files.pop(name, None)
+            case wire.Fetch():
+                self._get([message.source], link, lambda files: self._keep(message.source.name, files))
+            case wire.Deliver():
+                self._get(message.sources, link, lambda files: self._deliver(message, files))
+            case wire.StartWorkers():
+                self._start_workers(message)
+            case wire.StartWriter():
+                self.processes[message.process] = FakeWriter(self, message.process)
+            case wire.Kill() | wire.DumpStacks():
+                for process in filter(None, map(self.processes.get, message.processes)):
+                    process.die(SIGKILL if isinstance(message, wire.Kill) else SIGVTALRM)
+                    if isinstance(process, FakeWorker) and isinstance(message, wire.Kill):
+                        self._expect_answer(timing.fork_server_kill_timeout(self.world.policy))
+            case wire.Shutdown():
+                self.stop_agent(keeps_memory=False)
+
+    def _start_workers(self, request):
+        collective = self.world.collective_of(request.attempt)
+        for placement in request.workers:
+            slot = request.attempt.slice_of(placement.rank)
+            earlier = [each for each in self.workers if each.slice == slot and each.collective is not collective]
+            assert not earlier, "a worker was started while an earlier one still had its devices"
+            worker = self.processes[placement.process] = FakeWorker(self, placement.process, collective, placement.rank)
+            if self.unreported:
+                worker.is_frozen = True  # it is never forked
+                self.world.on_fault_struck(None)
+            else:
+                self.send(wire.ProcessStarted(placement.process, next(_pids)))
+        self._expect_answer(self.world.policy.slices.lease)
+
+    def _give(self, number, message):
+        if (process := self.processes.get(number)) and process.is_alive and not process.is_frozen:
+            process.on_message(message)
+
+    def _get(self, sources, link, then):
+        """Calls `then` with the files, or with None if one cannot be had."""
+        files, seconds = [], 0.0
+        for source in sources:
+            if file := self.files.get(source.name):
+                files.append(file)
+                continue
+            holder = self.world.hosts[source.holder.host] if source.holder else self
+            if holder.link and (holder.link.is_cut or link.is_cut):
+                files, seconds = None, self.world.policy.slices.lease
+                break
+            if not holder.link or source.name not in holder.files:
+                files, seconds = None, LATENCY
+                break
+            files.append(replace(holder.files[source.name]))
+            seconds += 0.02
+        if seconds:
+            self.world.loop.after(seconds, lambda: link is self.link and then(files))
+        else:
+            then(files)
+
+    def _keep(self, name, files):
+        if files:
+            self.files[name] = replace(files[0], slice=self.slices[0])
+        self.send(wire.Fetched(name, None if files else "connection refused"))
+
+    def _deliver(self, request, files):
+        if files:
+            self._give(request.process, WithFiles(tuple(files), request.message))
+        else:
+            self.send(wire.DeliveryFailed(request.process, "connection refused"))

@@ -1,0 +1,220 @@
+"""One simulated run: a supervisor, its fake hosts and storage, and the checks that every journal line must pass."""
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from elastic_fsm import load_policy
+from elastic_fsm.machine import events
+from elastic_fsm.policy.loader import override
+from elastic_fsm.runtime.journal import History
+from elastic_fsm.supervisor.core import Supervisor
+from elastic_fsm.supervisor.job import JobSpec
+from elastic_fsm.supervisor.membership import WorkerSlot
+from simulation.hosts import FakeHost
+from simulation.workers import Collective, is_whole
+
+MAX_RETRIES = 12
+
+
+@dataclass(frozen=True)
+class Scenario:
+    slices: int = 3
+    workers_per_slice: int = 1
+    policy: str = "pause_resume"
+    spares: int = 0
+    is_one_host: bool = False
+    is_sharded: bool = True
+    is_tpu: bool = False  # JAX's process indices are not the ranks
+    has_probe: bool = False
+    has_timed_saves: bool = False
+    checkpoint_every: int = 6
+
+    @classmethod
+    def draw(cls, chance):
+        slices = chance.choice([1, 2, 2, 3, 3, 4])
+        return cls(
+            slices=slices,
+            workers_per_slice=chance.choice([1, 1, 1, 2]),
+            policy=chance.choice(["pause_resume", "replica_resize"]),
+            spares=chance.randrange(min(slices, 2)),
+            is_one_host=chance.random() < 0.3,
+            is_sharded=chance.random() < 0.7,
+            is_tpu=chance.random() < 0.2,
+            has_probe=chance.random() < 0.2,
+            has_timed_saves=chance.random() < 0.3,
+            checkpoint_every=chance.choice([4, 6, 20]),
+        )
+
+
+@functools.cache
+def _policy(name, most):
+    changes = {
+        "slices": {"max": most},
+        "retries": {"max": MAX_RETRIES, "backoff": {"initial": "200ms", "max": "2s"}},
+        "timeouts": {"first_step": "12s", "step": "6s", "save": "20s", "resume": "30s", "kill": "4s"},
+        "healing": {"backoff": {"max": "4s"}, "quarantine": {"duration": "8s"}, "blame": {"avoid_for": "12s"}},
+    }
+    return override(load_policy(name), changes, "the simulation")
+
+
+@dataclass
+class FakeStorage:
+    step: int | None = None  # of the newest checkpoint
+    failures: float = 0  # how many of the next writes fail
+    delays: list = field(default_factory=list)  # of the next writes
+
+
+class World:
+    def __init__(self, loop, chance, scenario):
+        self.loop, self.random, self.scenario = loop, chance, scenario
+        self.policy = _policy(scenario.policy, scenario.slices - scenario.spares)
+        self.storage, self.last_step = FakeStorage(), float("inf")
+        self.bad_gpus, self.busy_devices = set(), set()
+        self.trace, self.heard_endings = [], set()
+        self.new_name = map(str, itertools.count()).__next__
+
+        # What the checks go by.
+        self.charges_allowed = 0
+        self.may_be_blamed, self.may_be_avoided, self.memory_suspect = set(), set(), set()
+        self.committed_step, self.copies = 0, []  # the copies are (host, file), of those that no fault has destroyed
+        self.commits = self.stored_step = 0
+        self._reported_healthy = frozenset()
+
+        self._collectives, self._history = {}, History()
+        if scenario.is_one_host:
+            hosts = [FakeHost(self, "laptop", list(range(scenario.slices)), has_storage=True)]
+            self.slots = dict.fromkeys(range(scenario.slices), hosts * scenario.workers_per_slice)
+        else:
+            places = range(scenario.workers_per_slice)
+            self.slots = {
+                index: [FakeHost(self, f"host {index}.{place}", [index], has_storage=False) for place in places]
+                for index in range(scenario.slices)
+            }
+            hosts = [FakeHost(self, "head", [], has_storage=True), *itertools.chain(*self.slots.values())]
+        self.hosts = {host.name: host for host in hosts}
+        self.down_for = {}  # by host: how long its next outage lasts
+
+    @property
+    def machine(self):
+        return self.supervisor.driver.state
+
+    @property
+    def workers(self):
+        return [worker for host in self.hosts.values() for worker in host.workers]
+
+    def note(self, text):
+        self.trace.append((self.loop.now, text))
+
+    def launch(self):
+        """Starts a supervisor, as a scheduler would."""
+        self.supervisor = Supervisor(
+            JobSpec((), Path(), self.scenario.slices, environment={}),
+            self.policy,
+            history=self._history,
+            may_have_checkpoints=self.storage.step is not None,
+            now=self.loop.time,
+            record=self._check_line,
+            output=lambda name, data, stream: None,
+        )
+        self._reported_healthy, self.heard_endings = frozenset(), set()
+        for host in self.hosts.values():
+            self._connect(self.supervisor, host)
+        self.run = self.loop.create_task(self._supervise(self.supervisor))
+
+    async def _supervise(self, supervisor):
+        error = await supervisor.run()
+        self.disk_at_end, self.ended_at = self.storage.step, self.loop.now
+        self.exit_code = None if error else await supervisor.wait_for_scripts()
+        self.supervisor_is_leaving = supervisor
+        await supervisor.membership.shut_down()
+        for host in self.hosts.values():
+            host.stop_agent(keeps_memory=False)
+        self._history = History(self.machine.budget, self.machine.ending.outcome, step=self.storage.step or 0)
+        return error
+
+    supervisor_is_leaving = None
+
+    def _connect(self, supervisor, host):
+        if supervisor is not self.supervisor or supervisor is self.supervisor_is_leaving or host.link:
+            return
+        if host.agent and not host.agent.lost.done() and host.name in supervisor.membership.agents:
+            self.loop.call_later(1.0, self._connect, supervisor, host)  # the supervisor has yet to notice the loss
+            return
+        ready = host.start_agent()
+        host.agent = supervisor.membership.add_agent(host.name, host.link, ready, host.has_storage)
+        for index in host.slices:
+            if all(each.link and not each.agent.lost.done() for each in self.slots[index]):
+                supervisor.membership.add_slice(index, [WorkerSlot(each.agent) for each in self.slots[index]])
+
+    def collective_of(self, spec):
+        if spec.number not in self._collectives:
+            self._collectives[spec.number] = Collective(self, spec)
+            self._collectives.pop(spec.number - 5, None)
+        return self._collectives[spec.number]
+
+    def on_agent_stopped(self, host):
+        self.loop.call_later(self.down_for.pop(host.name, 0.5), self._connect, self.supervisor, host)
+
+    def on_memory_lost(self, host):
+        self.copies = [copy for copy in self.copies if copy[0] is not host]
+
+    def on_fault_struck(self, index):
+        """A lasting fault has met one more attempt."""
+        self.charges_allowed += 1
+        self.may_be_blamed.add(index)
+
+    def on_message_lost(self, host, message):
+        self.note(f"lost between {host.name} and the supervisor: {message}")
+        self.charges_allowed += 1
+        self.may_be_blamed.update(host.slices)
+        self.may_be_avoided.update(range(self.scenario.slices))  # any rank can be the one that is left behind
+
+    def _check_line(self, line):
+        self.note(line.get("message") or line["input"])
+        fields = line["input"]
+        assert line["budget"]["total_retries"] <= self.charges_allowed, "an incident was charged more than once"
+        if fields.get("healthy") is not None:
+            self._check_blame(fields["healthy"], is_poll=fields["type"] == "polled")
+        match fields["type"]:
+            case "committed":
+                self._check_commit(fields["step"])
+            case "stored":
+                self.stored_step = fields["step"]
+            case "resumed":
+                self._check_restore(fields["step"])
+
+    def _check_blame(self, healthy, is_poll):
+        innocent = self._reported_healthy - healthy - self.may_be_blamed - self.may_be_avoided
+        if not is_poll:
+            innocent |= set(self.machine.active) - healthy - self.may_be_blamed
+        assert not innocent, f"the healthy slices {sorted(innocent)} were blamed"
+        self._reported_healthy = healthy
+
+    def _check_commit(self, step):
+        self.commits += 1
+        self.committed_step = step
+        held = [(host, file) for host in self.hosts.values() for file in host.files.values()]
+        # A file that a worker wrote for another slice counts only once it is there.
+        self.copies = [(host, file) for host, file in held if file.step == step and file.slice in host.slices]
+        self.copies = [copy for copy in self.copies if copy[1].info.name in copy[0].agent.files]
+        self.memory_suspect &= self.bad_gpus
+        active = self.machine.active
+        if len(active) > 1 and not self.may_be_blamed:
+            for index in active:
+                rest = [file for _, file in self.copies if file.slice != index]
+                assert is_whole(rest), f"a committed snapshot would not survive the loss of slice {index}"
+        assert len(held) <= 8 * self.scenario.slices * self.scenario.workers_per_slice + 8, "files are leaking"
+
+    def survivors_are_whole(self):
+        return is_whole([file for _, file in self.copies if file.slice not in self.memory_suspect])
+
+    def _check_restore(self, step):
+        assert step >= self.stored_step, f"step {step} was restored, although {self.stored_step} is on disk"
+        if step < self.committed_step:
+            assert not self.survivors_are_whole(), f"step {self.committed_step} was lost although a copy survived"
+            self.committed_step, self.copies = step, []
+
+    def send_signal(self, name):
+        self.loop.deliver_at(self.loop.now, self.supervisor.post, events.Signalled(name))

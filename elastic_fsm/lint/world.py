@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from elastic_fsm.lint.shrink import Model
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Action
+from elastic_fsm.machine.availability import SliceAvailability
 from elastic_fsm.machine.engine import Machine
-from elastic_fsm.machine.roster import Roster
 from elastic_fsm.machine.state import Budget, Deadline, Decision, MachineState
 from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
@@ -155,12 +155,14 @@ class World:
         read = self._read if state.live else self._read_between_attempts
         active = tuple(range(len(state.active))) if state.live else ()
         noticed = frozenset(active[-1:] if state.noticed else ())
-        healthy = frozenset(range(len(state.roster.healthy))) if self._roster_outlives_its_poll else self._all
+        healthy = frozenset(range(len(state.availability.healthy))) if self._roster_outlives_its_poll else self._all
         return MachineState(
             phase=state.phase,
             budget=budget,
             total_slices=state.total_slices,
-            roster=Roster(healthy - noticed, (), tuple((index, _AHEAD) for index in noticed), polled=True),
+            availability=SliceAvailability(
+                healthy - noticed, (), tuple((index, _AHEAD) for index in noticed), polled=True
+            ),
             ruled_out=state.ruled_out if "healthy_slices" in self._read else frozenset(),
             live=state.live,
             active=active,

@@ -1,4 +1,4 @@
-"""What the machine asks of whoever drives it."""
+"""The actions that the machine asks its driver to carry out. Each says which event must answer it."""
 
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.machine.values import value
@@ -38,16 +38,16 @@ class Abort:
 
 @value
 class Write:
-    """Write the newest snapshot to disk again, behind the steps. Answer `Stored` or `WriteFailed`."""
+    """Write the newest snapshot to disk again, in the background. Answer `Stored` or `WriteFailed`."""
 
 
 @value
 class Poll:
-    """Ask which slices are healthy. Answer `Polled`. These come from the schedule, not from a step."""
+    """Ask which slices are healthy. Answer `Polled`. `schedule.poll` makes these; `Machine.step` never does."""
 
     attempt: int
     phase: State
-    busy: tuple[int, ...]
+    busy: tuple[int, ...]  # the slices that an attempt is using
 
 
 @value

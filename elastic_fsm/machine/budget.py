@@ -1,4 +1,4 @@
-"""Spending retries, earning them back, and the wait before each."""
+"""The retry budget: spending retries, earning them back with progress, and the backoff before each."""
 
 import hashlib
 import math
@@ -13,6 +13,7 @@ _LIMITS = {"retries": "max", "total_retries": "total", "unexplained_retries": "u
 
 
 def charge(budget: Budget, unexplained: bool) -> Budget:
+    """Spends one retry. `unexplained` is for an unknown error on slices that all probe healthy."""
     return replace(
         budget,
         retries=budget.retries + 1,
@@ -22,11 +23,12 @@ def charge(budget: Budget, unexplained: bool) -> Budget:
 
 
 def refill(budget: Budget, best_step: int) -> Budget:
+    """Resets the counts of retries in a row, because a new best step was committed. The total stays."""
     return Budget(budget.first_start, budget.attempt, 0, 0, budget.total_retries, best_step, budget.stored_step)
 
 
-def used_up(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
-    """The retry settings that a guard on `variables` consults, and that have run out."""
+def exhausted_limits(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
+    """The names of the retry settings that have run out, among those that a guard on `variables` reads."""
     return tuple(
         f"retries.{key}"
         for counter, key in _LIMITS.items()
@@ -35,7 +37,7 @@ def used_up(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
 
 
 def write_delay(backoff: Backoff, failed_writes: int) -> float:
-    """The wait before a checkpoint is written again. Even the first has one, since storage rarely mends at once."""
+    """The wait before a failed checkpoint write is retried. Even the first waits, as storage recovers slowly."""
     return min(backoff.max, grown_delay(backoff, failed_writes - 1))
 
 
@@ -50,6 +52,6 @@ def backoff_delay(backoff: Backoff, budget: Budget) -> float:
 
 
 def grown_delay(growth: Growth, times: int) -> float:
-    """The initial wait, grown that many times, before the maximum is applied."""
+    """The initial wait, multiplied by the factor that many times. The caller applies the maximum."""
     exponent = min(times, math.log(_LONGEST_WAIT, growth.factor) if growth.factor > 1 else 0)
     return growth.initial * math.pow(growth.factor, exponent)

@@ -27,7 +27,7 @@ class Classification:
 _PYTHON_ERROR = Classification(ErrorKind.FATAL, "python-error")
 _UNRECOGNISED = Classification(ErrorKind.UNKNOWN, "unrecognised")
 
-# What a retry cannot cure comes first, then whatever says the most.
+# When an error and its causes differ, the kinds that no retry can cure win, and then the most specific.
 _PRECEDENCE = (
     ErrorKind.OUT_OF_MEMORY,
     ErrorKind.FATAL,
@@ -49,13 +49,13 @@ _EXCEPTION_LINE = re.compile(r"^([\w.]+)(?:: |$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class _Report:
-    """What is read of one exception."""
+class _ParsedError:
+    """The parts of one exception that rules match on, and the same for its causes."""
 
     types: frozenset[str]
     message: str
     statuses: frozenset[str]
-    causes: tuple["_Report", ...] = ()
+    causes: tuple["_ParsedError", ...] = ()
 
     def is_a(self, type_names: Iterable[str]) -> bool:
         return not self.types.isdisjoint(type_names)
@@ -64,12 +64,12 @@ class _Report:
         text = self.message.casefold()
         return any(mark in text for mark in marks)
 
-    def fits(self, rule: ErrorRule) -> bool:
+    def matches(self, rule: ErrorRule) -> bool:
         # Statuses nest, as in "INTERNAL: Error dispatching computation: DATA_LOSS: ...", and any will do.
         status = next((status for status in rule.statuses if status in self.statuses), None)
         return rule.matches(self.types, status, self.message)
 
-    def chain(self) -> Iterator["_Report"]:
+    def chain(self) -> Iterator["_ParsedError"]:
         yield self
         for cause in self.causes:
             yield from cause.chain()
@@ -77,12 +77,12 @@ class _Report:
 
 def classify(error: BaseException, rules: Sequence[ErrorRule] = ()) -> Classification:
     """Classifies an exception with its causes. `rules` are tried before the built-in ones."""
-    return _decide(_read_chain(error, seen=set()), rules)
+    return _classify_parsed(_parse_chain(error, seen=set()), rules)
 
 
 def classify_text(message: str, type_name: str = "JaxRuntimeError", rules: Sequence[ErrorRule] = ()) -> Classification:
     """Classifies a message as if an exception of the named class had carried it."""
-    return _decide(_read(_implied_types(type_name), message), rules)
+    return _classify_parsed(_parse(_implied_types(type_name), message), rules)
 
 
 def classify_pasted(text: str, rules: Sequence[ErrorRule] = ()) -> Classification:
@@ -94,29 +94,29 @@ def classify_pasted(text: str, rules: Sequence[ErrorRule] = ()) -> Classificatio
 
 def mentions(error: BaseException, phrases: Iterable[str]) -> bool:
     """Whether the error or one of its causes has one of these lower-case phrases in its message."""
-    return any(report.mentions(phrases) for report in _read_chain(error, seen=set()).chain())
+    return any(report.mentions(phrases) for report in _parse_chain(error, seen=set()).chain())
 
 
-def _decide(report: _Report, rules: Sequence[ErrorRule]) -> Classification:
-    # An ending quotes its cause, so even a user's rule could take it for one more loss.
-    return _first_match((families.ENDING, *rules), list(report.chain())) or _weigh(report)
+def _classify_parsed(report: _ParsedError, rules: Sequence[ErrorRule]) -> Classification:
+    # The error that ends a run quotes its cause, so a user's rule could mistake it for one more loss.
+    return _first_match((families.ENDING, *rules), list(report.chain())) or _classify_built_in(report)
 
 
-def _first_match(rules: Iterable[ErrorRule], reports: Sequence[_Report]) -> Classification | None:
-    matching = (rule for rule in rules if any(report.fits(rule) for report in reports))
+def _first_match(rules: Iterable[ErrorRule], reports: Sequence[_ParsedError]) -> Classification | None:
+    matching = (rule for rule in rules if any(report.matches(rule) for report in reports))
     return next((Classification(rule.kind, rule.name) for rule in matching), None)
 
 
-def _weigh(report: _Report) -> Classification:
-    """The built-in verdict on an error together with its causes."""
-    verdicts = [_weigh(cause) for cause in report.causes]
+def _classify_built_in(report: _ParsedError) -> Classification:
+    """Classifies an error and its causes by the built-in rules. `_PRECEDENCE` picks among their kinds."""
+    verdicts = [_classify_built_in(cause) for cause in report.causes]
     if own := _recognise(report):
         # Libraries raise a meaningful error from a trivial one, which is then no bug.
         verdicts = [own, *(verdict for verdict in verdicts if verdict != _PYTHON_ERROR)]
     return min(verdicts, key=lambda verdict: _PRECEDENCE.index(verdict.kind), default=_PYTHON_ERROR)
 
 
-def _recognise(report: _Report) -> Classification | None:
+def _recognise(report: _ParsedError) -> Classification | None:
     """The built-in verdict on one error alone. None for a plain Python error or a mere wrapper."""
     if _callback_text(report) is not None:
         return None
@@ -132,7 +132,7 @@ def _recognise(report: _Report) -> Classification | None:
     return verdict
 
 
-def _from_runtime(report: _Report) -> bool:
+def _from_runtime(report: _ParsedError) -> bool:
     """Whether native code wrote the message. JAX and TensorStore also raise theirs as built-in classes."""
     if report.is_a(families.RUNTIME_TYPES):
         return True
@@ -143,17 +143,20 @@ def _from_runtime(report: _Report) -> bool:
     return bool(status.search(report.message)) or report.mentions(families.NATIVE_MARKS)
 
 
-def _read_chain(error: BaseException, seen: set[int]) -> _Report:
+def _parse_chain(error: BaseException, seen: set[int]) -> _ParsedError:
     seen.add(id(error))
-    report = _read(_implied_types(type(error).__name__) | _class_names(type(error)), _message(error))
+    report = _parse(_implied_types(type(error).__name__) | _class_names(type(error)), _message(error))
     causes = [
-        _read_chain(cause, seen) for cause in _causes(error, report) if id(cause) not in seen and len(seen) < MAX_ERRORS
+        _parse_chain(cause, seen)
+        for cause in _causes(error, report)
+        if id(cause) not in seen and len(seen) < MAX_ERRORS
     ]
     return replace(report, causes=(*report.causes, *causes))
 
 
-def _causes(error: BaseException, report: _Report) -> Sequence[BaseException]:
-    if report.fits(families.ENDING):
+def _causes(error: BaseException, report: _ParsedError) -> Sequence[BaseException]:
+    """The exceptions behind this one that should count towards its kind."""
+    if report.matches(families.ENDING):
         return ()
     if isinstance(error, BaseExceptionGroup):
         return error.exceptions
@@ -166,18 +169,18 @@ def _causes(error: BaseException, report: _Report) -> Sequence[BaseException]:
     return (error.__context__,) if is_wrapper else ()
 
 
-def _read(types: frozenset[str], message: str) -> _Report:
+def _parse(types: frozenset[str], message: str) -> _ParsedError:
     if len(message) > MAX_CHARACTERS:
         # The indent keeps the cut line from passing for the last line of a traceback.
         message = f"{message[: MAX_CHARACTERS // 2]}\n {message[-MAX_CHARACTERS // 2 :]}"
     statuses = frozenset(code.upper().replace(" ", "_") for code in _ANY_STATUS.findall(message))
-    report = _Report(types, message, statuses)
+    report = _ParsedError(types, message, statuses)
     if (text := _callback_text(report)) and (line := _EXCEPTION_LINE.search(text)):
-        return replace(report, causes=(_read(_implied_types(line[1]), text[line.end() :]),))
+        return replace(report, causes=(_parse(_implied_types(line[1]), text[line.end() :]),))
     return report
 
 
-def _callback_text(report: _Report) -> str | None:
+def _callback_text(report: _ParsedError) -> str | None:
     """The traceback of a Python callback's exception, which XLA passes on only as text."""
     _, marker, rest = report.message.rpartition("CpuCallback error")
     if not marker or not _from_runtime(report):
@@ -194,7 +197,7 @@ def _message(error: BaseException) -> str:
 
 
 def _implied_types(type_name: str) -> frozenset[str]:
-    """The classes that a name alone tells of: a built-in's name brings its bases."""
+    """The class names that an exception of this name must have. A built-in's name also gives its bases."""
     bare = type_name.rpartition(".")[2]
     named = getattr(builtins, bare, RuntimeError if bare in families.RUNTIME_TYPES else Exception)
     return _class_names(named if isinstance(named, type) else Exception) | {type_name, bare}

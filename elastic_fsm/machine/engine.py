@@ -1,7 +1,11 @@
-"""`step(state, event) -> (state, actions)`: takes the row that the policy's table gives, and carries it out."""
+"""The state machine: `step(state, event) -> (state, actions)`.
+
+A step records the event in the state (`observation.py`), looks up the row of the policy's table that answers it
+(`table.py`), and enters the state that the row names.
+"""
 
 from elastic_fsm.machine.actions import Abort, Action, Close, Resume, Run, Save, Write
-from elastic_fsm.machine.budget import backoff_delay, charge, used_up
+from elastic_fsm.machine.budget import backoff_delay, charge, exhausted_limits
 from elastic_fsm.machine.events import Event, Tick
 from elastic_fsm.machine.observation import fallback_trigger, is_late, observe
 from elastic_fsm.machine.state import Deadline, Decision, MachineState, facts
@@ -23,6 +27,8 @@ _NO_DEADLINE = Deadline()
 
 
 class Machine:
+    """Makes the recovery decisions of one policy. It keeps no state: the caller passes that to each `step`."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._table = Table(policy.transitions)
@@ -34,7 +40,10 @@ class Machine:
         }
 
     def step(self, state: MachineState, event: Event) -> Step:
-        """Start from `MachineState()` with a `Started` event. A `Decision` leads any other actions."""
+        """Returns the next state and the actions to carry out. If a row was taken, its `Decision` comes first.
+
+        Start from `MachineState()` with a `Started` event.
+        """
         if is_late(state, event):
             return state, ()
         if state.write_again_at <= event.time and type(event) is Tick and not state.ending:
@@ -43,6 +52,7 @@ class Machine:
         return self._decide(state, trigger, event) if trigger else (state, ())
 
     def _decide(self, state: MachineState, trigger: Trigger, event: Event) -> Step:
+        """Takes the row that answers `trigger`. With no row the run fails, unless the trigger may go without."""
         known = facts(self.policy, state, event.time)
         row, to = self._table.lookup(state.phase, trigger, known)
         if row is None and trigger in TRIGGERS_WITH_FALLBACK:
@@ -55,8 +65,8 @@ class Machine:
         if row is None or (not known.usable_slices and row.to is State.RESUMING):
             to, outcome = State.FAILED, Outcome.FAILED
         if outcome:
-            limits = _limits(self.policy, state, trigger)
-            limits += used_up(known, row.guard.variables) if row and row.guard else ()
+            limits = _expired_limits(self.policy, state, trigger)
+            limits += exhausted_limits(known, row.guard.variables) if row and row.guard else ()
         decision = Decision(trigger, state.phase, to, row, outcome, limits)
         effects, now = row.effects if row else frozenset(), event.time
         if effects and Effect.CHARGE in effects:
@@ -67,10 +77,15 @@ class Machine:
             return self._end(state, decision, Effect.SNAPSHOT in effects, now)
         return self._enter[to](state, decision, known, now)
 
-    def is_content(self, state: MachineState, answering: frozenset[int], now: float) -> bool:
-        """Whether a poll with this answer would tell the machine nothing, and match no row."""
-        roster = state.roster
-        if roster.notices or not roster.polled or roster.settling or roster.healthy != answering:
+    def ignores_poll(self, state: MachineState, answering: frozenset[int], now: float) -> bool:
+        """Whether a poll with this answer would change nothing and match no row, so a simulation may skip it."""
+        availability = state.availability
+        if (
+            availability.notices
+            or not availability.polled
+            or availability.stabilizing
+            or availability.healthy != answering
+        ):
             return False
         if state.live and (state.lost or not answering.issuperset(state.active)):
             return False
@@ -79,7 +94,7 @@ class Machine:
     def _charge(self, state: MachineState, unexplained: bool, now: float) -> MachineState:
         budget = charge(state.budget, unexplained)
         backoff_until = now + backoff_delay(self.policy.retries.backoff, budget)
-        timeout = self._wait_limit(backoff_until, now) if state.phase is State.WAITING_FOR_SLICES else state.timeout
+        timeout = self._wait_deadline(backoff_until, now) if state.phase is State.WAITING_FOR_SLICES else state.timeout
         return replace(state, budget=budget, backoff_until=backoff_until, timeout=timeout)
 
     def _run(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
@@ -87,14 +102,14 @@ class Machine:
         return state, (decision, Run(state.budget.attempt))
 
     def _wait(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
-        timeout = self._wait_limit(state.backoff_until, now)
+        timeout = self._wait_deadline(state.backoff_until, now)
         waiting = replace(
             state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, live=False, finished=False
         )
-        return waiting, _with_stop(state, decision)
+        return waiting, _with_abort(state, decision)
 
     def _resume(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
-        attempt, active = state.budget.attempt + 1, state.roster.choose(known.usable_slices, state.active)
+        attempt, active = state.budget.attempt + 1, state.availability.choose(known.usable_slices, state.active)
         resuming = replace(
             state,
             phase=decision.to,
@@ -108,13 +123,14 @@ class Machine:
             progressed=False,
             finished=False,
         )
-        return resuming, (*_with_stop(state, decision), Resume(attempt, active, state.data_end))
+        return resuming, (*_with_abort(state, decision), Resume(attempt, active, state.data_end))
 
     def _drain(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
+        """Leaves the attempt: with a save if the row asks for one and the attempt is live, else by aborting it."""
         assert decision.row
         attempt, effects = state.budget.attempt, decision.row.effects
         saving = state.live and Effect.ABORT not in effects
-        timeout = self._limit(state, "save" if saving and not known.noticed else "drain", now)
+        timeout = self._deadline(state, "save" if saving and not known.noticed else "drain", now)
         if saving and known.noticed and state.phase is State.DRAINING:
             timeout = min(timeout, state.timeout)  # the notice's time keeps running through a second save
         finished = state.finished and saving
@@ -124,33 +140,37 @@ class Machine:
         return state, (decision, Save(attempt, Effect.CHECKPOINT in effects) if saving else Abort(attempt))
 
     def _end(self, state: MachineState, decision: Decision, salvage: bool, now: float) -> Step:
+        """Ends the run. With `salvage`, a live attempt first takes one more snapshot."""
         # A run that asks for a new process has given up on this one's step already.
         stop_timeout = 0.0 if decision.outcome is Outcome.RESTART else self.policy.timeouts.drain
         close = Close(state.budget.attempt, salvage and state.live, stop_timeout)
-        timeout = self._limit(state, "save", now)
+        timeout = self._deadline(state, "save", now)
         state = replace(
             state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, ending=decision, live=False
         )
         return state, (decision, close)
 
-    def _limit(self, state: MachineState, name: str, now: float) -> Deadline:
+    def _deadline(self, state: MachineState, name: str, now: float) -> Deadline:
+        """When `timeouts.<name>` runs out, or the time by which a signalled run must exit if that is sooner."""
         time = now + getattr(self.policy.timeouts, name)
         return (
             Deadline(state.leave_by, "timeouts.drain") if state.leave_by < time else Deadline(time, f"timeouts.{name}")
         )
 
-    def _wait_limit(self, backoff_until: float, now: float) -> Deadline:
+    def _wait_deadline(self, backoff_until: float, now: float) -> Deadline:
+        """When `timeouts.wait` runs out. It counts from the end of any backoff."""
         return Deadline(max(now, backoff_until) + self.policy.timeouts.wait, "timeouts.wait")
 
 
-def _with_stop(state: MachineState, decision: Decision) -> tuple[Action, ...]:
-    """A table may go straight from a live attempt to the next; the old one must still stop."""
+def _with_abort(state: MachineState, decision: Decision) -> tuple[Action, ...]:
+    """The decision, and an `Abort` if the row skips DRAINING while an attempt is still live."""
     if state.live and decision.trigger is not Trigger.DRAINED:
         return decision, Abort(state.budget.attempt)
     return (decision,)
 
 
-def _limits(policy: Policy, state: MachineState, trigger: Trigger) -> tuple[str, ...]:
+def _expired_limits(policy: Policy, state: MachineState, trigger: Trigger) -> tuple[str, ...]:
+    """The settings whose expiry raised this trigger, for the message that explains an ending."""
     if trigger is Trigger.TIMEOUT:
         return (state.timeout.setting,)
     if trigger is Trigger.WRITE_FAILED and state.failed_writes > policy.retries.max:

@@ -1,4 +1,4 @@
-"""What the world tells the machine. An event that names an attempt is dropped once that attempt is over."""
+"""The events that the machine reacts to. An event that names an attempt is ignored once that attempt is over."""
 
 from dataclasses import field
 
@@ -9,19 +9,21 @@ from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 
 @value
 class Event:
+    """The base of all events. The driver sets `time`, since the machine has no clock."""
+
     time: float = field(default=0.0, kw_only=True)
 
 
 @value
 class Started(Event):
-    """A call begins. `budget` to `work_left` tell what earlier calls left in the run folder."""
+    """A call begins. The fields from `budget` to `work_left` hold what earlier calls left in the run directory."""
 
     total_slices: int
     budget: Budget | None = None
     outcome: Outcome | None = None
     mid_attempt: bool = False
     work_left: bool = True
-    supervised: bool = False  # only for the record
+    supervised: bool = False  # only the journal uses it
     data_end: int | None = None  # see `DataEnded`; set when the last call asked for a new process to replay
 
 
@@ -41,7 +43,7 @@ class Polled(Event):
 
 @value
 class Measured(Event):
-    """The numbers of slices over which the state cannot be divided."""
+    """The restore has found the numbers of slices over which the training state cannot be divided."""
 
     attempt: int
     ruled_out: frozenset[int]
@@ -49,6 +51,8 @@ class Measured(Event):
 
 @value
 class Resumed(Event):
+    """The answer to a `Resume`: the training state of this step is on the devices."""
+
     attempt: int
     step: int
     work_left: bool = True
@@ -56,7 +60,7 @@ class Resumed(Event):
 
 @value
 class Stepped(Event):
-    """An attempt's first step is done. Only for the record, as is `seconds`: the stepping time of all kept steps."""
+    """An attempt's first step is done. Only the journal uses it. `seconds` is the stepping time of all kept steps."""
 
     attempt: int
     step: int
@@ -74,7 +78,7 @@ class Committed(Event):
 
 @value
 class Stored(Event):
-    """A whole checkpoint is on disk. Never late: it is there, whichever attempt began it."""
+    """A whole checkpoint is on disk. It names no attempt, since it counts whichever attempt began it."""
 
     step: int
 
@@ -146,6 +150,8 @@ class Replaced(Event):
 
 @value
 class Signalled(Event):
+    """The run was told to save and exit, by Ctrl-C or by one of `preemption.signals`."""
+
     name: str
 
 

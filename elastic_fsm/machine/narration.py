@@ -53,8 +53,8 @@ def name_slices(indices: Iterable[int]) -> str:
 
 
 def _why(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
-    health = f"{len(state.roster.healthy)} of {state.total_slices} slices are healthy"
-    health = health if state.roster.polled else "the probe has never answered"
+    health = f"{len(state.availability.healthy)} of {state.total_slices} slices are healthy"
+    health = health if state.availability.polled else "the probe has never answered"
     match event:
         case events.Polled() if decision.trigger is Trigger.SLICE_DOWN:
             return f"the probe finds {name_slices(state.lost)} down"

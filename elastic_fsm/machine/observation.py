@@ -1,4 +1,4 @@
-"""Books an event into the state, and names the trigger that it raises in the table. Decides nothing."""
+"""Records an event in the state, and names the trigger to look up in the table. The table makes the decision."""
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.budget import refill, write_delay
@@ -12,18 +12,18 @@ Observation = tuple[MachineState, Trigger | None]
 
 CTRL_C = "SIGINT"
 
-_HEARD_TO_THE_END = (events.Tick, events.Closed, events.Committed, events.Stored, events.Signalled)
+_ACCEPTED_WHILE_ENDING = (events.Tick, events.Closed, events.Committed, events.Stored, events.Signalled)
 
 
 def is_late(state: MachineState, event: events.Event) -> bool:
-    """Whether the event answers something that the machine no longer asks."""
+    """Whether to ignore the event, because the attempt or the phase that it belongs to is over."""
     if state.closed:
         return True
     attempt = getattr(event, "attempt", None)
     if attempt is not None and attempt != state.budget.attempt:
         return True
     if state.ending:  # it may still be waiting for a last snapshot
-        return not isinstance(event, _HEARD_TO_THE_END)
+        return not isinstance(event, _ACCEPTED_WHILE_ENDING)
     if type(event) is events.Polled:
         return event.phase is not state.phase
     if type(event) is events.Drained:
@@ -36,6 +36,7 @@ def is_late(state: MachineState, event: events.Event) -> bool:
 
 
 def observe(policy: Policy, state: MachineState, event: events.Event) -> Observation:
+    """The state with the event recorded, and the trigger that it raises. Many events raise none."""
     # The commonest come first, and by exact type: a `match` on classes took a fifth of a replay.
     if type(event) is events.Polled and event.healthy is not None:
         state = _probe(policy, state, event.healthy, event.time)
@@ -70,7 +71,7 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
         case events.Stranded():
             return state, Trigger.STRANDED
         case events.Replaced(slices=slices):
-            return replace(state, roster=state.roster.after_replacement(slices)), None
+            return replace(state, availability=state.availability.after_replacement(slices)), None
         case events.Noticed():
             return _notice(policy, state, event)
         case events.Signalled():
@@ -89,6 +90,7 @@ def fallback_trigger(state: MachineState, event: events.Event) -> Trigger | None
 
 
 def _write_failed(policy: Policy, state: MachineState, event: events.WriteFailed) -> Observation:
+    """Counts the failure and schedules the next write. An error that no retry can cure keeps its own kind."""
     count = state.failed_writes + 1
     state = replace(state, failed_writes=count, write_again_at=event.time + write_delay(policy.retries.backoff, count))
     return state, Trigger.WRITE_FAILED if event.kind in LOSSES else fallback_trigger(state, event)
@@ -97,12 +99,13 @@ def _write_failed(policy: Policy, state: MachineState, event: events.WriteFailed
 def _resume(policy: Policy, state: MachineState, event: events.Resumed) -> MachineState:
     if event.step > state.budget.best_step:
         state = replace(state, budget=replace(state.budget, best_step=event.step))
-    # A supervisor learns only now whether a completed folder has been given more steps.
+    # A supervisor learns only now whether a completed run has been given more steps.
     job_end = state.budget.first_start + policy.timeouts.job if event.work_left else state.job_end
     return state if job_end == state.job_end else replace(state, job_end=job_end)
 
 
 def _start(policy: Policy, event: events.Started) -> Observation:
+    """The first state of a call. It keeps the budget of earlier calls, but a failed run gets fresh retries."""
     budget = event.budget or Budget(first_start=event.time)
     if event.outcome is Outcome.FAILED:
         budget = replace(refill(budget, budget.best_step), total_retries=0)
@@ -128,14 +131,16 @@ def _tick(state: MachineState, now: float) -> Observation:
 
 
 def _probe(policy: Policy, state: MachineState, answering: frozenset[int], now: float) -> MachineState:
-    roster = state.roster.after_poll(answering, now, policy.slices.stable_for)
+    """Records which slices answered a probe, and which of the attempt's slices are therefore lost."""
+    availability = state.availability.after_poll(answering, now, policy.slices.stable_for)
     lost = frozenset(state.active) - answering if state.live else state.lost
     if state.live and lost:  # the table must still see that this loss had been announced
-        roster = replace(roster, notices=state.roster.notices)
-    return replace(state, roster=roster, lost=lost)
+        availability = replace(availability, notices=state.availability.notices)
+    return replace(state, availability=availability, lost=lost)
 
 
 def _commit(state: MachineState, step: int) -> MachineState:
+    """Records a saved step. Only a step beyond the best so far counts as progress."""
     if step <= state.budget.best_step:
         return state
     # Progress that cannot reach the disk earns no retries back, or a table that retries failed writes would never end.
@@ -144,23 +149,26 @@ def _commit(state: MachineState, step: int) -> MachineState:
 
 
 def _notice(policy: Policy, state: MachineState, event: events.Noticed) -> Observation:
-    state = replace(state, roster=state.roster.after_notice(event.slices, event.time, policy.preemption.grace))
+    state = replace(
+        state, availability=state.availability.after_notice(event.slices, event.time, policy.preemption.grace)
+    )
     if not state.live or event.slices.isdisjoint(state.active):
         return state, None
-    return _hurry(state, event.time + policy.timeouts.drain), Trigger.NOTICE
+    return _shorten_drain(state, event.time + policy.timeouts.drain), Trigger.NOTICE
 
 
 def _signal(policy: Policy, state: MachineState, event: events.Signalled) -> Observation:
+    """Sets the time by which the run must exit. The first Ctrl-C sets none, and a second sets it to now."""
     if event.name != CTRL_C:
         leave_by, trigger = event.time + policy.timeouts.drain, Trigger.TERMINATE
     else:
         leave_by, trigger = event.time if state.signal else NEVER, Trigger.INTERRUPT
     state = replace(state, signal=state.signal or event.name, leave_by=min(leave_by, state.leave_by))
-    return _hurry(state, state.leave_by), None if state.ending else trigger
+    return _shorten_drain(state, state.leave_by), None if state.ending else trigger
 
 
-def _hurry(state: MachineState, time: float) -> MachineState:
-    """A save that is under way must now be over by `time`."""
+def _shorten_drain(state: MachineState, time: float) -> MachineState:
+    """If the run is draining or ending, brings its deadline forward to `time`."""
     if state.phase is State.DRAINING or state.ending:
         return replace(state, timeout=min(state.timeout, Deadline(time, "timeouts.drain")))
     return state

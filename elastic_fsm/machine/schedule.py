@@ -25,15 +25,16 @@ def next_poll(policy: Policy, state: MachineState, last_poll: float | None) -> f
 
 
 def next_change(state: MachineState, after: float) -> float:
-    """When time alone could next change what a poll leads to."""
+    """The next time at which a backoff, a notice or `stable_for` ends, so that a poll could lead elsewhere."""
     soonest = state.backoff_until if state.backoff_until > after else NEVER
-    for _, time in state.roster.settling + state.roster.notices:
+    for _, time in state.availability.stabilizing + state.availability.notices:
         if after < time < soonest:
             soonest = time
     return soonest
 
 
 def poll(state: MachineState) -> Poll:
+    """The request for a poll in this state. Its answer is ignored if the attempt or the phase changes first."""
     return Poll(state.budget.attempt, state.phase, busy=state.active if state.live else ())
 
 

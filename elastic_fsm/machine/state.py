@@ -1,8 +1,8 @@
-"""All that the machine knows, as immutable values."""
+"""The machine's state, as immutable values, and the variables that guards read from it."""
 
 from dataclasses import field
 
-from elastic_fsm.machine.roster import Roster
+from elastic_fsm.machine.availability import SliceAvailability
 from elastic_fsm.machine.values import value
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
@@ -12,19 +12,21 @@ from elastic_fsm.policy.vocabulary import Facts, Outcome, State, Trigger
 
 @value
 class Budget:
-    """The part of the state that outlives a process."""
+    """The retry counts and the progress of a run. They outlive a process: the journal carries them to the next."""
 
     first_start: float = 0.0
     attempt: int = 0
-    retries: int = 0
+    retries: int = 0  # in a row, since the last progress
     unexplained_retries: int = 0
     total_retries: int = 0
-    best_step: int = 0
-    stored_step: int = 0
+    best_step: int = 0  # the highest step ever committed
+    stored_step: int = 0  # the step of the newest checkpoint on disk
 
 
 @value
 class Deadline:
+    """When a timeout runs out, and the name of the setting that it comes from."""
+
     time: float = NEVER
     setting: str = ""
 
@@ -34,54 +36,57 @@ class Deadline:
 
 @value
 class Decision:
-    """A row that was taken. `row` is None where the table had no answer, which fails the run."""
+    """The row that was taken for a trigger. `row` is None if the table had none, which fails the run."""
 
     trigger: Trigger
     source: State
     to: State
     row: Row | None
     outcome: Outcome | None
-    limits: tuple[str, ...]  # of an ending: the settings that had run out
+    limits: tuple[str, ...]  # if the run ends: the names of the settings that had run out
 
 
 @value
 class MachineState:
+    """Everything that the machine knows between two events."""
+
     phase: State = State.WAITING_FOR_SLICES
-    since: float = 0.0
+    since: float = 0.0  # when this phase began
     budget: Budget = field(default_factory=Budget)
 
     total_slices: int = 0
-    roster: Roster = field(default_factory=Roster)
-    ruled_out: frozenset[int] = frozenset()
+    availability: SliceAvailability = field(default_factory=SliceAvailability)
+    ruled_out: frozenset[int] = frozenset()  # numbers of slices over which the training state cannot be divided
 
     live: bool = False  # an attempt is under way, and its results count
     active: tuple[int, ...] = ()  # the slices of the newest attempt
-    lost: frozenset[int] = frozenset()
-    progressed: bool = False
-    finished: bool = False
-    retry_refused: bool = False  # by the caller, in the newest clean-up
+    lost: frozenset[int] = frozenset()  # those of `active` that a probe found down
+    progressed: bool = False  # the newest attempt has committed a new best step
+    finished: bool = False  # the attempt has done the last step
+    retry_refused: bool = False  # the caller's own retry policy said no, in the newest clean-up
 
-    failed_writes: int = 0  # of checkpoints, in a row
+    failed_writes: int = 0  # checkpoint writes that have failed since the last one that worked
     write_again_at: float = NEVER
     data_end: int | None = None  # the step at which the data runs out
 
     backoff_until: float = 0.0
-    timeout: Deadline = field(default_factory=Deadline)
-    job_end: float = NEVER
-    job_end_seen: bool = False  # in this phase; a table that lets it pass is asked again in the next
-    signal: str | None = None
-    leave_by: float = NEVER
+    timeout: Deadline = field(default_factory=Deadline)  # of this phase
+    job_end: float = NEVER  # when timeouts.job runs out
+    job_end_seen: bool = False  # `job_timeout` was raised in this phase; it is raised again in the next
+    signal: str | None = None  # the first signal that told the run to exit
+    leave_by: float = NEVER  # when a signalled run must have exited
 
-    ending: Decision | None = None
-    closed: bool = False
+    ending: Decision | None = None  # the decision that ended the run
+    closed: bool = False  # the ending is carried out, or has timed out
 
     @property
     def job_deadline(self) -> float:
+        """When `job_timeout` is next raised."""
         return NEVER if self.job_end_seen or self.ending else self.job_end
 
     @property
     def next_deadline(self) -> float:
-        """When the machine wants a `Tick`."""
+        """When the driver must send the next `Tick`."""
         if self.closed:
             return NEVER
         if self.job_end == NEVER == self.write_again_at:  # the common case, kept quick for replays
@@ -90,15 +95,16 @@ class MachineState:
 
     @property
     def noticed(self) -> bool:
-        notices = self.roster.notices
+        """Whether a slice of the live attempt is under a preemption notice."""
+        notices = self.availability.notices
         return bool(notices) and self.live and any(index in self.active for index, _ in notices)
 
 
 def facts(policy: Policy, state: MachineState, now: float) -> Facts:
-    """What the guards see."""
+    """The values of the guard variables in this state."""
     budget, retries, live, total = state.budget, policy.retries, state.live, state.total_slices
     fewest, most = policy.bounds(total)
-    healthy = len(state.roster.healthy)
+    healthy = len(state.availability.healthy)
     usable = healthy if healthy < most else most
     if state.ruled_out or policy.slices.sizes:
         sizes = reversed(policy.slices.sizes or range(usable + 1))

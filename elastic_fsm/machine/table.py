@@ -32,6 +32,8 @@ class _QuietState(transitions.State):
 
 
 class Table:
+    """A policy's rows, loaded into the `transitions` library, with a cache of its answers."""
+
     def __init__(self, rows: Sequence[Row]) -> None:
         self._machine = transitions.Machine(
             model=None,
@@ -70,6 +72,7 @@ class Table:
 
 
 def _take(row: Row, data: transitions.EventData) -> bool:
+    """The condition of one transition. It notes the row in the lookup if the guard holds."""
     lookup = cast(_Lookup, data.model)
     if row.guard is None or row.guard.holds(lookup.facts):
         lookup.row = row

@@ -95,7 +95,7 @@ class TraceReplay:
         after = self._last_poll
         if self._quiet_until is None:
             is_quiet = (
-                state.live and not self._polls_need_commits and self._machine.is_content(state, self._up, self._now)
+                state.live and not self._polls_need_commits and self._machine.ignores_poll(state, self._up, self._now)
             )
             self._quiet_until = schedule.next_change(state, self._now) if is_quiet else self._now
         if self._quiet_until == NEVER:
@@ -131,7 +131,7 @@ class TraceReplay:
         kind = change.kind
         if kind is ChangeKind.UP and index is not None:
             self._up |= {index}
-            if state.roster.notices:
+            if state.availability.notices:
                 self._feed(events.Replaced(frozenset({index}), time=self._now))
         elif kind is ChangeKind.NOTICE and index is not None:
             self._report_commit()

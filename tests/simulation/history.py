@@ -82,7 +82,7 @@ def _check_gpu_is_avoided(world):
     machine, scenario = world.machine, world.scenario
     charges, commits = machine.budget.total_retries, world.commits
     can_avoid = scenario.spares or (scenario.policy == "replica_resize" and scenario.slices > 1)
-    is_whole = len(machine.roster.healthy) == scenario.slices and len(world.may_be_avoided) == 1
+    is_whole = len(machine.availability.healthy) == scenario.slices and len(world.may_be_avoided) == 1
     if world.is_calm and can_avoid and is_whole:
         wait(world, 10, until=lambda: world.commits > commits + 1)
         assert world.commits > commits, "the job did not go on without the slice that raises ECC errors"
@@ -128,7 +128,7 @@ def recover(world):
         assert wait(world, RECOVERY_SECONDS, is_over), "the job did not recover"
     if not _has_pending_faults(world):
         world.charges_allowed = world.machine.budget.total_retries
-        world.may_be_blamed = set(range(world.scenario.slices)) - world.machine.roster.healthy
+        world.may_be_blamed = set(range(world.scenario.slices)) - world.machine.availability.healthy
         world.was_paused = False
 
 

@@ -1,15 +1,19 @@
 """A cluster's nodes, and which of them make up a slice."""
 
+import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from elastic_fsm.policy.findings import suggest
 from elastic_fsm.rpc.helper_messages import AgentSpec
+from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 SLICE_LABEL = "elastic-fsm/slice"
 TPU_SLICE_LABEL, TPU_WORKER_LABEL = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
 ACCELERATORS = ("GPU", "TPU")
+
+_CONNECT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,21 @@ class NodeProvider(Protocol):
 
     def start_agent(self, host: Host, spec: AgentSpec, timeout: float) -> tuple[int, Callable[[], None]]:
         """Gives the port that the agent listens on, and a function that gives the node back."""
+
+
+def require_listening_head(address: str) -> None:
+    """Checks the address of a Ray head. Ray itself would try a wrong one for many minutes."""
+    if "://" in address:
+        raise ElasticRuntimeError("run this on a node of the cluster, with the head's HOST:PORT or `auto`, not a URL")
+    host, _, port = address.rpartition(":")
+    if address == "auto":
+        return
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise ElasticRuntimeError(f"--ray takes the head's HOST:PORT, or `auto`, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ElasticRuntimeError(f"no Ray head answers at {address}: {error}") from None
 
 
 def choose_label(hosts: Iterable[Host]) -> str | None:

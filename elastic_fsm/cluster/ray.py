@@ -4,20 +4,17 @@ import contextlib
 import functools
 import glob
 import logging
-import socket
 from collections.abc import Callable, Iterator
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from elastic_fsm.cluster.agents import spawn_agent
-from elastic_fsm.cluster.hosts import Host
+from elastic_fsm.cluster.hosts import Host, require_listening_head
 from elastic_fsm.cluster.project import NEVER_SENT, Project
 from elastic_fsm.rpc import codec
 from elastic_fsm.rpc.helper_messages import AgentListening, AgentSpec
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-
-_CONNECT_SECONDS = 10.0
 
 
 class _AgentActor:
@@ -35,7 +32,7 @@ class _AgentActor:
 @contextlib.contextmanager
 def connect(address: str, project: Project) -> Iterator["RayNodes"]:
     """Call it on the main thread, before any signal handler is installed: Ray installs its own."""
-    _require_listening(address)
+    require_listening_head(address)
     unsent = [*NEVER_SENT, *(f"/{glob.escape(str(path))}" for path in project.unsent)]
     environment = {"working_dir": str(project.folder), "excludes": unsent}
     try:
@@ -88,21 +85,6 @@ class RayNodes:
         except ray.exceptions.RayError as error:
             release()
             raise ElasticRuntimeError(_last_line(error)) from None
-
-
-def _require_listening(address: str) -> None:
-    """Ray itself would try for many minutes."""
-    if "://" in address:
-        raise ElasticRuntimeError("run this on a node of the cluster, with the head's HOST:PORT or `auto`, not a URL")
-    host, _, port = address.rpartition(":")
-    if address == "auto":
-        return
-    if not (host and port.isdecimal() and int(port) < 65536):
-        raise ElasticRuntimeError(f"--ray takes the head's HOST:PORT, or `auto`, not {address!r}")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-    except OSError as error:
-        raise ElasticRuntimeError(f"no Ray head answers at {address}: {error}") from None
 
 
 def _last_line(error: BaseException) -> str:

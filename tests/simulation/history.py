@@ -32,7 +32,6 @@ def simulated_world(seed, scenario=None):
     logging.disable(logging.CRITICAL)
     try:
         world = World(loop, chance, scenario or Scenario.draw(chance))
-        world.is_calm, world.was_paused = True, False
         world.launch()
         recover(world)
         yield world
@@ -96,7 +95,9 @@ def _has_pending_faults(world):
     """Those that wait for their moment, and may strike in a later episode."""
     hosts = world.hosts.values()
     is_network_bad = any(not host.link or host.link.drop_next or host.link.is_cut for host in hosts)
-    return is_network_bad or any(host.unreported for host in hosts) or world.storage.delays or world.busy_devices
+    return (
+        is_network_bad or any(host.frozen_fork_server for host in hosts) or world.storage.delays or world.busy_devices
+    )
 
 
 def wait(world, seconds, until=lambda: False):
@@ -104,7 +105,8 @@ def wait(world, seconds, until=lambda: False):
     deadline = world.loop.now + seconds
     while world.loop.run_until(lambda: world.run.done() or until(), deadline) and world.run.done():
         error, ending = world.run.result(), world.machine.ending
-        is_out_of_retries = ending.outcome is Outcome.FAILED and world.machine.budget.retries >= MAX_RETRIES
+        tries = max(world.machine.budget.retries, world.machine.failed_writes)
+        is_out_of_retries = ending.outcome is Outcome.FAILED and tries >= MAX_RETRIES
         is_stuck_by_pause = ending.outcome is Outcome.RESTART and world.was_paused
         assert is_out_of_retries or is_stuck_by_pause, f"the run ended needlessly: {error!r}"
         world.launch()
@@ -130,12 +132,17 @@ def recover(world):
         world.charges_allowed = world.machine.budget.total_retries
         world.may_be_blamed = set(range(world.scenario.slices)) - world.machine.availability.healthy
         world.was_paused = False
+        is_lasting = world.supervisor.state.health.unreaped_slices
+        if world.may_be_avoided and not is_lasting and world.random.random() < 0.7:  # else the next episode meets it
+            wait(world, world.policy.healing.blame.avoid_for + world.policy.slices.poll_interval)
+            wait(world, RECOVERY_SECONDS, until=lambda: world.machine.phase is State.RUNNING)
+            world.may_be_avoided.clear()
 
 
 def _clear_faults(world):
     world.storage.failures, world.storage.delays = 0, []
     for host in world.hosts.values():
-        host.link.drop_next, host.unreported = False, None
+        host.link.drop_next, host.frozen_fork_server = False, None
 
 
 def terminate(world):

@@ -65,14 +65,14 @@ class FakeHost:
         self.world, self.name, self.slices, self.has_storage = world, name, slices, has_storage
         self.files, self.processes, self.link = {}, {}, None
         self.agent = None  # the supervisor's client of it
-        self.unreported = None  # what a frozen fork server has yet to report; None while it works
+        self.frozen_fork_server = None  # a token of the freeze; None while it works
 
     @property
     def workers(self):
         return [each for each in self.processes.values() if isinstance(each, FakeWorker) and each.is_alive]
 
     def start_agent(self):
-        self.link, self.processes, self.unreported = FakeLink(self), {}, None
+        self.link, self.processes, self.frozen_fork_server = FakeLink(self), {}, None
         return wire.AgentReady(self.name, 1, 1, tuple(self.files))
 
     def stop_agent(self, keeps_memory):
@@ -103,16 +103,19 @@ class FakeHost:
     def on_death(self, process, code):
         if self.processes.get(process.number) is process and not process.is_unreapable:
             self.send(wire.ProcessDisconnected(process.number))
-            self._expect_answer(timing.fork_server_kill_timeout(self.world.policy))
+            if isinstance(process, FakeWorker):  # writers have a fork server of their own
+                self._expect_answer(timing.fork_server_kill_timeout(self.world.policy))
             self.world.loop.after(0.01, self.reap, process, code)
 
     def reap(self, process, code):
-        if self.processes.get(process.number) is process and self.unreported is None:
+        if self.processes.get(process.number) is process and not (
+            self.frozen_fork_server and isinstance(process, FakeWorker)
+        ):
             del self.processes[process.number]
             self.send(wire.ProcessExited(process.number, code))
 
     def kill_fork_server(self):
-        self.unreported = None
+        self.frozen_fork_server = None
         workers = [each for each in self.processes.values() if isinstance(each, FakeWorker)]
         for worker in workers:
             del self.processes[worker.number]
@@ -121,11 +124,11 @@ class FakeHost:
             worker.die(SIGKILL)
 
     def freeze_fork_server(self):
-        self.unreported = object()
+        self.frozen_fork_server = object()
 
     def _expect_answer(self, timeout):
-        if frozen := self.unreported:
-            self.world.loop.after(timeout, lambda: self.unreported is frozen and self.kill_fork_server())
+        if frozen := self.frozen_fork_server:
+            self.world.loop.after(timeout, lambda: self.frozen_fork_server is frozen and self.kill_fork_server())
 
     def on_message(self, link, message):
         if link is not self.link:
@@ -162,7 +165,7 @@ class FakeHost:
             earlier = [each for each in self.workers if each.slice == slot and each.collective is not collective]
             assert not earlier, "a worker was started while an earlier one still had its devices"
             worker = self.processes[placement.process] = FakeWorker(self, placement.process, collective, placement.rank)
-            if self.unreported:
+            if self.frozen_fork_server:
                 worker.is_frozen = True  # it is never forked
                 self.world.on_fault_struck(None)
             else:

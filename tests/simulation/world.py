@@ -8,6 +8,7 @@ from pathlib import Path
 from elastic_fsm import load_policy
 from elastic_fsm.machine import events
 from elastic_fsm.policy.loader import override
+from elastic_fsm.rpc.agent_messages import ProcessExited
 from elastic_fsm.runtime.journal import History
 from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.job import JobSpec
@@ -51,7 +52,7 @@ class Scenario:
 @functools.cache
 def _policy(name, most):
     changes = {
-        "slices": {"max": most},
+        "slices": {"max": most, "poll_interval": "3s"},
         "retries": {"max": MAX_RETRIES, "backoff": {"initial": "200ms", "max": "2s"}},
         "timeouts": {"first_step": "12s", "step": "6s", "save": "20s", "resume": "30s", "kill": "4s"},
         "healing": {"backoff": {"max": "4s"}, "quarantine": {"duration": "8s"}, "blame": {"avoid_for": "12s"}},
@@ -72,7 +73,7 @@ class World:
         self.policy = _policy(scenario.policy, scenario.slices - scenario.spares)
         self.storage, self.last_step = FakeStorage(), float("inf")
         self.bad_gpus, self.busy_devices = set(), set()
-        self.trace, self.heard_endings = [], set()
+        self.trace, self.journal, self.heard_endings = [], [], set()
         self.new_name = map(str, itertools.count()).__next__
 
         # What the checks go by.
@@ -82,7 +83,8 @@ class World:
         self.commits = self.stored_step = 0
         self._reported_healthy = frozenset()
 
-        self._collectives, self._history = {}, History()
+        self.is_calm, self.was_paused = True, False  # the episode has one fault only; it has a pause
+        self._collectives, self._history, self._ended_supervisor = {}, History(), None
         if scenario.is_one_host:
             hosts = [FakeHost(self, "laptop", list(range(scenario.slices)), has_storage=True)]
             self.slots = dict.fromkeys(range(scenario.slices), hosts * scenario.workers_per_slice)
@@ -127,17 +129,15 @@ class World:
         error = await supervisor.run()
         self.disk_at_end, self.ended_at = self.storage.step, self.loop.now
         self.exit_code = None if error else await supervisor.wait_for_scripts()
-        self.supervisor_is_leaving = supervisor
+        self._ended_supervisor = supervisor
         await supervisor.membership.shut_down()
         for host in self.hosts.values():
             host.stop_agent(keeps_memory=False)
         self._history = History(self.machine.budget, self.machine.ending.outcome, step=self.storage.step or 0)
         return error
 
-    supervisor_is_leaving = None
-
     def _connect(self, supervisor, host):
-        if supervisor is not self.supervisor or supervisor is self.supervisor_is_leaving or host.link:
+        if supervisor is not self.supervisor or supervisor is self._ended_supervisor or host.link:
             return
         if host.agent and not host.agent.lost.done() and host.name in supervisor.membership.agents:
             self.loop.call_later(1.0, self._connect, supervisor, host)  # the supervisor has yet to notice the loss
@@ -168,10 +168,12 @@ class World:
     def on_message_lost(self, host, message):
         self.note(f"lost between {host.name} and the supervisor: {message}")
         self.charges_allowed += 1
-        self.may_be_blamed.update(host.slices)
+        is_cause_hidden = isinstance(message, ProcessExited)  # the peers' aborts are then all that can be seen
+        self.may_be_blamed.update(range(self.scenario.slices) if is_cause_hidden else host.slices)
         self.may_be_avoided.update(range(self.scenario.slices))  # any rank can be the one that is left behind
 
     def _check_line(self, line):
+        self.journal.append(line)
         self.note(line.get("message") or line["input"])
         fields = line["input"]
         assert line["budget"]["total_retries"] <= self.charges_allowed, "an incident was charged more than once"

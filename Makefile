@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 FAULTS ?= 200
+SIMULATED_FAULTS ?= 10000
 SEED ?= 0
 BENCHMARKS ?= steps snapshots leaks lint simulate prediction healer scale recovery ray_recovery
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-clusters check docs chaos benchmarks
+.PHONY: demo test test-long test-all test-clusters check docs chaos simulation benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not long and not cluster'
+
+test-all: test test-long
+
+test-long: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'long and not cluster'
 
 test-clusters: $(VENV)/.installed-dev
 	tests/isolated.sh $(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile
@@ -27,6 +33,9 @@ docs: $(VENV)/.installed
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos.py $(FAULTS) $(SEED)
+
+simulation: $(VENV)/.installed-dev
+	$(BIN)/python tests/simulate_supervisor.py $(SIMULATED_FAULTS) $(SEED)
 
 benchmarks: $(VENV)/.installed-dev
 	missed=0; for name in $(BENCHMARKS); do tests/isolated.sh $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed

@@ -52,7 +52,7 @@ class Nodes:
         return [
             process
             for process in found
-            if "elastic_fsm.launch" in " ".join(process.info["cmdline"] or ())
+            if "elastic_fsm.agent" in " ".join(process.info["cmdline"] or ())
             and (process.info["environ"] or {}).get("RAY_NODES_OF") == self.address
         ]
 

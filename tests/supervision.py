@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import psutil
@@ -44,16 +45,23 @@ def result_of(folder):
     return results[0]
 
 
+def write_script(folder, text):
+    (file := folder / "job.py").write_text(textwrap.dedent(text))
+    return file
+
+
 class Supervised:
     """`elastic-fsm run` on a script, by default `jobs/train.py` with these options."""
 
-    def __init__(self, folder, policy, flags=("--slices", "3"), script=TRAIN, environment=ENVIRONMENT, **options):
+    def __init__(
+        self, folder, policy, flags=("--slices", "3"), script=TRAIN, environment=ENVIRONMENT, pipe=None, **options
+    ):
         self.folder, self.run_dir = folder, folder / "run"
         words = ["run", "--policy", policy, "--run-dir", self.run_dir, *flags, script, folder, json.dumps(options)]
         with (folder / "output").open("w") as output:
             command = [sys.executable, "-m", "elastic_fsm", *map(str, words)]
             self.process = subprocess.Popen(
-                command, env=environment | {"TEST_JOB": str(folder)}, stdout=output, stderr=output
+                command, env=environment | {"TEST_JOB": str(folder)}, stdout=pipe or output, stderr=pipe or output
             )
 
     def __enter__(self):
@@ -78,8 +86,20 @@ class Supervised:
 
     def processes(self):
         """All that this job started, orphans too."""
-        found = psutil.process_iter(["environ"])
+        found = psutil.process_iter(["environ", "cmdline"])
         return [process for process in found if (process.info["environ"] or {}).get("TEST_JOB") == str(self.folder)]
+
+    def helpers(self):
+        """The agent, and its fork servers for workers and for checkpoint writers."""
+        [agent] = psutil.Process(self.process.pid).children()
+        return [agent, *sorted(agent.children(), key=lambda process: process.pid)]
+
+    def has_committed(self, attempt):
+        return any(line["event"] == "committed" and line["input"]["attempt"] == attempt for line in self.journal)
+
+    @property
+    def charges(self):
+        return self.journal[-1]["budget"]["total_retries"]
 
     def until(self, condition):
         def holds():

@@ -45,10 +45,6 @@ def resumed_at(job):
     return [line["input"]["step"] for line in job.journal if line["event"] == "resumed"]
 
 
-def has_saved_on(job, attempt):
-    return any(line["event"] == "committed" and line["input"]["attempt"] == attempt for line in job.journal)
-
-
 def test_a_killed_worker_and_a_killed_node_end_bit_identical(nodes, tmp_path):
     (unbroken := tmp_path / "unbroken").mkdir()
     policy = write_policy(tmp_path, slices=QUICK, checkpoint={"every": "never"})
@@ -69,13 +65,13 @@ def test_a_killed_worker_and_a_killed_node_end_bit_identical(nodes, tmp_path):
 def test_a_frozen_node_shrinks_the_job_and_a_new_one_grows_it(nodes, tmp_path):
     policy = write_policy(tmp_path, "replica_resize", slices=QUICK)
     with on_ray(nodes, tmp_path, policy, "--slices", "3", steps=None, pause=0.05, scaled=True) as job:
-        job.until(lambda: has_saved_on(job, 1))
+        job.until(lambda: job.has_committed(1))
         nodes.send(frozen := nodes.processes("b"), signal.SIGSTOP)
-        job.until(lambda: has_saved_on(job, 2))
+        job.until(lambda: job.has_committed(2))
         (loss,) = [line["message"] for line in job.journal if line["event"] == "slice_down"]
-        assert "was lost with its node" in loss and "slices.lease is 5s" in loss
+        assert "was lost with its host" in loss and "slices.lease is 5s" in loss
         nodes.add("e")
-        job.until(lambda: has_saved_on(job, 3))
+        job.until(lambda: job.has_committed(3))
         (tmp_path / "finish").touch()
         job.ends_with(0)
     assert [len(slices) for slices, _ in job.attempts()] == [3, 2, 3] and job.rows.count("retry") == 1
@@ -88,7 +84,7 @@ def test_a_slice_of_two_nodes_comes_back_from_disk_and_nothing_outlives_a_killed
     for name in "z.1", "z.0":
         nodes.add(name)
     policy = write_policy(tmp_path, slices=QUICK, checkpoint={"every": "10 steps"})
-    faults = [[1, 17, 0, "await_a_checkpoint"], [1, 17, 0, "SIGKILL"], [2, 12, 0, "sleep_in_the_step"]]
+    faults = [[1, 17, 0, "await_a_checkpoint"], [1, 17, 0, "raise_an_ecc_error"], [2, 12, 0, "sleep_in_the_step"]]
     flags = "--slices", "1", "--working-dir", tmp_path / "project"
     with on_ray(nodes, tmp_path, policy, *flags, place="scripts/main.py", faults=faults) as job:
         job.until(lambda: len(job.attempts()) == 2)
@@ -97,3 +93,14 @@ def test_a_slice_of_two_nodes_comes_back_from_disk_and_nothing_outlives_a_killed
         assert rank_0 in nodes.processes("z.0")
         job.process.kill()
         wait_until(lambda: nodes.are_clean() and not job.processes())
+
+
+def test_the_agent_on_the_supervisors_host_is_restarted_and_costs_no_retry(nodes, tmp_path):
+    policy = write_policy(tmp_path, slices=QUICK, checkpoint={"every": "10 steps"})
+    with on_ray(nodes, tmp_path, policy, "--slices", "1", steps=None, pause=0.05) as job:
+        job.until(lambda: job.has_committed(1))
+        job.helpers()[0].kill()
+        job.until(lambda: "checkpoints wait" in job.output)
+        (tmp_path / "finish").touch()
+        job.ends_with(0)
+    assert (job.charges, job.journal[-1]["budget"]["stored_step"]) == (0, result_of(tmp_path)["step"])

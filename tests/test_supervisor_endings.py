@@ -1,28 +1,23 @@
 import json
 import os
+import re
 import signal
 import stat
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import psutil
 import pytest
 from click.testing import CliRunner
-from supervision import ENVIRONMENT, Supervised, records, result_of, write_policy
-from support import wait_until
+from supervision import ENVIRONMENT, Supervised, records, result_of, write_policy, write_script
 
 from elastic_fsm import ElasticRuntimeError, run_with_policy
 from elastic_fsm.cli import main
 
+ONE = ["--slices", "1"]
 TWO = ["--slices", "2"]
 ENDLESS = {"steps": None, "pause": 0.02}
-
-
-def script(folder, text):
-    (file := folder / "job.py").write_text(textwrap.dedent(text))
-    return file
 
 
 def test_a_workers_own_bug_reaches_the_user_with_its_traceback_and_is_not_retried(tmp_path):
@@ -31,12 +26,16 @@ def test_a_workers_own_bug_reaches_the_user_with_its_traceback_and_is_not_retrie
         assert text.count("in raise_a_bug") == 1
     assert job.output.endswith("Error: rank 1 on slice 1: ZeroDivisionError: my own bug\n")
     assert job.rows == ["start", "run", "bug"]
+    assert {line["rank"] for line in records(tmp_path, "transitions") if line["to"] == "FAILED"} == {0, 1}
+    assert re.match(
+        r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d elastic-fsm: ", log := (job.run_dir / "logs/supervisor.log").read_text()
+    )
+    assert "RUNNING -> FAILED" in log
     assert [folder.name for folder in (job.run_dir / "checkpoints").iterdir()] == ["5"]
 
 
-@pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_to_the_supervisor_saves_to_disk_and_the_next_start_goes_on(number, code, tmp_path):
     with Supervised(tmp_path, "pause_resume", TWO, **ENDLESS) as job:
         job.until(lambda: job.attempts() and len(job.attempts()[0][1]) > 3)
@@ -93,6 +92,7 @@ def test_a_killed_supervisor_leaves_nothing_behind_and_its_budgets_carry_over(tm
     assert "timeouts.job is 1s" in Supervised(tmp_path, expired, TWO).ends_with(1).output
 
 
+@pytest.mark.long
 def test_an_ending_that_asks_for_a_snapshot_saves_the_step_that_was_reached(tmp_path):
     policy = write_policy(
         tmp_path,
@@ -105,7 +105,7 @@ def test_an_ending_that_asks_for_a_snapshot_saves_the_step_that_was_reached(tmp_
 
 def test_a_script_that_initializes_jax_and_sets_its_flags_runs_unchanged(tmp_path):
     (tmp_path / "sibling.py").write_text("STEPS = 6")
-    file = script(
+    file = write_script(
         tmp_path,
         """
         import os, sys
@@ -159,7 +159,7 @@ def test_a_script_that_initializes_jax_and_sets_its_flags_runs_unchanged(tmp_pat
     ],
 )
 def test_a_script_that_never_reaches_its_run_is_not_retried(text, code, message, tmp_path):
-    job = Supervised(tmp_path, "pause_resume", ["--slices", "1"], script(tmp_path, text)).ends_with(code)
+    job = Supervised(tmp_path, "pause_resume", ["--slices", "1"], write_script(tmp_path, text)).ends_with(code)
     assert (message in job.output, "Traceback" in job.output) == (True, code == 1)
     assert job.rows == ["start", "bug"]
 
@@ -178,9 +178,9 @@ def test_with_no_collective_a_freeze_is_caught_at_the_step_limit_and_one_rank_fi
 
         run_with_policy(step, "pause_resume")
     """
-    job = Supervised(tmp_path, write_policy(tmp_path, timeouts={"step": "3s"}), TWO, script(tmp_path, text)).ends_with(
-        1
-    )
+    job = Supervised(
+        tmp_path, write_policy(tmp_path, timeouts={"step": "3s"}), TWO, write_script(tmp_path, text)
+    ).ends_with(1)
     assert "rank 1 on slice 1 does not answer, and no work finished in time: timeouts.step" in job.output
     assert "rank 0 on slice 0 finished at step 13, and others did not" in job.output
     assert job.rows.count("retry") == 1
@@ -207,13 +207,35 @@ def test_checkpoints_pass_between_a_supervisor_and_one_process_and_damage_is_nam
 
 
 @pytest.mark.long
-def test_the_process_that_workers_are_forked_from_may_die_too(tmp_path):
-    with Supervised(tmp_path, write_policy(tmp_path), TWO, steps=None, last_attempt=2, pause=0.02) as job:
-        worker = psutil.Process(job.until(lambda: records(tmp_path, "steps"))[0]["pid"])
-        worker.parent().kill()
-        wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-        job.ends_with(0)
-    assert job.rows.count("retry") == 1
+@pytest.mark.parametrize(("ending", "code"), [("raise OSError('export failed')", 1), ("sys.exit(5)", 5)])
+def test_an_error_after_the_run_ends_the_job_although_a_peer_waits_in_a_barrier(ending, code, tmp_path):
+    text = f"""
+        import sys, jax
+        from jax.experimental import multihost_utils
+        from elastic_fsm import run_with_policy
+
+        run_with_policy(lambda state, ctx: state, "pause_resume", num_steps=1)
+        if jax.process_index() == 0:
+            {ending}
+        multihost_utils.sync_global_devices("exported")
+    """
+    job = Supervised(tmp_path, "pause_resume", TWO, write_script(tmp_path, text)).ends_with(code)
+    assert f"but afterwards rank 0 on slice 0 exited with code {code}" in job.output
+    assert ("[rank 0] OSError: export failed" in job.output) == (code == 1)
+
+
+@pytest.mark.long
+def test_the_job_limit_also_ends_a_script_that_hangs_after_the_run(tmp_path):
+    text = """
+        import threading
+        from elastic_fsm import run_with_policy
+
+        run_with_policy(lambda state, ctx: state, "pause_resume", num_steps=1)
+        threading.Event().wait()
+    """
+    script = write_script(tmp_path, text)
+    with Supervised(tmp_path, write_policy(tmp_path, timeouts={"job": "25s", "drain": "2s"}), ONE, script) as job:
+        assert "the script still runs" in job.ends_with(1).output
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,9 @@ def wait_for_ever_for_a_killed_worker(monkeypatch):
 
 def discard_the_snapshot_with_the_fork_server(monkeypatch):
     def diagnose(policy, reports, history, sound=blame.diagnose_failure):
-        forked = frozenset(report.slice for report in reports if report.lost_with is blame.LostWith.FORK_SERVER)
-        return replace(diagnosis := sound(policy, reports, history), faulty=diagnosis.faulty | forked)
+        diagnosis = sound(policy, reports, history)
+        is_fork_server = reports[0].lost_with is blame.LostWith.FORK_SERVER
+        return replace(diagnosis, faulty=frozenset(range(4))) if is_fork_server else diagnosis
 
     monkeypatch.setattr(blame, "diagnose_failure", diagnose)
     monkeypatch.setattr(blame.Suspects, "avoiding", lambda self, policy, slices, now: self)

@@ -61,7 +61,8 @@ class ForkServerClient:
     def __init__(self, module: str, policy: Policy, environment: Mapping[str, str], report: Report) -> None:
         """`module` is the one whose `main` each child runs."""
         self.children: dict[int, ChildProcess] = {}  # those that have not exited, by the supervisor's number
-        self._spec = ForkServerSpec(module, pack_policy(policy))
+        self._module = module  # on the command line, so that `ps` tells the fork servers apart
+        self._spec = ForkServerSpec(pack_policy(policy))
         self._policy = policy
         self._environment = environment
         self._report = report
@@ -108,7 +109,7 @@ class ForkServerClient:
         stdout, stderr = (pipe.take_writer() for pipe in self._outputs)
         with theirs:
             self._process = subprocess.Popen(
-                [*python_command("elastic_fsm.agent.fork_server"), str(theirs.fileno())],
+                [*python_command("elastic_fsm.agent.fork_server"), str(theirs.fileno()), self._module],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout.fd,

@@ -34,7 +34,7 @@ def main() -> None:
     assert isinstance(spec, ForkServerSpec)
     policy = unpack_policy(spec.policy)
     block_preemption_signals(policy)
-    child_module = importlib.import_module(spec.module)
+    child_module = importlib.import_module(sys.argv[2])
     gc.freeze()  # so that collections in the children do not copy these pages
     channel.send(ForkServerIdle(after_import=True))
     while True:

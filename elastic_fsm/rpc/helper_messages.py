@@ -54,7 +54,6 @@ class FilesReleased(Message):
 
 @record
 class ForkServerSpec(Message):
-    module: str  # its `main` is what each child runs
     policy: Mapping[str, Any]  # packed
 
 

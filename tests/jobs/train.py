@@ -8,11 +8,14 @@ import functools
 import hashlib
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
 import threading
 import time
+from multiprocessing import resource_tracker
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import jax
@@ -69,6 +72,30 @@ def raise_a_bug():
     raise ZeroDivisionError("my own bug")
 
 
+def raise_an_ecc_error():
+    raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ECC_UNCORRECTABLE: uncorrectable ECC error encountered")
+
+
+def find_the_tpu_busy():
+    raise RuntimeError("Unable to initialize backend 'tpu': open(/dev/vfio/0): Device or resource busy")
+
+
+def miscompute_the_device_check():
+    from elastic_fsm.training import probe
+
+    probe._increment = lambda values: values
+
+
+def reverse_the_process_indices():
+    """On a TPU they follow the wiring. The CPU backend takes its index from this private name as it starts."""
+    from jax._src.distributed import global_state
+
+    rank = global_state.process_id
+    global_state.process_id = global_state.num_processes - 1 - rank
+    jax.devices()
+    global_state.process_id = rank
+
+
 def misbehave(attempt, step, index):
     for *when, what in OPTIONS.get("faults", ()):
         if when in ([attempt, step, index], [0, step, index]):
@@ -85,6 +112,8 @@ class Samples:
         self.size, self.served = ctx.scale(BATCH) if OPTIONS.get("scaled") else BATCH, 0
 
     def __next__(self):
+        if self.served >= self.size * OPTIONS.get("batches", {}).get(str(jax.process_index()), float("inf")):
+            raise StopIteration
         self.served += self.size
         return np.arange(self.served - self.size, self.served, dtype=np.int32)
 
@@ -104,7 +133,7 @@ class Log(Listener):
         record("log", rollback=step)
 
     def on_transition(self, transition):
-        record("transitions", event=transition.event)
+        record("transitions", event=transition.event, to=transition.to.name)
 
 
 def place(values, ctx, spec):
@@ -142,7 +171,8 @@ def told_to_finish(ctx, loss):
 
 
 def step_fn(state, ctx):
-    index = ctx.slices[jax.process_index() * len(ctx.slices) // jax.process_count()]
+    by_index = ctx.slices[jax.process_index() * len(ctx.slices) // jax.process_count()]
+    index = int(os.environ.get("ELASTIC_FSM_SLICE", by_index))
     record("steps", attempt=ctx.attempt, step=ctx.step, slice=index, slices=ctx.slices, time=time.time())
     misbehave(ctx.attempt, ctx.step, index)
     trained, loss = train(state["trained"], place(next(ctx.data), ctx, EVERYWHERE))
@@ -166,6 +196,12 @@ def probe():
 
 if "ELASTIC_FSM_SLICE" in os.environ:
     misbehave(int(os.environ["ELASTIC_FSM_ATTEMPT"]), -1, int(os.environ["ELASTIC_FSM_SLICE"]))
+if OPTIONS.get("shared_memory"):  # as a data loader would; its name is noted first, so that no leak goes unseen
+    name = f"train-{secrets.token_hex(8)}"
+    with (FOLDER / "shared-memory").open("a") as names:
+        names.write(f"{name}\n")
+    resource_tracker.register(f"/{name}", "shared_memory")
+    batch = SharedMemory(name, create=True, size=1)
 if "COORDINATOR" in os.environ:  # as a launcher's script would
     address, count, rank = os.environ["COORDINATOR"].split()
     jax.distributed.initialize(

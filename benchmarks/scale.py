@@ -20,12 +20,14 @@ SIZES, KILLS = (10, 100, 1000), 3
 
 
 def supervise(folder, count, layout):
-    from elastic_fsm.launch import local, plan, supervisor
+    from elastic_fsm.cluster.local import LocalCluster
+    from elastic_fsm.supervisor import main
+    from elastic_fsm.supervisor.job import JobSpec
 
-    local.WORKER = "stand_in"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
     settings = policy(snapshot={"every": "4s"}, checkpoint={"every": "never"}, healing={"relapse_window": "0s"})
-    supervisor.supervise(plan.Plan((folder, layout), Path(folder), int(count), environment=environment), settings)
+    job = JobSpec((folder, layout), Path(folder), int(count), environment=environment)
+    main.supervise(job, settings, LocalCluster(job, settings, worker_module="stand_in"))
 
 
 class Watched:

@@ -1,58 +1,55 @@
 """A worker with no JAX and no script. It is a real process, and says all that a real worker says to its supervisor."""
 
 import os
+import secrets
 import select
 import time
+from pathlib import Path
 
-from elastic_fsm.launch.processes import heartbeat_seconds
-from elastic_fsm.runtime.channel import SharedFile
+from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.rpc import process_messages as wire
+from elastic_fsm.rpc.shared_file import SharedFile
+from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncRequest, SyncWanted
 
-from elastic_fsm.machine import events
-from elastic_fsm.runtime import journal
 
-
-def main(channel, policy, task):
-    """The plan's command holds a folder, and `replicated` or `sharded`."""
-    (folder, layout), attempt, rank = task["command"], task["attempt"], task["rank"]
-    step, running, file, wish_at = 0, False, SharedFile.in_memory(), None
-    beat = heartbeat_seconds(policy, len(task["slice_of_rank"].split()))
-
-    def send(kind, files=(), **fields):
-        channel.send(kind, files, progress=(step, step), **fields)
+def main(channel, policy, spec):
+    """The job's command holds a directory, and `replicated` or `sharded`."""
+    (folder, layout), attempt, rank = spec.attempt.command, spec.attempt.number, spec.rank
+    step, file, snapshot_at = 0, SharedFile.in_memory(), None
+    interval = timing.heartbeat_interval(policy, spec.attempt.workers)
 
     def post(event):
-        send("event", input=journal.event_fields(event), traceback="")
+        channel.send(wire.EventPosted(event, progress=(step, step)))
 
-    def watch():
-        send("watch", watch={"attempt": attempt, "seconds": 600, "description": "step"})
+    def set_limit():
+        channel.send(wire.TimeLimitSet(600, "step", progress=(step, step)))
 
     if rank == 1:
-        with open(f"{folder}/victim", "w") as note:  # noqa: PTH123
-            note.write(str(os.getpid()))
-    send("joined", has_probe=False, num_steps=None)
+        Path(folder, "victim").write_text(str(os.getpid()))
+    channel.send(wire.Joined(rank, has_probe=False, num_steps=None))
     while True:
-        if not select.select([channel.connection], [], [], beat)[0]:
-            send("beat")
-            if wish_at and time.monotonic() > wish_at:
-                wish_at = send("wish", need=1)
+        if not channel.has_buffered and not select.select([channel.connection], [], [], interval)[0]:
+            channel.send(wire.Heartbeat("", progress=(step, step)))
+            if snapshot_at and time.monotonic() > snapshot_at:
+                snapshot_at = channel.send(SyncWanted(SyncRequest.SNAPSHOT))
             continue
-        if (messages := channel.receive()) is None:
-            return
-        for message in messages:
-            match message["kind"]:
-                case "resume":
-                    post(events.Resumed(attempt, step := 1000 * attempt))
-                case "run":
-                    running, step = True, step + 1
-                    watch()
-                    post(events.Stepped(attempt, step, 0))
-                case "hold":
-                    send("bound", step=step + 1)
-                case "meet":
-                    step, own = message["step"], ["digest", f"shard {rank}"][: 1 + (layout == "sharded")]
-                    watch()
-                    send("share", [file, file], step=step, seconds=0, digest="digest", contents=[[*own, "all"], own])
-                case "committed":
-                    watch()
-            if running and rank == 0 and message["kind"] in ("run", "committed"):
-                wish_at = time.monotonic() + policy.snapshot.every.seconds
+        match message := channel.receive():
+            case wire.Restore() | wire.WithFiles():
+                post(events.Resumed(attempt, step := 1000 * attempt))
+            case wire.StartStepping():
+                step += 1
+                set_limit()
+                post(events.Stepped(attempt, step, 0))
+            case HoldSteps():
+                channel.send(StepBound(step + 1))
+            case SyncAt():
+                step, own = message.step, ["digest", f"shard {rank}"][: 1 + (layout == "sharded")]
+                set_limit()
+                infos = [wire.FileInfo(secrets.token_hex(8), 0, frozenset(names)) for names in ([*own, "all"], own)]
+                taken = wire.SnapshotTaken(Progress(step), "digest", tuple(infos), progress=(step, step))
+                channel.send(wire.KeepFiles(tuple(info.name for info in infos), (file, file), taken))
+            case wire.SnapshotCommitted():
+                set_limit()
+        if rank == 0 and isinstance(message, wire.StartStepping | wire.SnapshotCommitted):
+            snapshot_at = time.monotonic() + policy.snapshot.every.seconds

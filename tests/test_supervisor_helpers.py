@@ -55,13 +55,13 @@ def test_a_frozen_agent_is_replaced_after_the_lease(tmp_path):
 
 @pytest.mark.long
 def test_a_frozen_fork_server_is_named_and_replaced_at_the_next_recovery(tmp_path):
-    with Supervised(tmp_path, write_policy(tmp_path, timeouts={"resume": "30s"}), TWO, **UNTIL_ATTEMPT_2) as job:
+    with Supervised(tmp_path, write_policy(tmp_path, timeouts={"kill": "4s"}), TWO, **UNTIL_ATTEMPT_2) as job:
         job.until(lambda: job.has_committed(1))
         (fork_server := job.helpers()[1]).suspend()
         os.kill(worker_pid(job, 1), signal.SIGKILL)
         job.ends_with(0)
     assert f"[fork server] pid {fork_server.pid} does not answer; replacing it" in job.output
-    assert job.repeated_no_committed_step()
+    assert (job.charges, job.repeated_no_committed_step()) == (1, True)
 
 
 @pytest.mark.long

@@ -67,7 +67,7 @@ class ForkServerClient:
         self._environment = environment
         self._report = report
         self._preload: Preload | None = None
-        self._answer_due: Lease | None = None
+        self._answers_due: dict[float, Lease] = {}  # by their timeouts
         self._no_children = asyncio.Event()
         self._start()
 
@@ -82,7 +82,8 @@ class ForkServerClient:
         self.children[number] = child
         stdout, stderr = (pipe.take_writer() for pipe in outputs)
         self._channel.send(Fork(number, spec, SharedFile(theirs.detach()), stdout, stderr, death_pipe))
-        self._expect_answer(self._policy.slices.lease)
+        # Imports can take minutes on a slow file system.
+        self._expect_answer(self._policy.timeouts.resume if self._imports_under_way else self._policy.slices.lease)
 
     def kill(self, child: ChildProcess) -> None:
         child.kill()
@@ -134,10 +135,8 @@ class ForkServerClient:
 
     def _expect_answer(self, timeout: float) -> None:
         """A fork server is checked only when it is needed, since a frozen one does running workers no harm."""
-        if self._channel.is_open and self._answer_due is None:
-            self._answer_due = Lease(
-                self._policy.timeouts.resume if self._imports_under_way else timeout, self._replace_frozen
-            )
+        if self._channel.is_open and timeout not in self._answers_due:
+            self._answers_due[timeout] = Lease(timeout, self._replace_frozen)
             self._channel.send(Ping(0))
 
     def _replace_frozen(self) -> None:
@@ -145,8 +144,8 @@ class ForkServerClient:
         self._channel.close()
 
     def _on_message(self, message: Message) -> None:
-        if self._answer_due:
-            self._answer_due.renew()
+        for lease in self._answers_due.values():
+            lease.renew()
         match message:
             case ForkServerIdle(after_import=True):
                 self._imports_under_way -= 1
@@ -162,9 +161,8 @@ class ForkServerClient:
                 self._on_exit(message)
 
     def _expect_nothing(self) -> None:
-        if self._answer_due:
-            self._answer_due.cancel()
-            self._answer_due = None
+        while self._answers_due:
+            self._answers_due.popitem()[1].cancel()
 
     def _on_disconnect(self, child: ChildProcess) -> None:
         # One that was never forked has been dropped by a dying fork server, whose loss is reported instead.

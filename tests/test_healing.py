@@ -379,7 +379,7 @@ def test_heals_run_side_by_side_and_neither_they_nor_a_failed_poll_stop_the_poll
             self.sick.remove(name)
 
     backend = Backend()
-    with Healer(quick(), backend):
+    with Healer(quick(), backend, noun="cell"):
         backend.all_suspending.wait()
         polls = backend.polls
         wait_until(lambda: backend.polls > polls + 2)

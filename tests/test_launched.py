@@ -12,6 +12,7 @@ from support import journal, rows_taken
 
 # On CPU only process 0 would hit JAX's cache, and in JAX 0.12 it then deadlocks with those that compile.
 NO_CACHE = ENVIRONMENT | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+pytestmark = pytest.mark.long
 
 
 def launch(folder, environment=None, **options):
@@ -42,7 +43,7 @@ def checkpoints(folder):
     return sorted(int(path.name) for path in folder.glob("run/checkpoints/*"))
 
 
-@pytest.mark.parametrize("jax_service", ["1", pytest.param("0", marks=pytest.mark.long)])
+@pytest.mark.parametrize("jax_service", ["1", "0"])
 def test_sigterm_to_one_saves_all_at_one_step_and_the_next_launch_goes_on(jax_service, tmp_path):
     write_policy(tmp_path, snapshot={"every": "100ms"}, checkpoint={"every": "never"})
     options = {"faults": [[1, 7, 1, "SIGTERM"]], "own_position": True}
@@ -65,3 +66,10 @@ def test_after_a_death_the_others_exit_42_with_the_snapshot_on_disk_and_after_a_
     assert launch(tmp_path, faults=faults) == [42, 1, 42]
     assert steps_by_rank(tmp_path, 2)[1] == list(range(5, 13))
     assert journal(tmp_path / "run")[-1]["budget"]["total_retries"] == 2
+
+
+def test_when_one_process_runs_out_of_data_the_next_launch_completes_the_steps_before(tmp_path):
+    write_policy(tmp_path)
+    assert launch(tmp_path, steps=None, batches={1: 8}) == [42] * 3
+    assert launch(tmp_path, steps=None, batches={1: 8}) == [0] * 3
+    assert [result_of(tmp_path)[key] for key in ("steps", "seen", "samples")] == [8, [1], 96]

@@ -19,8 +19,7 @@ from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.report.run import RecordedRun
 from elastic_fsm.runtime import journal
-from elastic_fsm.runtime.driver import Driver, EventQueue
-from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.driver import Driver
 
 BOTH, FIRST, EPOCH = frozenset({0, 1}), frozenset({0}), 1_800_000_000
 WAITING = State.WAITING_FOR_SLICES
@@ -54,12 +53,12 @@ class ScriptedRun(Driver):
 
     def __init__(self, run_dir, script, policy="pause_resume"):
         with journal.open_run_dir(run_dir) as (history, journal_writer):
-            super().__init__(load_policy(policy), EventQueue(), ListenerDispatcher(()), journal_writer)
+            super().__init__(load_policy(policy), record=journal_writer.append, now=self.now)
             for self.time, self.step, event in script:
                 if isinstance(event, events.Started) and history.budget:
                     event = events.Started(2, history.budget, history.outcome, history.mid_attempt)
                     self.state = MachineState()
-                self._handle(self, event)
+                self.handle(self, event)
 
     def now(self):
         return EPOCH + self.time

@@ -107,6 +107,8 @@ class Driver:
         if decision:
             line["message"] = narrate(self._policy, decision, event, self.state)
             self._announce(decision, line)
+        elif isinstance(event, events.WriteFailed):  # between attempts, under a table with no row for it
+            logger.warning("writing a checkpoint failed (%s); it will be written again", event.message)
         if isinstance(event, events.Started):
             line |= {"policy_file": self._policy.file, "policy": policy_to_data(self._policy)}
         if self._append:

@@ -13,14 +13,14 @@ POLICY = quick(checkpoint={"every": "5 steps"}, retries={"max": 3})
 def outage(monkeypatch):
     """Its `failures` is how many of the next writes fail."""
 
-    def scratch(self, sound=FileStorage.scratch):
-        if scratch.failures:
-            scratch.failures -= 1
+    def staging_dir(self, sound=FileStorage.staging_dir):
+        if staging_dir.failures:
+            staging_dir.failures -= 1
             raise ConnectionResetError("the file server has gone")
         return sound(self)
 
-    monkeypatch.setattr(FileStorage, "scratch", scratch)
-    return scratch
+    monkeypatch.setattr(FileStorage, "staging_dir", staging_dir)
+    return staging_dir
 
 
 @pytest.mark.parametrize("num_steps", [3, 12], ids=["the last write", "a scheduled write"])

@@ -84,7 +84,7 @@ def output(rule):
         found = [finding for finding in lint("policy.yaml") if finding.rule == rule]
     if not found:
         raise AssertionError(f"the example of {rule} does not break it")
-    return source, as_text(found[:1]).replace(f"{bundled_policies()['spot'].parent}/", "")
+    return source, as_text(found[:1])
 
 
 def reference():

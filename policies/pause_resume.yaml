@@ -9,7 +9,7 @@ slices:
   sizes: any            # or a list, such as [1, 2, 4]
   poll_interval: 10s
   probe_timeout: 30s
-  lease: 10s            # on a cluster, a node that is silent this long is lost
+  lease: 10s            # a node's agent, or the local one, that is silent this long is lost
   stable_for: 0s        # a returning slice stays healthy this long first
 
 retries:
@@ -42,7 +42,7 @@ healing:                # under a supervisor: suspend a sick slice, wait, resume
 
 # The first row whose state, event and guard match is taken.
 transitions:
-  # Told to leave. This outranks all that follows.
+  # Told to leave. These rows come first, so a signal wins over any later fault.
   - {name: save-and-leave, from: RUNNING, on: [terminate, interrupt], to: DRAINING, do: checkpoint}
   - {name: keep-saving, from: DRAINING, on: [terminate, interrupt], guard: saving}
   - {name: leave-now, from: any, on: [terminate, interrupt], to: DRAINING, outcome: preempted}
@@ -70,7 +70,7 @@ transitions:
   - {name: replay-to-data-end, from: [RUNNING, DRAINING], on: data_ended, to: DRAINING, do: abort}
   - {name: write-again, from: any, on: write_failed, guard: failed_writes <= max_retries or leaving}
 
-  # What a retry cannot mend.
+  # Faults that a retry cannot fix.
   - {name: cannot-write, from: any, on: write_failed, to: FAILED}
   - {name: bug, from: any, on: [fatal, out_of_memory], to: FAILED}
   - {name: likely-bug, from: any, on: unknown,

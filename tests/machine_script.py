@@ -1,4 +1,4 @@
-"""Feeds the machine by hand, one event at a time."""
+"""Drives the machine from a test, one event at a time."""
 
 from dataclasses import replace
 
@@ -35,7 +35,8 @@ class Script:
     def send(self, event):
         self.state, actions = self.machine.step(self.state, replace(event, time=self.now))
         self.actions = [action for action in actions if not isinstance(action, Decision)]
-        return actions[0].row.name if actions and actions[0].row else None
+        row = next((action.row for action in actions if isinstance(action, Decision)), None)
+        return row and row.name
 
     def poll(self, healthy=ALL, at=None):
         self.now = self.now if at is None else at
@@ -44,9 +45,11 @@ class Script:
     def run(self, healthy=ALL, work_left=True):
         """Ends any draining and backoff, and starts the next attempt."""
         if self.state.phase == "DRAINING":
-            assert self.drained() == "go-again"
-        assert self.poll(healthy, at=max(self.now, self.state.backoff_until)) == "start"
-        assert self.send(events.Resumed(self.attempt, 0, work_left)) == "run"
+            self.drained()
+        assert self.state.phase == "WAITING_FOR_SLICES"
+        self.poll(healthy, at=max(self.now, self.state.backoff_until))
+        self.send(events.Resumed(self.attempt, 0, work_left))
+        assert self.state.phase == "RUNNING"
         return self
 
     def fault(self, kind, healthy=None):
@@ -54,6 +57,15 @@ class Script:
 
     def commit(self, step):
         return self.send(events.Committed(self.attempt, step))
+
+    def write_fails(self, kind="transient"):
+        return self.send(events.WriteFailed(Trigger(kind)))
+
+    def stored(self, step):
+        return self.send(events.Stored(step))
+
+    def data_ends(self, step):
+        return self.send(events.DataEnded(self.attempt, step))
 
     def finish(self):
         return self.send(events.Finished(self.attempt))
@@ -73,6 +85,7 @@ class Script:
         return self.send(events.Tick())
 
     def call_again(self, work_left=True):
+        """Starts a new process on the same run directory."""
         last, self.state = self.state, MachineState()
         return self.send(
             events.Started(len(ALL), last.budget, last.ending and last.ending.outcome, last.live, work_left)

@@ -1,6 +1,6 @@
 """A model of all that surrounds the machine: slices, a clock, a worker, a probe and a disk.
 
-`World` takes any policy. It keeps its own books, and raises `AssertionError` at the event that breaks a promise.
+`World` takes any policy. It keeps its own counts, and raises `AssertionError` at the event that breaks an invariant.
 """
 
 import math
@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from elastic_fsm.machine import events, schedule
-from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
+from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save, Write
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
@@ -21,6 +21,7 @@ class Attempt:
     number: int
     slices: tuple[int, ...]
     step: int
+    last_step: int
     stepping: bool = False
     over: bool = False
     noticed: bool = False
@@ -34,10 +35,11 @@ class World:
         self.machine, self.state = Machine(policy), MachineState()
         self.now = self.first_start = 1000.0
         self.up = set(range(total_slices))
-        self.attempt = Attempt(0, (), 0, over=True)
+        self.attempt = Attempt(0, (), 0, 0, over=True)
         self.disk = self.best = 0
         self.losses_in_a_row = self.losses_in_all = 0
         self.decisions = []
+        self.data_end = None  # as the last `DataEnded` gave it
         self._call(events.Started(total_slices))
 
     @property
@@ -55,10 +57,10 @@ class World:
         size = len(attempt.slices)
         assert fewest <= size <= most, f"a step ran on {size} slices"
         assert size in (self.policy.slices.sizes or [size]) and size not in self.misfits, f"{size} is not allowed"
-        if attempt.step < self.num_steps:
+        if attempt.step < attempt.last_step:
             assert self.now < self.first_start + self.policy.timeouts.job, "a step ran after the job limit"
-        attempt.step = min(attempt.step + steps, self.num_steps)
-        if attempt.step == self.num_steps:
+        attempt.step = min(attempt.step + steps, attempt.last_step)
+        if attempt.step == attempt.last_step:
             attempt.stepping = False
             self.from_worker.append(events.Finished(attempt.number))
         elif save:
@@ -109,6 +111,20 @@ class World:
             for _ in range(reports):
                 self.send(events.Faulted(self.attempt.number, kind, healthy=healthy))
 
+    def fail_write(self):
+        """A checkpoint write fails. The disk works again for the write that the machine then asks for."""
+        is_heard = not self.state.ending
+        self.send(events.WriteFailed(Trigger.TRANSIENT))
+        if is_heard and not self.state.ending:
+            assert self.state.write_again_at < math.inf or self.from_disk, "a failed write is never retried"
+
+    def end_data(self):
+        """The data runs out inside the next step, which makes the step before it the run's last."""
+        attempt = self.attempt
+        if attempt.stepping and attempt.step < attempt.last_step:
+            self.num_steps = self.data_end = attempt.step
+            self.send(events.DataEnded(attempt.number, attempt.step))
+
     def notice(self, slices):
         self.attempt.noticed |= not slices.isdisjoint(self.attempt.slices)
         self.send(events.Noticed(frozenset(slices)))
@@ -125,7 +141,7 @@ class World:
         for number in range(max(1, newest - 1), newest + self.attempt.over):
             yield from (events.Faulted(number, kind) for kind in (*LOSSES, Trigger.FATAL))
             yield from (events.Resumed(number, far), events.Finished(number), events.Drained(number, saved=True))
-            yield events.Measured(number, frozenset({1}))
+            yield from (events.Measured(number, frozenset({1})), events.DataEnded(number, 0))
             yield events.Polled(number, State.RUNNING, frozenset())
             if number < newest or not self.state.ending:
                 yield events.Committed(number, far)
@@ -133,11 +149,15 @@ class World:
                 yield events.Drained(number, saved=False)
 
     def call_again(self):
-        """The process ends, by itself or not, and another continues from the run folder."""
+        """The process ends, by itself or not, and another continues from the run directory."""
         if self.outcome is Outcome.FAILED:
             self.losses_in_a_row = self.losses_in_all = 0
         crashed, work_left = not self.attempt.over, self.disk < self.num_steps
-        self._call(events.Started(self.total_slices, self.state.budget, self.outcome, crashed, work_left))
+        self._call(
+            events.Started(
+                self.total_slices, self.state.budget, self.outcome, crashed, work_left, data_end=self.data_end
+            )
+        )
 
     def settle(self):
         """Stops the faults and demands an ending: completion, unless a signal or a limit on time rules it out."""
@@ -145,8 +165,8 @@ class World:
             self.answer(self.from_probe)
         self.up = set(range(self.total_slices))
         ended, slices = self.outcome, self.policy.slices
-        calm = max(self.now, self.state.backoff_until)
-        by = calm + self.policy.preemption.grace + slices.stable_for + 2 * slices.poll_interval
+        faults_end = max(self.now, self.state.backoff_until)
+        by = faults_end + self.policy.preemption.grace + slices.stable_for + 2 * slices.poll_interval
         for _ in range(_ENDLESS):
             if self.state.closed or self.now > by:
                 break
@@ -162,9 +182,9 @@ class World:
         costly = not late and self._is_costly(event)
         self.state, actions = self.machine.step(before, replace(event, time=self.now))
         if late:
-            assert (self.state, actions) == (before, ()), f"{event} was late, but was heeded"
+            assert (self.state, actions) == (before, ()), f"{event} was late, but was not ignored"
             return
-        self._keep_books(event, costly)
+        self._update_expectations(event, costly)
         self._check(before, actions)
         if self.state.phase is not before.phase:
             self._last_poll = None
@@ -176,6 +196,7 @@ class World:
     def _call(self, started):
         self.from_worker, self.from_probe, self.from_disk = deque(), deque(), deque()
         self.state, self.memory = MachineState(), 0
+        self.failed_writes = 0
         self.attempt.over, self.attempt.stepping = True, False
         self._last_poll, self._told_to_leave, self._leave_by = None, False, math.inf
         self.send(started)
@@ -188,9 +209,10 @@ class World:
         match action:
             case Decision():
                 self.decisions.append(action)
-            case Resume(number, slices):
+            case Resume(number, slices, data_end):
                 assert attempt.over and number == attempt.number + 1, "two attempts overlap or share a number"
-                self.attempt = Attempt(number, slices, max(self.memory, self.disk))
+                assert data_end == self.data_end, "the attempt would step past the end of the data"
+                self.attempt = Attempt(number, slices, max(self.memory, self.disk), self.num_steps)
                 self.from_worker += [events.Measured(number, self.misfits), events.Resumed(number, self.attempt.step)]
             case Run():
                 attempt.stepping = True
@@ -201,6 +223,9 @@ class World:
             case Abort(number):
                 attempt.over, attempt.stepping = True, False
                 self.from_worker.append(events.Drained(number, saved=False))
+            case Write():
+                self.disk = max(self.disk, self.memory)
+                self.from_disk.append(events.Stored(self.disk))
             case Close(_, salvage):
                 attempt.over, attempt.stepping = True, False
                 if salvage:
@@ -215,7 +240,7 @@ class World:
             self.disk = self.memory
             self.from_disk.append(events.Stored(self.disk))
 
-    # The promises
+    # The invariants
 
     def _is_late(self, event):
         number = getattr(event, "attempt", None)
@@ -243,12 +268,18 @@ class World:
                 return not self.attempt.noticed
         return isinstance(event, events.Faulted)
 
-    def _keep_books(self, event, costly):
+    def _update_expectations(self, event, costly):
         if costly and not self.state.ending:
             self.losses_in_a_row += 1
             self.losses_in_all += 1
+        if isinstance(event, events.WriteFailed):
+            self.failed_writes += 1
+        if isinstance(event, events.Stored):
+            self.failed_writes = 0
         if isinstance(event, events.Committed | events.Stored) and event.step > self.best:
-            self.losses_in_a_row, self.attempt.progressed = 0, True
+            self.attempt.progressed = True
+            if not self.failed_writes:
+                self.losses_in_a_row = 0
         if isinstance(event, events.Committed | events.Stored | events.Resumed):
             self.best = max(self.best, event.step)
         if isinstance(event, events.Drained) and self.state.phase is not State.DRAINING:
@@ -259,6 +290,7 @@ class World:
         assert self.losses_in_a_row <= budget.retries <= limits.max, "retries.max is not kept"
         assert self.losses_in_all <= budget.total_retries <= limits.total, "retries.total is not kept"
         assert budget.unexplained_retries <= limits.unexplained, "retries.unexplained is not kept"
+        assert self.failed_writes <= limits.max or state.ending or self._told_to_leave, "too many writes were retried"
         assert budget.best_step == self.best, "committed progress was lost or made up"
         if before.ending:
             assert (state.phase, state.ending, actions) == (before.phase, before.ending, ()), "an ending is final"
@@ -266,5 +298,5 @@ class World:
         if self.outcome is Outcome.COMPLETED:
             assert self.attempt.step == self.num_steps, "the run completed with steps left"
         if self._told_to_leave:
-            assert self.outcome in (None, Outcome.PREEMPTED), "a signal was outranked"
+            assert self.outcome in (None, Outcome.PREEMPTED), "the run did not end as preempted after a signal"
             assert not any(isinstance(action, Resume | Run) for action in actions), "work began after a signal"

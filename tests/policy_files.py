@@ -1,4 +1,4 @@
-"""Writes policy files into the current folder, and loads them."""
+"""Writes policy files into the current directory, and loads them."""
 
 from pathlib import Path
 from textwrap import dedent
@@ -11,7 +11,7 @@ HEAD = "version: 1\nextends: pause_resume\n"
 
 
 @pytest.fixture(autouse=True)
-def empty_folder(tmp_path, monkeypatch):
+def empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

@@ -8,6 +8,7 @@ def demo(*arguments):
     return subprocess.run([sys.executable, "-m", "elastic_fsm", "demo", *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_the_demo_meets_each_fault_and_ends_bit_identical():
     result = demo()
     assert (result.returncode, result.stderr) == (0, "")

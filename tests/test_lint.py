@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 from click.testing import CliRunner
-from policy_files import child, empty_folder, write  # noqa: F401
+from policy_files import child, empty_directory, write  # noqa: F401
 
 from elastic_fsm import PolicyError, load_policy, run_with_policy
 from elastic_fsm.cli import main
@@ -76,6 +76,8 @@ def test_the_rule_reference_and_the_diagram_are_fresh():
         ("timeouts: {job: 2m}", ["long-backoff"]),
         ("timeouts: {job: 2m}\nretries: {max: 3}", []),
         ("retries: {max: never, total: 5}", []),
+        ("healing: {blame: {errors: [gpu-hardwear]}}", ["never-matches"]),
+        ("healing: {blame: {errors: [mine]}}\nerrors: [{name: mine, contains: Xid, kind: slice_down}]", []),
         ("errors: [{contains: '*', kind: fatal}]", ["matches-everything"]),
         ("errors: [{type: Exception, contains: ECC, kind: slice_down}]", []),
         ("errors: [{contains: '(a+)+$', kind: transient}]", ["never-matches"]),
@@ -92,6 +94,51 @@ def test_rules(body, expected):
 def test_a_fault_that_needs_a_count_between_two_numbers_is_found():
     row = "{from: RUNNING, on: hang, guard: 4 < retries < 9, to: DRAINING, do: abort}"
     assert rules(f"transitions: [{row}]") == ["endless-retry"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ("guard: failed_writes < 100", []),
+        ("guard: failed_writes != 100", ["endless-retry"]),
+        ("guard: failed_writes > 100", ["endless-retry"]),
+        ("guard: failed_writes == 0", ["false-guard"]),
+        ("guard: failed_writes < 3, to: DRAINING, do: abort", []),
+        ("guard: failed_writes < 3, to: DRAINING, outcome: restart", ["endless-retry"]),
+        ("to: DRAINING, do: abort", ["endless-retry"]),
+        ("to: FAILED", []),
+    ],
+)
+def test_a_row_for_failed_writes_must_be_bounded(row, expected):
+    assert rules(f"transitions: [{{from: RUNNING, on: write_failed, {row}}}]") == expected
+
+
+def test_writes_may_fail_for_ever_if_retries_max_is_never():
+    assert rules("retries: {max: never, total: 5}\ntransitions: [{from: RUNNING, on: write_failed}]") == []
+
+
+def test_failing_at_the_end_of_the_data_is_a_needless_stop():
+    assert rules("transitions: [{from: RUNNING, on: data_ended, to: FAILED}]") == ["needless-stop"]
+
+
+def test_a_failed_write_must_not_fail_a_run_that_is_leaving():
+    assert rules("transitions: [{from: DRAINING, on: write_failed, to: FAILED}]") == ["ignored-signal"]
+
+
+def test_inherited_rows_for_the_end_of_the_data_bring_no_finding_to_a_childs_own_rows():
+    # Only the end of the data leads to a clean-up while leaving, where this row would outrank `leave`.
+    assert rules("transitions: [{from: DRAINING, on: stranded, to: DRAINING, outcome: restart}]") == []
+
+
+def test_a_finding_in_a_bundled_policy_is_cited_by_name_and_shows_its_line():
+    write("p.yaml", child("transitions: [{from: RUNNING, on: notice, to: DRAINING, do: checkpoint}]"))
+    first, source, _ = command("lint", "p.yaml").stdout.splitlines()
+    assert first.startswith("pause_resume:")
+    assert "name: heed-notice" in source
+    assert [entry["file"] for entry in json.loads(command("lint", "--format", "json", "p.yaml").stdout)] == [
+        "pause_resume"
+    ]
+    assert command("lint", "--format", "github", "p.yaml").stdout.startswith("::warning file=pause_resume,line=")
 
 
 def test_a_cycle_through_new_processes_is_found():
@@ -196,7 +243,7 @@ def test_show_prints_a_file_that_loads_as_the_same_policy_and_says_where_values_
     assert load_policy(write("shown.yaml", text)) == load_policy(original)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "max: 7 # p.yaml:3:16" in lines
-    assert any(line.startswith("drain: 12s # ") and "spot.yaml:" in line for line in lines)
+    assert any(line.startswith("drain: 12s # spot:") for line in lines)
 
 
 def test_policies_lists_each_with_a_sentence():

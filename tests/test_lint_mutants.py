@@ -30,6 +30,8 @@ HARMLESS = [
         ALL - NO_RETRIES,
         "the engine still aborts the attempt",
     ),
+    ("delete replay-to-data-end", ALL, "the end of the data is then fatal, as in any table that has no row for it"),
+    ("delete cannot-write", ALL, "past the limit, a failed write is charged as a loss, until the retries run out"),
     ("unguard likely-bug", ALL, "an unknown error counts as a bug at once: stricter, and a fair choice"),
     ("delete likely-bug", {"batch_job", "fail_fast"}, "retries.max is no higher than retries.unexplained"),
     (
@@ -56,11 +58,13 @@ def test_spot_needs_no_mutants_of_its_own():
     assert (spot.policy.transitions, str(spot)) == (parent.policy.transitions, str(parent))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", sorted(ALL - {"spot"}))
-def test_every_mutant_is_reported_or_harmless_and_every_counterexample_replays(name, tmp_path):
-    policy, wrong = load_policy(name), []
+def misjudged_mutants(name, tmp_path, rows=None):
+    """Mutants that are reported though listed as harmless, or the reverse. Also replays each counterexample."""
+    policy = load_policy(name)
+    wrong = []
     for mutation, entry in mutations(policy):
+        if rows and entry["name"] not in rows:
+            continue
         mutant = mutated(policy, entry)
         proved = next(proofs.prove(mutant), None)
         if bool(proved or next(guards.check(mutant), None)) == is_listed(mutation, name):
@@ -68,4 +72,14 @@ def test_every_mutant_is_reported_or_harmless_and_every_counterexample_replays(n
         if proved and proved.proof:
             proved.proof.write(tmp_path / "found.json")
             assert counterexample.replay(tmp_path / "found.json").shows_its_fault(), mutation
-    assert wrong == []
+    return wrong
+
+
+def test_the_mutants_of_a_few_rows_are_reported_or_harmless(tmp_path):
+    assert misjudged_mutants("pause_resume", tmp_path, rows={"write-again", "cannot-write", "complete"}) == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted(ALL - {"spot"}))
+def test_every_mutant_is_reported_or_harmless(name, tmp_path):
+    assert misjudged_mutants(name, tmp_path) == []

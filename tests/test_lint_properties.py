@@ -13,6 +13,7 @@ from elastic_fsm import PolicyError, load_policy
 from elastic_fsm.lint import formats, guards, proofs
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Close, Resume, Save
+from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
@@ -90,10 +91,16 @@ def test_the_loader_raises_nothing_but_policy_error_and_its_findings_can_be_show
         assert all(show(error.findings) for show in formats.FORMATS.values())
 
 
+def test_a_bundled_table_holds_under_tight_limits():
+    limits = {"retries": {"max": 1, "total": 3}, "timeouts": {"job": "10m", "drain": "never"}}
+    assert list(proofs.prove(override(load_policy("pause_resume"), limits, "limits"))) == []
+
+
+@pytest.mark.long
 @settings(max_examples=FEW, phases=[Phase.generate])
 @given(st.sampled_from(list(bundled_policies())), LIMITS)
 def test_the_bundled_tables_hold_under_any_limits(name, limits):
-    """A run relies on this, and does not explore them."""
+    """`require_sound` relies on this: it does not explore an unedited table before a run."""
     assert list(proofs.prove(override(load_policy(name), limits, "limits"))) == []
 
 
@@ -102,7 +109,7 @@ class ProvedWorld(World):
 
     def _check(self, before, actions):
         state, limits = self.state, self.policy.retries
-        decision = actions[0] if actions else None
+        decision = actions[0] if actions and isinstance(actions[0], Decision) else None
         assert not decision or decision.row, "an event had no row"
         assert state.ending or (state.budget.retries <= limits.max and state.budget.total_retries <= limits.total)
         if decision and decision.trigger is Trigger.FATAL:

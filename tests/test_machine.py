@@ -1,15 +1,17 @@
-"""Scenarios: events in, decisions out."""
+"""The machine under the bundled tables, one scenario a test: which row an event takes, and which actions follow."""
 
 import math
+from pathlib import Path
 
 import pytest
 from machine_script import ALL, Script
 
 from elastic_fsm.machine import events
-from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
+from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save, Write
 from elastic_fsm.policy.vocabulary import LOSSES, State, Trigger
 
 PREEMPTED = ("DRAINING", "preempted")
+RELEASED_TABLE = Path(__file__).parent / "data/released/own_table.yaml"  # no row on write_failed or data_ended
 
 
 def test_a_run_without_faults():
@@ -125,6 +127,98 @@ def test_no_attempt_starts_during_a_backoff_and_progress_resets_it():
     assert [job.fault("transient"), job.drained(), job.poll()] == ["retry", "go-again", "start"]
 
 
+# Failed checkpoint writes
+
+
+def test_a_failed_write_is_retried_after_a_growing_wait_and_costs_no_retry():
+    job = Script(retries={"backoff": {"initial": "2s", "factor": 3, "max": "10s"}}).run()
+    for retried_at in (2, 8, 18):
+        assert (job.write_fails(), job.actions) == ("write-again", [])
+        job.tick()
+        assert (job.now, job.actions) == (retried_at, [Write()])
+    assert (job.state.phase, job.state.budget.total_retries, job.state.next_deadline) == ("RUNNING", 0, math.inf)
+
+
+def test_more_failed_writes_in_a_row_than_retries_max_fail_the_run():
+    job = Script(retries={"max": 2}).run()
+    assert [job.write_fails() for _ in range(3)] == ["write-again", "write-again", "cannot-write"]
+    assert job.ending == ("FAILED", "failed", "retries.max")
+
+
+def test_a_fatal_write_error_fails_the_run_at_once():
+    job = Script().run()
+    assert (job.write_fails("fatal"), job.ending) == ("bug", ("FAILED", "failed"))
+
+
+def test_a_stored_checkpoint_resets_the_count_of_failed_writes():
+    job = Script(retries={"max": 1}).run()
+    job.write_fails()
+    job.stored(5)
+    assert job.write_fails() == "write-again"
+
+
+def test_a_stored_checkpoint_cancels_the_retry_of_a_write():
+    job = Script().run()
+    job.write_fails()
+    job.stored(5)
+    assert job.state.next_deadline == math.inf
+
+
+def test_while_leaving_writes_are_retried_until_the_drain_timeout():
+    job = Script(retries={"max": 0}).run()
+    job.signal()
+    for retried_at in (1, 3, 7, 15):
+        assert (job.write_fails(), job.tick(), job.now, job.actions) == ("write-again", None, retried_at, [Write()])
+    assert (job.write_fails(), job.tick(), job.now) == ("write-again", "leave", 25)
+    assert job.ending == (*PREEMPTED, "timeouts.drain")
+
+
+def test_without_its_row_a_failed_write_arrives_as_the_errors_own_kind():
+    job = Script(RELEASED_TABLE).run()
+    assert (job.write_fails("transient"), job.actions, job.retries) == ("my-retry", [Abort(1)], 1)
+
+
+def test_without_its_row_a_write_that_fails_between_attempts_is_only_retried():
+    job = Script(RELEASED_TABLE)
+    assert (job.write_fails(), job.tick(), job.actions, job.retries) == (None, None, [Write()], 0)
+
+
+def test_without_its_row_failed_writes_end_the_run_though_snapshots_are_committed_between_them():
+    job = Script(RELEASED_TABLE, retries={"max": 2})
+    rows = []
+    for step in (10, 20, 30):
+        job.run().commit(step)
+        rows.append(job.write_fails())
+    assert rows == ["my-retry", "my-retry", "my-out-of-retries"]
+
+
+# The end of the data
+
+
+def test_the_end_of_the_data_aborts_the_attempt_and_costs_no_retry():
+    job = Script(retries={"max": 0}).run()
+    assert (job.data_ends(7), job.actions, job.retries) == ("replay-to-data-end", [Abort(1)], 0)
+
+
+def test_the_next_attempt_is_told_where_the_data_ends():
+    job = Script().run()
+    job.data_ends(7)
+    job.drained()
+    assert (job.poll(), job.actions) == ("start", [Resume(2, ALL, data_end=7)])
+
+
+@pytest.mark.parametrize(("step", "row"), [(6, "replay-to-data-end"), (7, "bug"), (8, "bug")])
+def test_the_data_may_end_again_only_at_a_lower_step(step, row):
+    job = Script().run()
+    job.data_ends(7)
+    assert job.run().data_ends(step) == row
+
+
+def test_without_its_row_the_end_of_the_data_is_fatal():
+    job = Script(RELEASED_TABLE).run()
+    assert (job.data_ends(7), job.ending) == ("my-bug", ("FAILED", "failed"))
+
+
 # Slices
 
 
@@ -213,7 +307,7 @@ def test_a_notice_during_a_restore_chooses_other_slices():
 
 
 @pytest.mark.parametrize("warn", [lambda job: job.notice(0), Script.signal])
-def test_a_warning_hurries_a_save_under_way_and_nothing_puts_that_off(warn):
+def test_a_notice_or_sigterm_shortens_a_save_under_way_and_nothing_extends_it(warn):
     job = Script("replica_resize").run([0])
     job.poll()
     warn(job)
@@ -338,12 +432,12 @@ def test_an_expired_job_limit_holds_until_it_is_raised():
     assert raised.run().state.next_deadline == 7200
 
 
-def test_a_completed_folder_that_turns_out_to_have_more_steps_is_under_the_job_limit_again():
+def test_a_completed_run_that_turns_out_to_have_more_steps_is_under_the_job_limit_again():
     job = Script("fail_fast", timeouts={"job": "1h"}).run()
     assert (job.call_again(work_left=False), job.run().state.next_deadline) == (None, 3600)
 
 
-def test_a_folder_with_no_work_left_completes_whatever_its_budgets():
+def test_a_run_with_no_work_left_completes_whatever_its_budgets():
     job = Script("fail_fast", timeouts={"job": "1h"}).run()
     job.now = 9000
     assert (job.call_again(work_left=False), job.run(work_left=False).state.next_deadline) == (None, math.inf)

@@ -95,6 +95,17 @@ class Runs(RuleBasedStateMachine):
             if self.world.attempt.stepping:
                 self.world.fail(kind)
 
+    @rule(moves=MOVES, times=st.integers(1, 3))
+    def fail_writes(self, moves, times):
+        self.proceed(moves)
+        for _ in range(times):
+            self.world.fail_write()
+
+    @rule(moves=MOVES)
+    def end_data(self, moves):
+        self.proceed(moves)
+        self.world.end_data()
+
     @rule(moves=MOVES, slices=SLICES)
     def notice(self, moves, slices):
         self.proceed(moves)
@@ -131,7 +142,7 @@ class Runs(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("name", bundled_policies())
-def test_the_machine_keeps_its_promises(name):
+def test_the_machine_keeps_its_invariants(name):
     policy = load_policy(name)
     run_state_machine_as_test(lambda: Runs(policy), settings=SETTINGS)
 
@@ -155,6 +166,12 @@ def test_the_world_catches_a_table_that_mishandles_losses(row, complaint):
     policy = override(load_policy("replica_resize"), {"retries": {"max": 1}, "transitions": [row]}, "broken")
     with pytest.raises(AssertionError, match=complaint):
         lose_twice(World(policy))
+
+
+def test_the_world_catches_a_table_that_retries_writes_without_a_limit():
+    changes = {"retries": {"max": 0}, "transitions": [{"from": "any", "on": "write_failed"}]}
+    with pytest.raises(AssertionError, match="too many writes were retried"):
+        World(override(load_policy("pause_resume"), changes, "broken")).fail_write()
 
 
 def test_the_world_catches_a_table_that_never_starts():

@@ -6,7 +6,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from policy_files import child, empty_folder, findings, load, write  # noqa: F401
+from policy_files import child, empty_directory, findings, load, write  # noqa: F401
 
 from elastic_fsm import PolicyError, load_policy
 from elastic_fsm.policy.loader import override, policy_from_data, policy_to_data

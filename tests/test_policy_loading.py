@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from policy_files import child, empty_folder, findings, load, refusal, write  # noqa: F401
+from policy_files import child, empty_directory, findings, load, refusal, write  # noqa: F401
 
 from elastic_fsm import PolicyError, load_policy
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import MAX_ANCESTORS, override, policy_from_data, policy_to_data
+from elastic_fsm.policy.packing import pack_policy, unpack_policy
 from elastic_fsm.policy.quantities import Interval
 from elastic_fsm.policy.vocabulary import LOSSES, State
 
@@ -32,7 +33,8 @@ def test_the_defaults():
     assert (policy.retries.max, policy.retries.total) == (10, math.inf)
     assert (policy.retries.backoff.initial, policy.retries.backoff.factor, policy.retries.backoff.max) == (1, 2, 300)
     assert vars(policy.timeouts) == {
-        "job": math.inf, "first_step": 1800, "step": 600, "drain": 25, "save": 1800, "wait": 3600, "resume": 600
+        "job": math.inf, "first_step": 1800, "step": 600, "drain": 25, "save": 1800, "wait": 3600, "resume": 600,
+        "kill": 10,
     }  # fmt: skip
     assert (policy.snapshot.every, policy.checkpoint.every) == (Interval(seconds=30), Interval(seconds=600))
     assert (policy.exit_codes.preempted, policy.exit_codes.restart) == (143, 42)
@@ -49,7 +51,7 @@ def test_each_bundled_policy_is_what_its_name_says():
 
 @pytest.mark.parametrize("spelling", ["policies/{}.yaml", "./policies/{}.yaml"])
 @pytest.mark.parametrize("name", BUNDLED)
-def test_the_checkout_path_of_a_bundled_policy_works_from_any_folder(name, spelling):
+def test_the_checkout_path_of_a_bundled_policy_works_from_any_directory(name, spelling):
     assert load_policy(spelling.format(name)).file == str(bundled_policies()[name])
 
 
@@ -59,7 +61,24 @@ def test_a_file_wins_over_the_bundled_policy(path):
     assert load_policy(path).retries.max == load_policy(Path(path)).retries.max == 77
 
 
-def test_a_folder_does_not_hide_a_bundled_policy():
+def test_a_bundled_policy_is_cited_by_its_name():
+    policy = load(child("retries: {total: 5}"))
+    assert policy.cite("retries.max") == "retries.max is 10 at pause_resume:16:8"
+    assert str(policy.transitions[0]).startswith("row 'save-and-leave' at pause_resume:")
+
+
+def test_a_users_file_at_a_bundled_policys_path_is_cited_by_that_path():
+    policy = load_policy(write("policies/pause_resume.yaml", "version: 1\nretries: {max: 77}"))
+    assert policy.cite("retries.max") == "retries.max is 77 at policies/pause_resume.yaml:2:16"
+
+
+def test_a_packed_policy_cites_bundled_policies_by_name_and_holds_no_path_of_this_installation():
+    packed = pack_policy(load_policy("spot"))
+    assert ".yaml" not in json.dumps(packed)
+    assert unpack_policy(packed).cite("retries.max") == load_policy("spot").cite("retries.max")
+
+
+def test_a_directory_does_not_hide_a_bundled_policy():
     Path("spot").mkdir()
     assert load_policy("spot").retries.max == 30
 

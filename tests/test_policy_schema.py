@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from policy_files import empty_folder, load, write  # noqa: F401
+from policy_files import empty_directory, load, write  # noqa: F401
 
 from elastic_fsm import load_policy
 from elastic_fsm.policy.bundled import SCHEMA_FILE, bundled_policies
@@ -68,7 +68,7 @@ def test_every_kind_of_error_is_an_event():
 
 def test_the_hover_texts_list_the_guard_variables_and_the_bundled_policies():
     numbers, flags = re.findall(r"(?:Numbers|Flags): ([^.]+)", ROW["guard"]["description"])
-    assert f"{numbers}, {flags}".split(", ") == list(Facts._fields)
+    assert numbers.split(", ") == [name for name, kind in Facts.__annotations__.items() if kind is not bool]
     assert flags.split(", ") == [name for name, kind in Facts.__annotations__.items() if kind is bool]
     assert set(SCHEMA["properties"]["extends"]["examples"]) == set(bundled_policies())
 

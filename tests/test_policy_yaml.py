@@ -3,7 +3,7 @@
 import codecs
 
 import pytest
-from policy_files import HEAD, child, empty_folder, findings, load  # noqa: F401
+from policy_files import HEAD, child, empty_directory, findings, load  # noqa: F401
 
 from elastic_fsm.policy.document import MAX_BYTES
 

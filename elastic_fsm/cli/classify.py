@@ -1,3 +1,5 @@
+"""The `classify` command."""
+
 import sys
 
 import click

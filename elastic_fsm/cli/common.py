@@ -1,4 +1,4 @@
-"""What several commands take, or do with their output."""
+"""Option types and output helpers that several commands share."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from elastic_fsm.policy.quantities import parse_duration
 from elastic_fsm.runtime.logs import StderrHandler
 from elastic_fsm.sim.trace import MAX_DURATION
 
-_Place = TypeVar("_Place")
+_Value = TypeVar("_Value")
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -42,7 +42,8 @@ def log_to_stderr() -> None:
     logger.setLevel(logging.INFO)
 
 
-def checked(check: Callable[[str], _Place], text: str, flag: str) -> _Place:
+def checked(check: Callable[[str], _Value], text: str, flag: str) -> _Value:
+    """Returns `check(text)`, and turns its `ValueError` into a usage error that names the flag."""
     try:
         return check(text)
     except ValueError as error:
@@ -55,8 +56,11 @@ def echo_lines(lines: Iterable[str], err: bool = False) -> None:
 
 
 def require_replaceable(path: Path, begins: tuple[str, ...]) -> None:
-    """Only a file that begins as ours do may be replaced, so that a slip cannot cost a trace, policy or journal."""
-    with contextlib.suppress(OSError):  # the write will say so
+    """Refuses to overwrite a file unless it starts with one of `begins`, as this command's own output does.
+
+    A mistyped path could otherwise destroy a trace, a policy or a journal.
+    """
+    with contextlib.suppress(OSError):  # the write that follows reports it
         if path.is_file():
             with path.open(errors="replace") as file:
                 if (start := file.read(100)) and not start.startswith(begins):

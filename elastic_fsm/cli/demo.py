@@ -1,3 +1,5 @@
+"""The `demo` command."""
+
 from pathlib import Path
 
 import click
@@ -11,13 +13,13 @@ from elastic_fsm.policy.loader import load_policy
 @click.option(
     "--run-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="A new folder in which to keep the journal and the checkpoints.",
+    help="A new directory in which to keep the journal and the checkpoints.",
 )
 def demo(policy: str, run_dir: Path | None) -> None:
     """Train a small model, kill its processes, and check that it recovers."""
     if run_dir and any(run_dir.glob("*")):
-        raise click.BadParameter(f"{run_dir} is not empty; name a new folder", param_hint="--run-dir")
-    from elastic_fsm.demo.show import run_demo
+        raise click.BadParameter(f"{run_dir} is not empty; name a new directory", param_hint="--run-dir")
+    from elastic_fsm.demo.runner import run_demo
 
     if not run_demo(load_policy(policy), run_dir and run_dir.resolve()):
         raise SystemExit(1)

@@ -1,3 +1,5 @@
+"""The `graph` command."""
+
 import click
 
 from elastic_fsm.lint.diagram import as_dot, as_mermaid

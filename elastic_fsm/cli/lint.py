@@ -1,3 +1,5 @@
+"""The `lint` and `replay` commands."""
+
 from pathlib import Path
 
 import click
@@ -9,7 +11,9 @@ from elastic_fsm.policy.findings import Finding
 
 @click.command()
 @click.option("--format", "format_", type=click.Choice(list(FORMATS)), default="text", show_default=True)
-@click.option("--counterexamples", type=click.Path(file_okay=False, path_type=Path), help="Write each to this folder.")
+@click.option(
+    "--counterexamples", type=click.Path(file_okay=False, path_type=Path), help="Write each to this directory."
+)
 @click.argument("policies", nargs=-1, required=True)
 def lint(format_: str, counterexamples: Path | None, policies: tuple[str, ...]) -> None:
     """Check and prove policies. Exits 1 on any finding."""
@@ -41,11 +45,11 @@ def replay(file: Path) -> None:
         raise SystemExit(1)
 
 
-def _write(findings: list[Finding], folder: Path) -> None:
+def _write(findings: list[Finding], directory: Path) -> None:
     for number, found in enumerate((found for found in findings if found.proof), start=1):
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            found.proof.write(path := folder / f"{number}-{found.rule}.json")
+            directory.mkdir(parents=True, exist_ok=True)
+            found.proof.write(path := directory / f"{number}-{found.rule}.json")
         except OSError as error:
-            raise click.ClickException(f"cannot write to {folder}: {error.strerror}") from None
+            raise click.ClickException(f"cannot write to {directory}: {error.strerror}") from None
         click.echo(f"wrote {path}; see it again with `elastic-fsm replay`", err=True)

@@ -1,3 +1,5 @@
+"""The `policies` and `show` commands."""
+
 import json
 import math
 from collections.abc import Iterator
@@ -30,6 +32,7 @@ def show(policy: str) -> None:
 
 
 def _lines(policy: Policy, data: dict[str, Any], path: tuple[str, ...]) -> Iterator[str]:
+    """`data` as lines of YAML, each with a comment that says where its value was set."""
     for key, value in data.items():
         head, setting = f"{'  ' * len(path)}{key}:", policy.settings.get(".".join((*path, key)))
         if isinstance(value, dict):

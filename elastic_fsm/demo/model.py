@@ -52,12 +52,12 @@ class Batches:
 
 
 def _place(values: Any, mesh: Any) -> Any:
-    """Each process has all of `values`, and keeps its own rows."""
+    """Shards `values` by row over the mesh. Each process has all of them, and keeps only its own rows."""
     return jax.make_array_from_callback(values.shape, NamedSharding(mesh, _BY_ROW), values.__getitem__)
 
 
 def init_fn(ctx: Context, layers: int = LAYERS) -> State:
-    """The weights are one vector, so that a step needs two collectives: CPU processes pay dearly for each."""
+    """The first state. The weights are one vector, so a step needs only two collectives, which are slow on CPUs."""
     count = WIDTH * (VOCABULARY + CONTEXT) + layers * _LAYER_SIZE
     params = _place(np.random.default_rng(0).normal(0, 0.05, count).astype(np.float32), ctx.mesh)
     return {"params": params, "optimizer": _OPTIMIZER.init(params), "key": jax.random.key(0)}

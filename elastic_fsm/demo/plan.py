@@ -1,4 +1,4 @@
-"""What the demo and its script both know."""
+"""The size of the demo's job and the faults to inject, shared by the runner and the training script."""
 
 SLICES, DEVICES_PER_SLICE, STEPS = 4, 2, 40
 

@@ -1,4 +1,8 @@
-"""The demo's training script: `script.py FOLDER [break]`. Rank 0 leaves the losses and the result in FOLDER."""
+"""The demo's training script: `script.py DIRECTORY [break]`.
+
+With `break`, workers send themselves the signals in `plan.FAULTS`. Rank 0 writes each step's loss and a digest of the
+final state to DIRECTORY.
+"""
 
 import hashlib
 import json
@@ -18,26 +22,26 @@ from elastic_fsm import Context, Listener, run_with_policy
 from elastic_fsm.demo import model
 from elastic_fsm.demo.plan import FAULTS, STEPS
 
-FOLDER, BREAKING = Path(sys.argv[1]), len(sys.argv) > 2
+DIRECTORY, INJECTS_FAULTS = Path(sys.argv[1]), len(sys.argv) > 2
 
 
-class Losses(Listener):
+class LossWriter(Listener):
     def on_log(self, step: int, attempt: int, values: Mapping[str, Any]) -> None:
-        (FOLDER / f"step-{step}.json").write_text(json.dumps(values))
+        (DIRECTORY / f"step-{step}.json").write_text(json.dumps(values))
 
 
 def step_fn(state: model.State, ctx: Context) -> model.State:
     if len(ctx.slices) < ctx.total_slices:
-        time.sleep(0.1)  # on any machine, leaves steps for the slice to come back to
-    elif BREAKING:
+        time.sleep(0.1)  # slows a shrunken job down, so that steps remain when the lost slice returns
+    elif INJECTS_FAULTS:
         for step, index, name in FAULTS:
-            if ctx.step >= step and index == jax.process_index() and not (FOLDER / name).exists():
-                (FOLDER / name).touch()
+            if ctx.step >= step and index == jax.process_index() and not (DIRECTORY / name).exists():
+                (DIRECTORY / name).touch()
                 os.kill(os.getpid(), signal.Signals[name])
     return model.step_fn(state, ctx)
 
 
-listeners = [Losses()] if jax.process_index() == 0 else []
+listeners = [LossWriter()] if jax.process_index() == 0 else []
 result = run_with_policy(
     step_fn, "pause_resume", init_fn=model.init_fn, data=model.Batches, num_steps=STEPS, listeners=listeners
 )
@@ -45,4 +49,4 @@ arrays = jax.tree.leaves(result.state | {"key": jax.random.key_data(result.state
 own = b"".join(np.asarray(shard.data).tobytes() for array in arrays for shard in array.addressable_shards)
 digests = multihost_utils.process_allgather(np.frombuffer(hashlib.sha256(own).digest(), np.uint8))
 if jax.process_index() == 0:
-    (FOLDER / "digest").write_bytes(digests.tobytes())
+    (DIRECTORY / "digest").write_bytes(digests.tobytes())

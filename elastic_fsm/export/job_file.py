@@ -19,7 +19,8 @@ class JobFile:
 
 def header_comment(policy: Policy, notes: Sequence[str]) -> str:
     """Returns comment lines that name the policy which the file was exported from, and list the notes."""
-    origin = f"Exported by elastic-fsm with a copy of the policy {policy.file}. Export again after you edit the policy."
+    name = policy.position.label
+    origin = f"Exported by elastic-fsm with a copy of the policy {name}. Export again after you edit the policy."
     lines = _comment_lines(origin, prefix="# ")
     lines += ["#", "# Settings that the scheduler cannot honour, and what you must add:"]
     lines += [line for note in notes for line in _comment_lines(note, prefix="# - ")]

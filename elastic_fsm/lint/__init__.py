@@ -1,1 +1,1 @@
-"""Finds what is wrong with a policy that loads: by rules, and by exploring the machine that will run it."""
+"""The linter: finds mistakes in a policy by static checks, and by exploring the machine that will run it."""

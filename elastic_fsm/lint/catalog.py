@@ -1,4 +1,4 @@
-"""Every rule's name, whether a run refuses it, and what it means."""
+"""The lint rules: each one's name, whether it is an error or a warning, and what it means."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,9 @@ STATIC = {
     "unlimited-retries": Rule(False, "No count and no time limits the retries."),
     "false-guard": Rule(False, "A guard that can never hold."),
     "shadowed-row": Rule(False, "Earlier rows take every case of a row."),
-    "never-matches": Rule(False, "An error rule that cannot match."),
+    "never-matches": Rule(
+        False, "An error rule that cannot match, or a name in `healing.blame.errors` that no rule has."
+    ),
     "matches-everything": Rule(True, "An error rule that takes every error, your own bugs too."),
     "unknown-waiver": Rule(False, "A comment waives a rule that does not exist or cannot be waived."),
 }
@@ -43,7 +45,9 @@ PROOFS = {
     "never-completes": Rule(True, "A run with no faults does not complete."),
     "unreachable-state": Rule(False, "No sequence of events leads to one of the five states."),
     "unhandled-event": Rule(True, "An event can occur that no row answers."),
-    "endless-retry": Rule(True, "Attempts can go round for ever, with no progress and no limit reached."),
+    "endless-retry": Rule(
+        True, "Attempts or checkpoint writes can be retried for ever, with no progress and no limit reached."
+    ),
     "endless-wait": Rule(True, "A wait can outlast its timeout for ever."),
     "ignored-job-limit": Rule(True, "The run can step or wait on after `timeouts.job`."),
     "retried-bug": Rule(True, "The run goes on after a fatal error."),
@@ -65,4 +69,5 @@ WAIVABLE = STATIC | PROOFS
 
 
 def finding(rule: str, position: Position, message: str, proof: Any = None) -> Finding:
+    """A finding for a rule in `WAIVABLE`, at the level that the rule has."""
     return Finding(position, message, rule, WAIVABLE[rule].is_error, proof)

@@ -1,13 +1,13 @@
-"""A sequence of moves that breaks a promise: shown to people, kept as a file, and replayed through the machine."""
+"""Counterexamples: moves that break an invariant. One can be printed, saved as JSON, and replayed from that file."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastic_fsm.lint import promises
-from elastic_fsm.lint.shrink import Model
-from elastic_fsm.lint.world import Edge, World
+from elastic_fsm.lint import invariants
+from elastic_fsm.lint.shrink import ShrunkenPolicy
+from elastic_fsm.lint.state_space import Edge, StateSpace
 from elastic_fsm.policy.findings import quote
 from elastic_fsm.policy.loader import policy_from_data, policy_to_data
 from elastic_fsm.policy.vocabulary import Outcome
@@ -18,13 +18,13 @@ MAX_SLICES = 1000
 
 
 class ReplayError(ValueError):
-    pass
+    """A file is not a counterexample that this release can replay."""
 
 
 @dataclass(frozen=True)
 class Counterexample:
     rule: str
-    model: Model
+    model: ShrunkenPolicy
     edges: Sequence[Edge]
     repeats_from: int | None = None  # the moves from this one on can go round for ever
 
@@ -37,18 +37,19 @@ class Counterexample:
         return "\n".join(lines)
 
     def shows_its_fault(self) -> bool:
+        """Whether these moves really break the rule that the counterexample names."""
         if self.rule == "never-completes":
             return [edge.move for edge in self.edges] == [
-                edge.move for edge in calm_run(World(self.model))
+                edge.move for edge in fault_free_run(StateSpace(self.model))
             ] and not completes(self.edges)
         if self.repeats_from is None:
-            return self.rule in dict(promises.breaches(self.model, self.edges[-1]))
+            return self.rule in dict(invariants.violations(self.model, self.edges[-1]))
         cycle = self.edges[self.repeats_from :]
         return (
             cycle[-1].after == cycle[0].before
-            and any(map(promises.is_eventful, cycle))
-            and not any(promises.is_excused(self.model, edge) for edge in cycle)
-            and promises.cycle_breach(cycle)[0] == self.rule
+            and any(map(invariants.is_more_than_a_poll, cycle))
+            and not any(invariants.may_be_in_cycle(self.model, edge) for edge in cycle)
+            and invariants.cycle_violation(cycle)[0] == self.rule
         )
 
     def write(self, path: Path) -> None:
@@ -74,22 +75,22 @@ def replay(path: Path) -> Counterexample:
         names, total, start = list(fields["moves"]), fields["total_slices"], fields["repeats_from"]
         if total not in range(1, MAX_SLICES) or not names or start not in (None, *range(len(names))):
             raise ValueError("a number in it is out of range")
-        model = Model(policy_from_data(fields["policy"], str(path)), int(total), bool(fields["backs_off"]))
-        return Counterexample(str(fields["rule"]), model, _follow(World(model), names), start and int(start))
+        model = ShrunkenPolicy(policy_from_data(fields["policy"], str(path)), int(total), bool(fields["backs_off"]))
+        return Counterexample(str(fields["rule"]), model, _follow(StateSpace(model), names), start and int(start))
     except (OSError, LookupError, TypeError, ValueError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ReplayError(f"{path} is not a counterexample that can be replayed: {reason}") from None
 
 
-def calm_run(world: World) -> list[Edge]:
-    """With no fault: the world's first move, until the run ends or comes back to where it has been."""
-    edges, state, seen = [], world.start, set()
+def fault_free_run(space: StateSpace) -> list[Edge]:
+    """The moves of a run in which nothing goes wrong, until it ends or returns to an earlier state."""
+    edges, state, seen = [], space.start, set()
     while not state.ending and state not in seen:
         seen.add(state)
-        moves = {move.name: move for move in world.moves(state)}
-        edges.append(world.take(state, next(iter(moves.values()))))
+        moves = {move.name: move for move in space.moves(state)}
+        edges.append(space.take(state, next(iter(moves.values()))))
         if edges[-1].after == state and "the last step is done" in moves:
-            edges[-1] = world.take(state, moves["the last step is done"])
+            edges[-1] = space.take(state, moves["the last step is done"])
         state = edges[-1].after
     return edges
 
@@ -99,17 +100,19 @@ def completes(edges: Sequence[Edge]) -> bool:
     return bool(state.ending and state.ending.outcome is Outcome.COMPLETED and state.finished)
 
 
-def _follow(world: World, names: Sequence[str]) -> list[Edge]:
-    edges, state = [], world.start
+def _follow(space: StateSpace, names: Sequence[str]) -> list[Edge]:
+    """Applies the named moves in order, from the start of a run."""
+    edges, state = [], space.start
     for number, name in enumerate(names, start=1):
-        if not (move := next((move for move in world.moves(state) if move.name == name), None)):
+        if not (move := next((move for move in space.moves(state) if move.name == name), None)):
             raise ValueError(f"move {number}, {quote(name)}, cannot happen in {state.phase}")
-        edges.append(world.take(state, move))
+        edges.append(space.take(state, move))
         state = edges[-1].after
     return edges
 
 
 def _consequence(edge: Edge) -> str:
+    """Words the decision that a move led to, for its line in a printed counterexample."""
     if not (decision := edge.decision):
         return ""
     if not decision.row:

@@ -24,7 +24,7 @@ def as_dot(policy: Policy) -> str:
 
 
 def _arrows(policy: Policy) -> dict[tuple[str, str], list[str]]:
-    """An outcome that ends in DRAINING is drawn as a node of its own."""
+    """The rows' names for each pair of states. An outcome that ends in DRAINING is drawn as a node of its own."""
     arrows: dict[tuple[str, str], list[str]] = {}
     for row in policy.transitions:
         for source in row.sources if row.to else ():

@@ -1,12 +1,13 @@
-"""Error rules that take everything, or nothing."""
+"""Finds error rules that match every error or none, and references to rules that do not exist."""
 
 import re
 from collections.abc import Iterator
 
 from elastic_fsm.lint.catalog import finding
+from elastic_fsm.machine.classification import BUILT_IN_RULE_NAMES
 from elastic_fsm.machine.error_families import ENDING
 from elastic_fsm.policy.error_rules import ErrorRule, contains
-from elastic_fsm.policy.findings import Finding, quote
+from elastic_fsm.policy.findings import Finding, quote, suggest
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
 
@@ -29,9 +30,20 @@ def check(policy: Policy) -> Iterator[Finding]:
             yield finding("matches-everything", rule.position, message)
         elif reason := _why_never(rule, earlier if comparisons < MAX_COMPARISONS else ()):
             yield finding("never-matches", rule.position, reason)
+    yield from _check_blamed_names(policy)
+
+
+def _check_blamed_names(policy: Policy) -> Iterator[Finding]:
+    known = dict.fromkeys([*(rule.name for rule in policy.errors), *BUILT_IN_RULE_NAMES])
+    for name in policy.healing.blame.errors:
+        if name not in known:
+            message = f"no error rule is named {quote(name)}, so it never blames a slice; {suggest(name, known)}"
+            yield finding("never-matches", policy.settings["healing.blame.errors"].position, message)
+            return  # one is enough, and a suggestion for each of a long list would be slow
 
 
 def _why_never(rule: ErrorRule, earlier: tuple[ErrorRule, ...]) -> str | None:
+    """The message of a finding, if no error can ever match this rule."""
     for name in rule.types:
         if not all(part.isidentifier() for part in name.split(".")):
             return f"no class is named {quote(name)}; write a name such as OSError, and put text under `contains`"
@@ -48,6 +60,8 @@ def _why_never(rule: ErrorRule, earlier: tuple[ErrorRule, ...]) -> str | None:
 
 
 def _covers(wide: ErrorRule, narrow: ErrorRule) -> bool:
+    """Whether `wide` matches every error that `narrow` matches."""
+
     def within(ours: tuple[str, ...], theirs: tuple[str, ...]) -> bool:
         return bool(ours) and set(ours) <= set(theirs)
 

@@ -14,7 +14,7 @@ MAX_REPEATS = 1000
 
 
 def forecast(policy: Policy, kind: ErrorKind) -> Iterator[str]:
-    """On healthy slices, with no progress between one error and the next."""
+    """Sentences on what happens if this kind of error recurs on healthy slices, with no progress in between."""
     total = max(policy.slices.min.count, policy.slices.max.count, min(policy.slices.sizes or [1]))
     machine, everyone, count, now = Machine(policy), frozenset(range(min(total, 100_000))), 0, 0.0
     state, _ = machine.step(MachineState(), events.Started(len(everyone)))

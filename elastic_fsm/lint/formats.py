@@ -21,7 +21,7 @@ def as_text(findings: Sequence[Finding]) -> str:
 def as_json(findings: Sequence[Finding]) -> str:
     entries = [
         {
-            "file": found.position.file,
+            "file": found.position.label,
             "line": found.position.line,
             "column": found.position.column,
             "rule": found.rule,
@@ -39,7 +39,7 @@ def as_github(findings: Sequence[Finding]) -> str:
         return text.translate({ord(letter): f"%{ord(letter):02X}" for letter in f"%\r\n{also}"})
 
     return "".join(
-        f"::{_level(found)} file={escaped(found.position.file, ':,')},line={found.position.line},"
+        f"::{_level(found)} file={escaped(found.position.label, ':,')},line={found.position.line},"
         f"col={found.position.column},title={found.rule}::"
         + escaped(found.message + (f"\n{found.proof}" if found.proof else ""))
         + "\n"
@@ -51,7 +51,7 @@ FORMATS: dict[str, Callable[[Sequence[Finding]], str]] = {"text": as_text, "json
 
 
 def printable(line: str) -> str:
-    """A policy's text must not drive the terminal."""
+    """Replaces control characters with spaces, so that text from a file cannot send commands to the terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in line)
 
 
@@ -60,6 +60,7 @@ def _level(found: Finding) -> str:
 
 
 def _underlined(position: Position) -> list[str]:
+    """The source line of a finding, and a line of carets under the text that it is about."""
     lines = position.source_lines
     if not (position.line <= len(lines) and (text := lines[position.line - 1].rstrip())):
         return []

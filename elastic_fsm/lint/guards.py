@@ -1,7 +1,7 @@
-"""Guards that can never hold, whatever the limits and the size of the job.
+"""Finds rows that are never taken, whatever the limits and the job's size: false guards and shadowed rows.
 
-A guard only compares, so each of its cases is a set of constraints `x - y <= c`. These can all hold unless they
-form a cycle of negative length.
+A guard only compares, so each of its cases is a set of constraints `x - y <= c`. These can all hold unless they form
+a cycle of negative length.
 """
 
 import ast
@@ -20,9 +20,10 @@ from elastic_fsm.policy.vocabulary import Facts, State, Trigger
 MAX_CASES = 20_000  # for a whole table; past this, every guard is taken to be able to hold
 MAX_EARLIER_ROWS = 50
 
-_Bound = tuple[str, str, int]
+_Bound = tuple[str, str, int]  # (x, y, c) stands for x - y <= c
 _Formula = Any  # a _Bound, or ("all" | "any", formulas)
 
+# What the machine guarantees of the variables: always, and in each state.
 _ALWAYS = " and ".join(
     [
         *(f"0 <= {name}" for name in Facts._fields),
@@ -69,11 +70,16 @@ def check(policy: Policy) -> Iterator[Finding]:
 
 
 class _Search:
+    """A small satisfiability solver for guards. One table's questions share a budget of `MAX_CASES`."""
+
     def __init__(self) -> None:
         self._cases = 0
 
     def can_be_taken(self, row: Row, source: State, earlier: Sequence[Row]) -> bool:
+        """Whether the row's guard can hold in `source` while the guards of all `earlier` rows fail."""
         known = [_formula(_ALWAYS, True), _formula(_IN_STATE.get(source, "true"), True), _guard(row, True)]
+        if row.triggers == (Trigger.WRITE_FAILED,):
+            known.append(_formula("failed_writes > 0", True))
         return self._can_hold([*known, *(_guard(other, False) for other in earlier)], [])
 
     def overlaps(self, row: Row, other: Row) -> bool:
@@ -102,7 +108,7 @@ class _Search:
 
 
 def _consistent(bounds: Sequence[_Bound]) -> bool:
-    """Bellman-Ford."""
+    """Whether the bounds can all hold. Bellman-Ford converges unless they form a negative cycle."""
     values = {name: 0 for x, y, _ in bounds for name in (x, y)}
     for _ in range(len(values) + 1):
         broken = False
@@ -124,6 +130,7 @@ def _formula(text: str, holds: bool) -> _Formula:
 
 
 def _translate(node: ast.expr, holds: bool) -> _Formula:
+    """The formula for a guard being true, or with `holds` False for its being false."""
     match node:
         case ast.BoolOp(op=op, values=values):
             return "all" if isinstance(op, ast.And) == holds else "any", [_translate(value, holds) for value in values]

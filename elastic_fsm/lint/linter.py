@@ -1,18 +1,16 @@
-"""All the findings of a policy."""
+"""Runs the checks on a policy: all of them for `elastic-fsm lint`, and those that find errors before a run."""
 
-import functools
 from collections.abc import Iterator
 
 from elastic_fsm.lint import error_rules, guards, healer, proofs, settings, waivers
-from elastic_fsm.policy.bundled import bundled_policies
+from elastic_fsm.lint.state_space import bundled_tables
 from elastic_fsm.policy.findings import Finding, PolicyError
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.table import Row
 
 
 def lint(source: PolicySource, waived: list[Finding] | None = None) -> list[Finding]:
-    """The findings that stand. The others are added to `waived`."""
+    """Every finding that no comment waives, in the order of the files. Waived ones are appended to `waived`."""
     try:
         policy = load_policy(source)
     except PolicyError as error:
@@ -25,9 +23,9 @@ def lint(source: PolicySource, waived: list[Finding] | None = None) -> list[Find
 
 
 def require_sound(policy: Policy) -> Policy:
-    """Raises `PolicyError` for the error-level findings."""
+    """Returns the policy, or raises `PolicyError` if it has errors that are not waived. Warnings pass."""
     # The tests prove the bundled tables under generated limits, so only an edited table is explored here.
-    unproved = () if policy.transitions in _bundled_tables() else proofs.prove(policy)
+    unproved = () if policy.transitions in bundled_tables() else proofs.prove(policy)
     if errors := [found for found in waivers.apply(policy, [*_static(policy), *unproved]) if found.is_error]:
         raise PolicyError(errors)
     return policy
@@ -36,8 +34,3 @@ def require_sound(policy: Policy) -> Policy:
 def _static(policy: Policy) -> Iterator[Finding]:
     yield from settings.check(policy)
     yield from error_rules.check(policy)
-
-
-@functools.cache
-def _bundled_tables() -> list[tuple[Row, ...]]:
-    return [load_policy(bundled_policies()[name]).transitions for name in ("pause_resume", "fail_fast")]

@@ -1,4 +1,4 @@
-"""Settings that are each allowed, but do not go together."""
+"""Finds settings that are each allowed, but conflict with each other."""
 
 import math
 from collections.abc import Iterator
@@ -9,19 +9,19 @@ from elastic_fsm.policy.findings import Finding
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 
-_Clash = tuple[str, tuple[str, ...], str]
-"""The rule, the settings, and what comes of them."""
+_Conflict = tuple[str, tuple[str, ...], str]
+"""The lint rule, the names of the settings that conflict, and the consequence with advice."""
 
 
 def check(policy: Policy) -> Iterator[Finding]:
-    for rule, names, result in _clashes(policy):
+    for rule, names, result in _conflicts(policy):
         # The user's own line is the one to change.
         first, *others = sorted(names, key=lambda name: policy.settings[name].position.file != policy.file)
         message = f"{first} is {policy.settings[first].value} and {' and '.join(map(policy.cite, others))}: {result}"
         yield finding(rule, policy.settings[first].position, message)
 
 
-def _clashes(policy: Policy) -> Iterator[_Clash]:
+def _conflicts(policy: Policy) -> Iterator[_Conflict]:
     timeouts, retries = policy.timeouts, policy.retries
     delays = {
         "slices.poll_interval": (policy.slices.poll_interval, "a second poll"),
@@ -47,6 +47,7 @@ def _clashes(policy: Policy) -> Iterator[_Clash]:
 
 
 def _backoff_past_the_job(policy: Policy) -> str | None:
+    """The name of the setting to change, if one backoff can last as long as `timeouts.job`."""
     backoff, job, in_a_row = policy.retries.backoff, policy.timeouts.job, min(policy.retries.max, policy.retries.total)
     if job == NEVER or in_a_row < 2:
         return None

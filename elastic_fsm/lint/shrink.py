@@ -1,4 +1,7 @@
-"""A copy of a policy whose counts are the smallest that keep their order, small enough to explore."""
+"""Shrinks a policy's limits and slice counts until all of its states can be explored.
+
+Guards only compare, so each number can be replaced by its rank among the others without changing which rows match.
+"""
 
 import ast
 import itertools
@@ -14,10 +17,12 @@ from elastic_fsm.policy.table import Row
 
 
 @dataclass(frozen=True)
-class Model:
+class ShrunkenPolicy:
+    """The copy of a policy that the linter explores, and the size of the job that it is explored for."""
+
     policy: Policy
     total_slices: int
-    backs_off: bool  # whether the real policy ever does
+    backs_off: bool  # whether a retry ever waits under the real policy
 
     def __str__(self) -> str:
         retries, (fewest, most) = self.policy.retries, self.policy.bounds(self.total_slices)
@@ -26,10 +31,13 @@ class Model:
         return f"{shown}, slices.min {fewest}, slices.max {most}, of {self.total_slices} slices"
 
 
-def shrink(policy: Policy) -> Model:
+def shrink(policy: Policy) -> ShrunkenPolicy:
     retries, slices = policy.retries, policy.slices
     limits = {"max": retries.max, "unexplained": retries.unexplained, "total": retries.total}
-    retry_ranks = _ranks(limits.values(), policy, of_slices=False)
+    own_guards = [row.guard for row in policy.transitions if row.guard and not row.position.is_bundled]
+    # `failed_writes` starts at 1, so a guard such as `failed_writes < 3` must not shrink to `failed_writes < 1`.
+    first_failure = [1] if any("failed_writes" in guard.variables for guard in own_guards) else []
+    retry_ranks = _ranks([*limits.values(), *first_failure], policy, of_slices=False)
     slice_ranks = _ranks([1, slices.min.count, slices.max.count], policy, of_slices=True)
     top = max(slice_ranks.values())
     # A share of the job lies above every count, as it does in a large job.
@@ -44,23 +52,26 @@ def shrink(policy: Policy) -> Model:
     }
     rows = tuple(_with_ranks(row, retry_ranks, slice_ranks) for row in policy.transitions)
     backs_off = retries.backoff.initial > 0 and retries.backoff.max > 0 and min(retries.max, retries.total) > 1
-    return Model(replace(override(policy, changes, "the model"), transitions=rows), total, backs_off)
+    return ShrunkenPolicy(replace(override(policy, changes, "the model"), transitions=rows), total, backs_off)
 
 
 class _Number(NamedTuple):
-    """One that a guard compares a variable with."""
+    """A number that a guard compares a variable with."""
 
     node: ast.Constant
     value: int
     of_slices: bool
-    is_told_from_next: bool  # as by `x > 3`, and not by `x >= 3`
+    separates_next: bool  # whether the comparison tells it from the next number, as `x > 3` does and `x >= 3` does not
 
 
 def _ranks(limits: Iterable[float], policy: Policy, of_slices: bool) -> dict[float, int]:
-    """Where a guard can tell the values between two numbers from both, one of those values is kept too."""
+    """Maps the limits and the guards' numbers to the smallest ones that keep their order.
+
+    If a guard can tell the values between two numbers from both, a gap of one is left between their ranks.
+    """
     trees = (ast.parse(row.guard.text) for row in policy.transitions if row.guard)
     numbers = [number for tree in trees for number in _numbers(tree) if number.of_slices == of_slices]
-    before_a_gap = {number.value for number in numbers if number.is_told_from_next}
+    before_a_gap = {number.value for number in numbers if number.separates_next}
     ranks: dict[float, int] = {0: 0}
     previous: float = 0
     for value in sorted({*limits, *(number.value for number in numbers)} - {0, NEVER}):
@@ -72,16 +83,19 @@ def _numbers(tree: ast.AST) -> Iterator[_Number]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare):
             for (left, right), op in zip(itertools.pairwise([node.left, *node.comparators]), node.ops, strict=True):
-                for name, number, lumping in ((left, right, ast.Lt | ast.GtE), (right, left, ast.Gt | ast.LtE)):
+                for name, number, same_for_next in ((left, right, ast.Lt | ast.GtE), (right, left, ast.Gt | ast.LtE)):
                     if (
                         isinstance(name, ast.Name)
                         and isinstance(number, ast.Constant)
                         and isinstance(number.value, int)
                     ):
-                        yield _Number(number, number.value, name.id.endswith("_slices"), not isinstance(op, lumping))
+                        yield _Number(
+                            number, number.value, name.id.endswith("_slices"), not isinstance(op, same_for_next)
+                        )
 
 
 def _with_ranks(row: Row, retry_ranks: dict[float, int], slice_ranks: dict[float, int]) -> Row:
+    """The row, with each number in its guard replaced by its rank."""
     if not row.guard:
         return row
     tree = ast.parse(row.guard.text)

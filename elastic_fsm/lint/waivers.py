@@ -14,12 +14,12 @@ _COMMENT = re.compile(r"#\s{0,9}lint:\s{0,9}ignore(-file)?\[([^\]#]{0,500})\]", 
 
 class _Waiver(NamedTuple):
     rule: str
-    line: int | None  # None for all
+    line: int | None  # None for the whole file
     position: Position
 
 
 def apply(policy: Policy, findings: Iterable[Finding]) -> list[Finding]:
-    """Those that are not waived. A parent's `ignore-file` covers its own lines only."""
+    """The findings that are not waived. An `ignore-file` in a parent policy covers only that parent's lines."""
     everywhere = {waiver.rule for waiver in _read(policy.file, policy.position.source) if waiver.line is None}
 
     def is_waived(found: Finding) -> bool:
@@ -30,6 +30,7 @@ def apply(policy: Policy, findings: Iterable[Finding]) -> list[Finding]:
 
 
 def check(policy: Policy) -> Iterator[Finding]:
+    """Reports waivers that name no rule, or a rule that cannot be waived."""
     for waiver in _read(policy.file, policy.position.source):
         if waiver.rule not in WAIVABLE:
             message = f"{quote(waiver.rule)} is not a rule that can be waived; {suggest(waiver.rule, WAIVABLE)}"
@@ -37,7 +38,7 @@ def check(policy: Policy) -> Iterator[Finding]:
 
 
 def _span(position: Position) -> Iterator[int]:
-    """A row may be written over several lines."""
+    """The numbers of the lines that a value covers, since a row may be written over several."""
     number, rest = position.line, position.column - 1 + position.width
     for text in position.source_lines[number - 1 :]:
         yield number

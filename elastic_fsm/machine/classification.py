@@ -27,6 +27,15 @@ class Classification:
 _PYTHON_ERROR = Classification(ErrorKind.FATAL, "python-error")
 _UNRECOGNISED = Classification(ErrorKind.UNKNOWN, "unrecognised")
 
+BUILT_IN_RULE_NAMES = (
+    *(
+        rule.name
+        for rule in (families.ENDING, *families.BY_CLASS, *families.BY_CAUSE, *families.STORAGE, *families.RUNTIME)
+    ),
+    _PYTHON_ERROR.rule,
+    _UNRECOGNISED.rule,
+)
+
 # When an error and its causes differ, the kinds that no retry can cure win, and then the most specific.
 _PRECEDENCE = (
     ErrorKind.OUT_OF_MEMORY,

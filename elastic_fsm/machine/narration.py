@@ -89,7 +89,7 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
 def _what_next(policy: Policy, decision: Decision, state: MachineState, now: float) -> str:
     row = decision.row
     if row is None:
-        return f"stopping, as no row of {policy.file} answers `{decision.trigger}` in {decision.source}"
+        return f"stopping, as no row of {policy.position.label} answers `{decision.trigger}` in {decision.source}"
     if decision.outcome is Outcome.FAILED and row.to is State.RESUMING:
         return f"stopping, as {row} resumes with no usable slice"
     if decision.outcome is Outcome.COMPLETED:

@@ -1,4 +1,4 @@
-"""Reads YAML into plain values, remembering where each key and value stands."""
+"""Reads YAML into plain values, and records the position of each key and value for use in findings."""
 
 import re
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|s
 
 @dataclass
 class Document:
+    """One parsed policy file. Each check adds to `findings`, so that the user sees all mistakes at once."""
+
     file: str
     data: Any = None
     keys: dict[KeyPath, Position] = field(default_factory=dict)
@@ -29,7 +31,7 @@ class Document:
     findings: list[Finding] = field(default_factory=list)
 
     def position(self, path: KeyPath) -> Position:
-        """Where the value at `path` stands, else the nearest value around it."""
+        """The position of the value at `path`, or else of the nearest value that encloses it."""
         while path and path not in self.values:
             path = path[:-1]
         return self.values.get(path, Position(self.file))
@@ -39,9 +41,9 @@ class Document:
 
 
 def read_document(source: bytes, file: str) -> Document:
-    """Raises `PolicyError` if nothing can be read; lesser faults go into the document's findings."""
+    """Parses a file. Raises `PolicyError` if it is unreadable; other mistakes go into the document's findings."""
     if len(source) > MAX_BYTES:
-        raise _refusal(
+        raise _policy_error(
             Position(file), f"a policy may be at most {MAX_BYTES // 1024} KiB; is this the right file?", "too-large"
         )
     document = Document(file)
@@ -51,14 +53,14 @@ def read_document(source: bytes, file: str) -> Document:
         raise
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise _refusal(_position(file, mark), f"this is not valid YAML: {_explain(error)}") from None
+        raise _policy_error(_position(file, mark), f"this is not valid YAML: {_explain(error)}") from None
     except yaml.reader.ReaderError as error:
         line = source[: error.position].count(b"\n") + 1
-        raise _refusal(Position(file, line), f"this is not text ({error.reason}); save it as UTF-8") from None
+        raise _policy_error(Position(file, line), f"this is not text ({error.reason}); save it as UTF-8") from None
     except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as "\UFFFFFFFF"
-        raise _refusal(Position(file), f"this is not valid YAML: {error}; use single quotes") from None
+        raise _policy_error(Position(file), f"this is not valid YAML: {error}; use single quotes") from None
     if len(roots) > 1:
-        raise _refusal(_position(file, roots[1].start_mark), "a file holds one policy; remove the `---` above")
+        raise _policy_error(_position(file, roots[1].start_mark), "a file holds one policy; remove the `---` above")
     if roots:
         document.data = _Builder(document).build(roots[0], ())
     return document
@@ -79,12 +81,12 @@ def _position(file: str, mark: Any, end: Any = None) -> Position:
     return Position(file, mark.line + 1, mark.column + 1, end.index - mark.index if end else 1, mark.buffer or "")
 
 
-def _refusal(position: Position, message: str, rule: str = "not-yaml") -> PolicyError:
+def _policy_error(position: Position, message: str, rule: str = "not-yaml") -> PolicyError:
     return PolicyError([Finding(position, message, rule)])
 
 
 class _Composer(yaml.BaseLoader):
-    """Gives every scalar as text, so that YAML 1.1 cannot make `on` true or `12:00:00` a number."""
+    """Parses every scalar as text, so that YAML 1.1 cannot make `on` true or `12:00:00` a number."""
 
     def __init__(self, source: bytes, file: str) -> None:
         super().__init__(source)
@@ -101,9 +103,9 @@ class _Composer(yaml.BaseLoader):
         event = self.peek_event()  # type: ignore[no-untyped-call]
         here = _position(self._file, event.start_mark)
         if self._depth > MAX_DEPTH:
-            raise _refusal(here, f"values may nest at most {MAX_DEPTH} deep; flatten this", "too-large")
+            raise _policy_error(here, f"values may nest at most {MAX_DEPTH} deep; flatten this", "too-large")
         if (tag := getattr(event, "tag", None)) and not _STANDARD_TAG.fullmatch(tag):
-            raise _refusal(here, f"a policy takes no tags; remove {quote(tag)}")
+            raise _policy_error(here, f"a policy takes no tags; remove {quote(tag)}")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -113,7 +115,7 @@ class _Composer(yaml.BaseLoader):
 
 
 class _Builder:
-    """Expands aliases and merge keys, within limits."""
+    """Turns YAML nodes into plain values. It expands aliases and merge keys, within limits on size and depth."""
 
     def __init__(self, document: Document) -> None:
         self._document = document
@@ -154,7 +156,7 @@ class _Builder:
         self._visited += 1
         if depth > MAX_DEPTH or self._visited > MAX_VALUES:
             limits = f"{MAX_VALUES} keys and values, {MAX_DEPTH} deep"
-            raise _refusal(
+            raise _policy_error(
                 self._at(node), f"with aliases expanded, a policy may hold at most {limits}; shorten it", "too-large"
             )
         return self._at(node)
@@ -167,6 +169,7 @@ class _Builder:
 
 
 def plain_scalar(text: str) -> Any:
+    """The value of unquoted YAML text: a number, a boolean, None, or else the text itself."""
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):

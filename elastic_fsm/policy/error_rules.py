@@ -1,4 +1,4 @@
-"""A user's own rule for classifying errors."""
+"""Rules that give an error its kind. A policy lists the user's own under `errors`."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from elastic_fsm.policy.vocabulary import ErrorKind
 
 @dataclass(frozen=True)
 class ErrorRule:
-    """Matches when every condition that it gives holds. Within one condition, any entry will do."""
+    """Matches an error if its type, status and text conditions all hold. Any one entry satisfies a condition."""
 
     name: str
     kind: ErrorKind
@@ -29,6 +29,7 @@ class ErrorRule:
 
 
 def contains(message: str, pattern: str) -> bool:
+    """Whether `pattern` occurs in `message`, ignoring case. A `*` in the pattern stands for any text."""
     # One pass, left to right: unlike a regular expression, no pattern can make it backtrack.
     text, start = message.casefold(), 0
     for piece in pattern.casefold().split("*"):

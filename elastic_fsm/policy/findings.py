@@ -1,4 +1,4 @@
-"""What is wrong with a policy, and where."""
+"""Findings: each says what is wrong with a policy, and where in which file."""
 
 import difflib
 import re
@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from elastic_fsm.policy.bundled import bundled_names
+
 MAX_SHOWN = 50
 
 
 @dataclass(frozen=True, order=True)
 class Position:
+    """A place in a policy file. `width` and `source` let a finding underline the text that it is about."""
+
     file: str
     line: int = 1
     column: int = 1
@@ -18,19 +22,30 @@ class Position:
     source: str = field(default="", compare=False, repr=False)  # the whole file, if it was read
 
     @property
+    def is_bundled(self) -> bool:
+        return self.file in bundled_names()
+
+    @property
+    def label(self) -> str:
+        """What messages call the file: a bundled policy's name, or else the path that the user gave."""
+        return bundled_names().get(self.file, self.file)
+
+    @property
     def source_lines(self) -> list[str]:
         return re.split("\r\n|[\r\n\x85\u2028\u2029]", self.source.lstrip("\ufeff").rstrip("\0"))
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}"
+        return f"{self.label}:{self.line}:{self.column}"
 
 
 @dataclass(frozen=True, order=True)
 class Finding:
+    """One mistake in a policy, and the name of the lint rule that it breaks."""
+
     position: Position
     message: str
     rule: str
-    is_error: bool = True  # a run refuses these; the others only the linter reports
+    is_error: bool = True  # an error stops a run from starting; a warning is only reported by the linter
     proof: Any = field(default=None, compare=False, repr=False)  # a counterexample, if there is one
 
     def __str__(self) -> str:
@@ -58,7 +73,7 @@ def quote(value: object) -> str:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """Says what to write in place of `word`."""
+    """Advice on what to write in place of `word`: the nearest of `choices`, or else all of them."""
     by_lower = {choice.lower(): choice for choice in choices}
     typed = str(word)[:100].lower()
     nearest = difflib.get_close_matches(typed, by_lower, n=1) or [c for c in by_lower if c.startswith(typed)]

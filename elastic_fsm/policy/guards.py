@@ -28,6 +28,8 @@ _EXAMPLE = "`retries < max_retries and not leaving`"
 
 
 class GuardError(ValueError):
+    """A guard cannot be compiled. `problems` has a message for each mistake in it."""
+
     def __init__(self, problems: list[str]) -> None:
         super().__init__(problems)
         self.problems = problems
@@ -35,6 +37,8 @@ class GuardError(ValueError):
 
 @dataclass(frozen=True)
 class Guard:
+    """A row's compiled condition. `variables` are the names that it reads."""
+
     text: str
     variables: frozenset[str] = field(compare=False, repr=False)
     holds: Callable[[Facts], bool] = field(compare=False, repr=False)
@@ -45,7 +49,7 @@ class Guard:
 
 
 def compile_guard(text: str, max_length: float = MAX_LENGTH) -> Guard:
-    """Turns a guard into closures. Nothing in it is ever executed."""
+    """Compiles a guard into closures. Python's parser reads the text, but the text is never executed."""
     source = " ".join(text.lower().split())
     if len(source) > max_length:
         raise GuardError([f"a guard may have at most {MAX_LENGTH} characters; split it into several rows"])
@@ -62,6 +66,8 @@ def compile_guard(text: str, max_length: float = MAX_LENGTH) -> Guard:
 
 
 class _Compiler:
+    """Walks a guard's syntax tree, and collects the variables that it reads and the mistakes in it."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.problems: list[str] = []
@@ -120,7 +126,7 @@ class _Compiler:
 
 
 def _join(pair: Callable[[_Term, _Term], _Term], terms: list[_Term]) -> _Term:
-    """By halves, so that a long guard does not nest deeply."""
+    """Combines the terms as a balanced tree, so that a long guard does not make deeply nested calls."""
     half = len(terms) // 2
     return pair(_join(pair, terms[:half]), _join(pair, terms[half:])) if half else terms[0]
 

@@ -1,4 +1,4 @@
-"""Finds a policy file, follows `extends`, and lays each file over its parent."""
+"""Finds a policy file, follows `extends`, and merges each file over its parent."""
 
 import copy
 import functools
@@ -30,24 +30,24 @@ def load_policy(source: PolicySource) -> Policy:
     if isinstance(source, Policy):
         return source
     name = os.fspath(source)
-    lineage = list(_lineage(_locate(name), Position(name)))
+    documents = list(_read_with_ancestors(_locate(name), Position(name)))
     default = _read(bundled_policies()[DEFAULT_POLICY], Position(name))
-    root = lineage[-1].data
+    root = documents[-1].data
     # A policy that stands alone and has a table gets that table only, so that deleting a row deletes it.
     if root.get("transitions") is not None and "extends" not in root:
         del default.data["transitions"]
-    return _merge([default, *reversed(lineage)], None)
+    return _merge([default, *reversed(documents)], None)
 
 
 def override(policy: Policy, changes: Mapping[str, Any], origin: str) -> Policy:
-    """`policy` as a child file holding `changes` would leave it. Messages name that file `origin`."""
+    """Applies `changes` to `policy` as if a child file held them. Messages call that file `origin`."""
     document = Document(origin, {"version": 1, **changes})
     check_schema(document)
     return _merge([document], policy)
 
 
 def policy_from_data(data: Mapping[str, Any], origin: str) -> Policy:
-    """The reverse of `policy_to_data`."""
+    """The reverse of `policy_to_data`. Settings that `data` lacks get their defaults, but no rows are added."""
     rows = [{"name": row.name, "remove": True} for row in load_policy(DEFAULT_POLICY).transitions]
     return override(override(load_policy(DEFAULT_POLICY), {"transitions": rows}, origin), data, origin)
 
@@ -88,6 +88,7 @@ def _row_to_data(row: Row) -> dict[str, Any]:
 
 
 def _merge(documents: list[Document], base: Policy | None) -> Policy:
+    """Applies the documents, the oldest ancestor first, on top of `base`. Raises all their findings together."""
     settings = dict(base.settings) if base else {}
     rows = list(base.transitions) if base else []
     rules = list(base.errors) if base else []
@@ -111,6 +112,7 @@ def _merge(documents: list[Document], base: Policy | None) -> Policy:
 
 
 def _locate(name: str) -> Path:
+    """The file that a path or a bundled name refers to. An existing file wins over a bundled policy."""
     path, bundled = Path(name), bundled_policies()
     if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises on an overlong name)
         return path
@@ -118,13 +120,13 @@ def _locate(name: str) -> Path:
         return bundled[path.stem]
     if os.path.isdir(path):  # noqa: PTH112
         raise PolicyError(
-            [Finding(Position(name), f"this is a folder; name its files, as in {path}/*.yaml", "unreadable")]
+            [Finding(Position(name), f"this is a directory; name its files, as in {path}/*.yaml", "unreadable")]
         )
     message = f"there is no such policy file; among the bundled policies, {suggest(path.stem, bundled)}"
     raise PolicyError([Finding(Position(name), message, "unreadable")])
 
 
-def _lineage(path: Path, named_at: Position) -> Iterator[Document]:
+def _read_with_ancestors(path: Path, named_at: Position) -> Iterator[Document]:
     """The file, its parent, and so on. A parent that cannot be read is a finding in its child."""
     document = _read(path, named_at)
     seen = [os.path.realpath(path)]
@@ -148,6 +150,7 @@ def _lineage(path: Path, named_at: Position) -> Iterator[Document]:
 
 
 def _read(path: Path, named_at: Position) -> Document:
+    """Reads and checks one file. If it cannot be opened, the finding points at `named_at`."""
     try:
         with path.open("rb") as file:
             source = file.read(MAX_BYTES + 1)
@@ -157,12 +160,12 @@ def _read(path: Path, named_at: Position) -> Document:
         raise PolicyError(
             [Finding(named_at, f"cannot read {str(path)[:300]!r} ({reason}); {advice}", "unreadable")]
         ) from None
-    document = _checked(source, str(path))
+    document = _parse_and_check(source, str(path))
     return replace(document, data=copy.deepcopy(document.data), findings=list(document.findings))
 
 
 @functools.lru_cache(maxsize=32)
-def _checked(source: bytes, file: str) -> Document:
+def _parse_and_check(source: bytes, file: str) -> Document:
     """Cached by content, so that an edited file is read again. Callers must not change the result."""
     document = read_document(source, file)
     check_schema(document)

@@ -1,4 +1,7 @@
-"""A policy once it is read, merged and checked. Durations are in seconds, and `never` is infinity."""
+"""A policy once it is read, merged and checked. Durations are in seconds, and `never` is infinity.
+
+Each section of the file has a class here, with a field for each key. `docs/policies.md` explains the keys.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +25,8 @@ class Slices:
 
 @dataclass(frozen=True)
 class Growth:
+    """A wait that starts at `initial` and is multiplied by `factor` each time, up to `max`."""
+
     initial: float
     factor: float
     max: float
@@ -124,7 +129,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Policy:
-    """What `load_policy` returns."""
+    """How a job recovers: its settings, error rules and transition table. `load_policy` returns one."""
 
     slices: Slices
     retries: Retries
@@ -143,10 +148,11 @@ class Policy:
 
     @property
     def file(self) -> str:
+        """The path of the policy's file. Messages use `position.label`, which names a bundled policy."""
         return self.position.file
 
     def cite(self, name: str) -> str:
-        """For messages: `retries.max is 3 at policy.yaml:4:8`."""
+        """Words a setting for a message, as in `retries.max is 3 at policy.yaml:4:8`."""
         setting = self.settings[name]
         return f"{name} is {setting.value} at {setting.position}"
 

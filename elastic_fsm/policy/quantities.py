@@ -43,7 +43,7 @@ def format_duration(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Interval:
-    """How often to save. At most one of the two is finite."""
+    """How often to save, in stepping time or in steps. At most one of the two is finite."""
 
     seconds: float = NEVER
     steps: float = NEVER
@@ -80,5 +80,6 @@ class SliceCount:
         return cls(share=Fraction(match[1]) / 100)
 
     def of(self, total: int, round_up: bool) -> int:
+        """The number of slices that this stands for in a job that has `total`."""
         whole, rest = divmod(self.share.numerator * total, self.share.denominator)
         return self.count + whole + (round_up and rest > 0)

@@ -1,4 +1,4 @@
-"""Checks one document against the JSON Schema, and words each failure for the person who typed it."""
+"""Checks one document against the JSON Schema, and turns each failure into a finding with advice."""
 
 import functools
 import json
@@ -61,6 +61,7 @@ def _report(document: Document, error: Any) -> list[KeyPath]:
 
 
 def _key_advice(key: str, schema: _Schema) -> str:
+    """Advice for an unknown key: the section that it belongs in, or the nearest known key."""
     sections = policy_schema()["properties"]
     homes = [f"under `{name}`" for name, section in sections.items() if key in section.get("properties", ())]
     if key in sections:
@@ -97,6 +98,7 @@ def _alternatives(schema: _Schema) -> list[_Schema]:
 
 
 def _words(schema: _Schema) -> list[str]:
+    """The keywords that the schema allows."""
     words = (word for part in _alternatives(schema) for word in part.get("enum", [part.get("const")]))
     return [word for word in words if isinstance(word, str)]
 
@@ -118,6 +120,7 @@ def _canonical(value: Any, schema: _Schema) -> Any:
 
 
 def _without(value: Any, path: KeyPath, refused: set[KeyPath]) -> Any:
+    """A copy of `value` without the parts that the schema refused."""
     # A refused value becomes None, which keeps the places of list items and shows that the key was given.
     if path in refused:
         return None

@@ -81,6 +81,7 @@ def read_settings(document: Document) -> dict[str, Setting]:
 
 
 def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value under nested mappings, with the keys that lead to it."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, (*path, key))
@@ -89,6 +90,8 @@ def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def build_sections(settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """Builds the model's section objects, such as `Retries`, from settings by dotted name."""
+
     def build(name: str, kind: Any) -> Any:
         if name in _PARSERS:
             return _PARSERS[name](settings[name].value)

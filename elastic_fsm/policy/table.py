@@ -1,4 +1,4 @@
-"""The transition table: its rows, what makes one impossible, and how a child edits its parent's."""
+"""Reads the rows of the transition table, applies a child policy's edits, and refuses rows that cannot work."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +9,18 @@ from elastic_fsm.policy.findings import Position, quote, suggest
 from elastic_fsm.policy.guards import Guard, GuardError, compile_guard
 from elastic_fsm.policy.vocabulary import LOSSES, Effect, ErrorKind, Outcome, State, Trigger
 
-_LIVE_STATES = tuple(state for state in State if state is not State.FAILED)
-_WAYS_TO_DRAIN = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
-# After these the attempt has no state left to save; after the next, it has nothing left to do.
-_WRECKS = frozenset({Trigger.MISFIT, Trigger.DATA_ENDED, *(Trigger(kind) for kind in ErrorKind)})
-_STANDSTILLS = _WRECKS | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED, Trigger.STRANDED}
+_NON_FINAL_STATES = tuple(state for state in State if state is not State.FAILED)
+_DRAIN_EFFECTS = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
+# After these the attempt's training state is unusable.
+_NOTHING_TO_SAVE_AFTER = frozenset({Trigger.MISFIT, Trigger.DATA_ENDED, *(Trigger(kind) for kind in ErrorKind)})
+# After these the attempt sends no further event, so a row that stays in its state would stall the run.
+_NEED_A_TARGET = _NOTHING_TO_SAVE_AFTER | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED, Trigger.STRANDED}
 
 
 @dataclass(frozen=True)
 class Row:
+    """One transition. `sources`, `triggers` and `effects` are the file's `from`, `on` and `do`."""
+
     name: str | None
     sources: tuple[State, ...]
     triggers: tuple[Trigger, ...]
@@ -32,7 +35,10 @@ class Row:
 
 
 def read_table(document: Document, inherited: Sequence[Row]) -> list[Row]:
-    """New rows come before the inherited ones; a row with an inherited name takes that row's place."""
+    """The table after this document's edits to the inherited one.
+
+    New rows come before the inherited ones. A row with an inherited name replaces or removes that row.
+    """
     inherited_names = [row.name for row in inherited if row.name]
     added: list[Row] = []
     replaced: dict[str | None, Row | None] = {}
@@ -68,6 +74,7 @@ def _check_removal(document: Document, path: KeyPath, entry: dict[str, Any], nam
 
 
 def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row | None:
+    """Reads one row and reports its mistakes. Returns None if too little of it is usable."""
     missing = [key for key in ("from", "on") if key not in entry]
     for key in missing:
         example = {"from": "RUNNING", "on": "slice_down"}[key]
@@ -84,7 +91,7 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
     to = State(entry["to"]) if "to" in entry else None
     row = Row(
         name=entry.get("name"),
-        sources=_expand(entry["from"], State, {"any": _LIVE_STATES}),
+        sources=_expand(entry["from"], State, {"any": _NON_FINAL_STATES}),
         triggers=_expand(entry["on"], Trigger, {"loss": LOSSES}),
         guard=guard,
         to=to,
@@ -92,34 +99,35 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
         outcome=Outcome(entry["outcome"]) if "outcome" in entry else Outcome.FAILED if to is State.FAILED else None,
         position=document.position(path),
     )
-    for key, problem in _impossibilities(row):
+    for key, problem in _row_problems(row):
         document.report((*path, key), problem, "impossible-row")
     return row
 
 
 def _expand(words: Any, kind: type, groups: dict[str, tuple[Any, ...]]) -> tuple[Any, ...]:
+    """The members of the enum `kind` that `words` name, with groups such as `any` spelled out."""
     return tuple(dict.fromkeys(member for word in listed(words) for member in groups.get(word) or [kind(word)]))
 
 
-def _impossibilities(row: Row) -> Iterator[tuple[str, str]]:
-    """What no runtime could carry out, each with the key to point at."""
-    ways = row.effects & _WAYS_TO_DRAIN
+def _row_problems(row: Row) -> Iterator[tuple[str, str]]:
+    """Each reason why no run could carry out this row, with the key that the finding should point at."""
+    drain_effects = row.effects & _DRAIN_EFFECTS
     if row.outcome:
-        home = State.FAILED if row.outcome is Outcome.FAILED else State.DRAINING
-        if row.to is not home:
-            yield "outcome", f"a run with the outcome {row.outcome} ends in {home}; write `to: {home}`"
-        if ways - {Effect.SNAPSHOT}:
+        final_state = State.FAILED if row.outcome is Outcome.FAILED else State.DRAINING
+        if row.to is not final_state:
+            yield "outcome", f"a run with the outcome {row.outcome} ends in {final_state}; write `to: {final_state}`"
+        if drain_effects - {Effect.SNAPSHOT}:
             yield (
                 "do",
                 "every ending stops the attempt and writes the newest snapshot; write `do: snapshot` or no `do`",
             )
-    elif row.to is State.DRAINING and len(ways) != 1:
+    elif row.to is State.DRAINING and len(drain_effects) != 1:
         yield "do", "a row to DRAINING does exactly one of abort, snapshot and checkpoint; write one in `do`"
-    elif row.to is not State.DRAINING and ways:
-        yield "do", f"`{min(ways)}` leaves the attempt; write `to: DRAINING`"
-    elif ways - {Effect.ABORT} and (wrecks := _WRECKS.intersection(row.triggers)):
-        yield "do", f"after {min(wrecks)} there is no state left to save; write `abort` instead"
-    elif row.to is None and (standstills := _STANDSTILLS.intersection(row.triggers)):
-        yield "on", f"after {min(standstills)} the run would stand still for ever; add a `to`"
+    elif row.to is not State.DRAINING and drain_effects:
+        yield "do", f"`{min(drain_effects)}` leaves the attempt; write `to: DRAINING`"
+    elif drain_effects - {Effect.ABORT} and (triggers := _NOTHING_TO_SAVE_AFTER.intersection(row.triggers)):
+        yield "do", f"after {min(triggers)} there is no state left to save; write `abort` instead"
+    elif row.to is None and (triggers := _NEED_A_TARGET.intersection(row.triggers)):
+        yield "on", f"after {min(triggers)} the run would stand still for ever; add a `to`"
     if row.to is State.RUNNING and (row.sources, row.triggers) != ((State.RESUMING,), (Trigger.RESUMED,)):
         yield "to", "only a restored state can run; write `from: RESUMING` and `on: resumed`, or another `to`"

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class State(StrEnum):
+    """What a row's `from` and `to` name."""
+
     WAITING_FOR_SLICES = "WAITING_FOR_SLICES"
     RESUMING = "RESUMING"
     RUNNING = "RUNNING"
@@ -13,6 +15,8 @@ class State(StrEnum):
 
 
 class ErrorKind(StrEnum):
+    """What classification makes of an exception."""
+
     SLICE_DOWN = auto()
     PREEMPTED = auto()
     TRANSIENT = auto()
@@ -61,6 +65,8 @@ class Effect(StrEnum):
 
 
 class Outcome(StrEnum):
+    """How a run ends."""
+
     COMPLETED = auto()
     PREEMPTED = auto()
     RESTART = auto()

@@ -110,7 +110,7 @@ class Driver:
         elif isinstance(event, events.WriteFailed):  # between attempts, under a table with no row for it
             logger.warning("writing a checkpoint failed (%s); it will be written again", event.message)
         if isinstance(event, events.Started):
-            line |= {"policy_file": self._policy.file, "policy": policy_to_data(self._policy)}
+            line |= {"policy_file": self._policy.position.label, "policy": policy_to_data(self._policy)}
         if self._append:
             self._append(line)
 

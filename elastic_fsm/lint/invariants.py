@@ -1,23 +1,32 @@
-"""What every single move must keep to, and which moves may not repeat for ever."""
+"""The properties that the linter proves: what must hold after every move, and which cycles are forbidden."""
 
 from collections.abc import Iterator, Sequence
 
-from elastic_fsm.lint.shrink import Model
-from elastic_fsm.lint.world import Edge
+from elastic_fsm.lint.shrink import ShrunkenPolicy
+from elastic_fsm.lint.state_space import Edge
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Close, Resume, Run, Save
 from elastic_fsm.machine.state import Decision, facts
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
 
-_NO_FAULTS = (Trigger.POLLED, Trigger.RESUMED, Trigger.MISFIT, Trigger.FINISHED, Trigger.DRAINED, Trigger.NOTICE)
+_NO_FAULTS = (
+    Trigger.POLLED,
+    Trigger.RESUMED,
+    Trigger.MISFIT,
+    Trigger.FINISHED,
+    Trigger.DRAINED,
+    Trigger.NOTICE,
+    Trigger.DATA_ENDED,
+)
 _WORTH_A_RETRY = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.CRASHED)
 
-Breach = tuple[str, str]
-"""A rule, and a message."""
+Violation = tuple[str, str]
+"""The name of the lint rule that is broken, and the message of its finding."""
 
 
-def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
+def violations(model: ShrunkenPolicy, edge: Edge) -> Iterator[Violation]:
+    """The invariants that this one move breaks."""
     before, state, decision, policy = edge.before, edge.reached, edge.decision, model.policy
     outcome = state.ending.outcome if state.ending else None
     starts = any(isinstance(action, Resume) for action in edge.actions)
@@ -44,7 +53,7 @@ def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
         advice = "write `{from: RUNNING, on: notice, to: DRAINING, do: checkpoint}`"
         yield "ignored-notice", f"a notice starts no save, so the work since the last one is thrown away; {advice}"
     if decision and not state.signal:
-        yield from _waste(model, edge, decision)
+        yield from _needless_losses(model, edge, decision)
     if isinstance(edge.move.event, events.Polled) and before.live and not decision:
         known = facts(policy, state, 0.0)
         if known.active_slices < known.usable_slices == known.max_slices:
@@ -54,8 +63,8 @@ def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
         yield "ignored-job-limit", f"nothing comes of timeouts.job in {state.phase}; write `to: FAILED`"
     if outcome is Outcome.COMPLETED and not state.finished:
         yield "false-completion", "the run completes with steps left; guard that with `finished`"
-    if state.signal and (complaint := _after_signal(edge, outcome)):
-        yield "ignored-signal", complaint
+    if state.signal and (message := _signal_violation(edge, outcome)):
+        yield "ignored-signal", message
     for name, spent, limit in _budgets(model, edge):
         if spent > limit and not outcome:
             yield "over-budget", f"a retry is spent past retries.{name}; guard it, or put the row that fails first"
@@ -64,24 +73,47 @@ def breaches(model: Model, edge: Edge) -> Iterator[Breach]:
         yield "endless-wait", f"nothing comes of timeouts.{setting}, so {state.phase} may never end; add a `to`"
 
 
-def is_excused(model: Model, edge: Edge) -> bool:
-    """Whether a cycle may go through this move: it is progress, news from outside, or a retry that has no limit."""
+def may_be_in_cycle(model: ShrunkenPolicy, edge: Edge) -> bool:
+    """Whether a cycle through this move is acceptable.
+
+    It is if the move makes progress, is a new event from outside (a notice, a signal, a returning slice), cannot
+    recur for ever, or spends a retry under a policy that sets no limit.
+    """
     event, row = edge.move.event, edge.decision and edge.decision.row
     if isinstance(event, events.Committed | events.Noticed | events.Signalled | events.Measured):
         return True
     if isinstance(event, events.Polled) and edge.before.live:  # a slice has come back
         return facts(model.policy, edge.reached, 0.0).usable_slices > len(edge.before.active)
+    if isinstance(event, events.DataEnded):  # the machine accepts it again only at a lower step
+        return True
+    if isinstance(event, events.WriteFailed) and _failed_writes_are_bounded(model, edge):
+        return True
     retries = model.policy.retries
     return bool(row and Effect.CHARGE in row.effects and retries.max == retries.total == NEVER)
 
 
-def is_eventful(edge: Edge) -> bool:
-    """Polls may find nothing new for as long as they like."""
+def _failed_writes_are_bounded(model: ShrunkenPolicy, edge: Edge) -> bool:
+    """Whether something stops this failed write from recurring for ever, or the policy asks for no limit."""
+    if edge.reached.ending:  # a new process counts from zero again
+        return False
+    if not edge.move.can_recur:
+        return True
+    only_writes_again = not (edge.decision and edge.decision.row and edge.decision.row.to)
+    # A run that is leaving stays in DRAINING, whose timeout ends it.
+    return only_writes_again and (edge.before.signal is not None or model.policy.retries.max == NEVER)
+
+
+def is_more_than_a_poll(edge: Edge) -> bool:
+    """Whether the move takes a row, other than for a poll that changes nothing. Such polls may repeat for ever."""
     decision = edge.decision
     return bool(decision and decision.row and (decision.row.to or decision.trigger is not Trigger.POLLED))
 
 
-def cycle_breach(cycle: Sequence[Edge]) -> Breach:
+def cycle_violation(cycle: Sequence[Edge]) -> Violation:
+    """The rule that a forbidden cycle breaks, with advice that fits the moves in it."""
+    if any(isinstance(edge.move.event, events.WriteFailed) for edge in cycle):
+        advice = "guard the row with `failed_writes <= max_retries`, and end the run as FAILED after that"
+        return "endless-retry", f"checkpoint writes can fail for ever, and the run never ends; {advice}"
     if any(isinstance(action, Resume) for edge in cycle for action in edge.actions):
         advice = "`charge` a retry on the way, and guard that with `retries < max_retries`"
         if all(edge.decision.trigger in _NO_FAULTS for edge in cycle if edge.decision):
@@ -92,7 +124,8 @@ def cycle_breach(cycle: Sequence[Edge]) -> Breach:
     return "endless-wait", "nothing comes of this event, however often it recurs; add a `to`"
 
 
-def _waste(model: Model, edge: Edge, decision: Decision) -> Iterator[Breach]:
+def _needless_losses(model: ShrunkenPolicy, edge: Edge, decision: Decision) -> Iterator[Violation]:
+    """Decisions that end a run, drop its work or restart it when they should not."""
     before, trigger, limits = edge.before, decision.trigger, model.policy.retries
     has_retries = before.budget.retries < limits.max and before.budget.total_retries < limits.total
     if decision.outcome is Outcome.FAILED and trigger in _NO_FAULTS:
@@ -116,7 +149,8 @@ def _saves(edge: Edge) -> bool:
     return any(isinstance(action, Save) or (isinstance(action, Close) and action.salvage) for action in edge.actions)
 
 
-def _after_signal(edge: Edge, outcome: Outcome | None) -> str | None:
+def _signal_violation(edge: Edge, outcome: Outcome | None) -> str | None:
+    """The message of a finding, if a run that was told to leave does anything but save and exit."""
     if outcome not in (None, Outcome.PREEMPTED, Outcome.COMPLETED):
         return f"a run that is `leaving` ends as {outcome}; put a row for that first, with `outcome: preempted`"
     if not outcome and (
@@ -130,7 +164,8 @@ def _after_signal(edge: Edge, outcome: Outcome | None) -> str | None:
     return None
 
 
-def _budgets(model: Model, edge: Edge) -> Iterator[tuple[str, int, float]]:
+def _budgets(model: ShrunkenPolicy, edge: Edge) -> Iterator[tuple[str, int, float]]:
+    """If the move spends a retry: the name, the count and the limit of each retry setting."""
     limits, budget = model.policy.retries, edge.reached.budget
     if budget.total_retries > edge.before.budget.total_retries:
         yield "max", budget.retries, limits.max

@@ -1,28 +1,33 @@
-"""All that can happen to the machine next. The world makes no decision: it feeds the production `step`.
+"""The states that the linter explores, and the events that can come next in each.
 
-It is always time 0. A deadline is either ahead or never, and any that is ahead may be the next to fire.
+No decision is made here: every event goes to the production `Machine.step`. To keep the states few, the clock stays
+at 0. A deadline is either in the future or never, and any that is in the future may be the next to fire.
 """
 
 import ast
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from elastic_fsm.lint.shrink import Model
+from elastic_fsm.lint.shrink import ShrunkenPolicy
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Action
 from elastic_fsm.machine.availability import SliceAvailability
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.state import Budget, Deadline, Decision, MachineState
 from elastic_fsm.machine.values import replace
+from elastic_fsm.policy.bundled import bundled_policies
+from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.policy.table import Row
 from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
 
-_AHEAD = 1.0
-_ATTEMPT = 1
-# These need an attempt that is under way.
-_OF_AN_ATTEMPT = frozenset(
+_FUTURE = 1.0  # the time of every deadline that has not fired yet
+_ATTEMPT = 1  # the number of every attempt
+# These triggers are raised only while an attempt is under way.
+_NEED_AN_ATTEMPT = frozenset(
     {*LOSSES, Trigger.RESUMED, Trigger.MISFIT, Trigger.FINISHED, Trigger.NOTICE, Trigger.OUT_OF_MEMORY}
 )
 _PLAIN_LOSSES = (Trigger.TRANSIENT, Trigger.HANG, Trigger.PREEMPTED, Trigger.SLICE_DOWN)
@@ -34,26 +39,33 @@ _ENDED: dict[Outcome | None, MachineState] = {
 
 
 class Move(NamedTuple):
+    """One thing that can happen next. Counterexample files store its `name`, so a name must never change."""
+
     name: str
     event: events.Event
-    changes: tuple[tuple[str, Any], ...] = ()  # brings a deadline forward to now
+    changes: tuple[tuple[str, Any], ...] = ()  # fields of the state to set first, such as a deadline that is now due
+    can_recur: bool = True  # False for a failed write whose next repeat would have a higher count
 
 
 @dataclass(frozen=True)
 class Edge:
+    """One move from one state, and what the machine did about it."""
+
     before: MachineState
     move: Move
     actions: tuple[Action, ...]
-    reached: MachineState  # as the machine left it
-    after: MachineState  # with all that cannot matter any more taken out
+    reached: MachineState  # exactly as the machine returned it
+    after: MachineState  # `reached` in canonical form, which is the state to explore next
 
     @property
     def decision(self) -> Decision | None:
         return self.actions[0] if self.actions and isinstance(self.actions[0], Decision) else None
 
 
-class World:
-    def __init__(self, model: Model) -> None:
+class StateSpace:
+    """Lists the moves that are possible in a state, and applies them. It skips details that no row reads."""
+
+    def __init__(self, model: ShrunkenPolicy) -> None:
         policy = model.policy
         self.model = model
         self._machine = Machine(policy)
@@ -62,33 +74,39 @@ class World:
         guarded = [(row, row.guard.variables if row.guard else frozenset()) for row in policy.transitions]
         self._read = {name for _, names in guarded for name in names}
         self._read_between_attempts = {
-            name for row, names in guarded for name in names if not _OF_AN_ATTEMPT.issuperset(row.triggers)
+            name for row, names in guarded for name in names if not _NEED_AN_ATTEMPT.issuperset(row.triggers)
         }
-        self._roster_outlives_its_poll = any(
+        self._reads_health_after_poll = any(
             row.triggers != (Trigger.POLLED,)
             and (row.to is State.RESUMING or names & {"healthy_slices", "usable_slices"})
             for row, names in guarded
         )
-        self._ceilings = _ceilings(policy)
-        # One of the losses that every row treats alike stands for them all.
+        caps = _count_caps(policy)
+        self._failed_writes_cap = caps.pop("failed_writes")
+        self._retry_caps = caps
+        self._tries_failed_writes = _is_worth_exploring(Trigger.WRITE_FAILED, policy)
+        self._tries_data_end = _is_worth_exploring(Trigger.DATA_ENDED, policy)
+        # If every row treats several kinds of loss alike, it is enough to try one of them.
         alike = {tuple(kind in row.triggers for row in policy.transitions): kind for kind in _PLAIN_LOSSES}
         self._kinds = [*alike.values(), Trigger.UNKNOWN, Trigger.OUT_OF_MEMORY]
         by_lost = {kind for row, names in guarded if "lost_slices" in names for kind in row.triggers}
-        if self._roster_outlives_its_poll or "lost_slices" in self._read_between_attempts:
+        if self._reads_health_after_poll or "lost_slices" in self._read_between_attempts:
             by_lost.update(self._kinds)
         self._kinds += [Trigger.FATAL] * (Trigger.FATAL in by_lost)
         self._kinds_by_lost = {Trigger.UNKNOWN, *by_lost}  # an unknown error is charged by whether a slice is down
         self.start = self.take(MachineState(), Move("the run starts", events.Started(model.total_slices))).after
 
     def take(self, state: MachineState, move: Move) -> Edge:
+        """Feeds the move's event to the machine."""
         known = MachineState() if isinstance(move.event, events.Started) else replace(state, **dict(move.changes))
         reached, actions = self._machine.step(known, move.event)
         # The shrunken limits may be too small to reach a backoff, so any retry may have one.
         charged = reached.budget.total_retries > state.budget.total_retries
         backs_off = self.model.backs_off if charged else reached.backoff_until > 0
-        return Edge(state, move, actions, reached, self._essence(reached, backs_off))
+        return Edge(state, move, actions, reached, self._canonical(reached, backs_off))
 
     def moves(self, state: MachineState) -> Iterator[Move]:
+        """Every move that is possible in this state. The first is what would happen if nothing went wrong."""
         total = self.model.total_slices
         if state.ending:
             if state.ending.outcome is Outcome.RESTART:
@@ -107,15 +125,28 @@ class World:
             if not state.live and "retry_refused" in self._read:
                 yield Move("the caller refuses a retry", events.Drained(_ATTEMPT, False, retry_refused=True))
         if state.live:
-            yield from self._moves_of_an_attempt(state)
+            yield from self._attempt_moves(state)
             yield Move("the process dies and is started again", events.Started(total, state.budget, mid_attempt=True))
         elif state.phase is State.DRAINING:
             yield Move("the process cannot rejoin its peers", events.Stranded(_ATTEMPT))
         yield Move("a fatal error", events.Faulted(None, Trigger.FATAL))
-        yield from self._moves_of_time(state)
+        yield from self._deadline_moves(state)
         yield from (Move(name, events.Signalled(name)) for name in ("SIGTERM", "SIGINT"))
+        if self._tries_failed_writes:
+            yield from self._failed_write_moves()
 
-    def _moves_of_an_attempt(self, state: MachineState) -> Iterator[Move]:
+    def _failed_write_moves(self) -> Iterator[Move]:
+        """A failed write at each count that a guard can tell apart. Keeping the count would multiply the states."""
+        for count in range(1, self._failed_writes_cap + 1):
+            is_last = count == self._failed_writes_cap  # it stands for all higher counts too
+            yield Move(
+                f"a checkpoint write fails (failed_writes is {count}{' or more' if is_last else ''})",
+                events.WriteFailed(Trigger.TRANSIENT),
+                changes=(("failed_writes", count - 1),),
+                can_recur=is_last,
+            )
+
+    def _attempt_moves(self, state: MachineState) -> Iterator[Move]:
         last = state.active[-1]
         if state.phase is State.RESUMING:
             yield Move("the state is restored", events.Resumed(_ATTEMPT, 0))
@@ -126,6 +157,8 @@ class World:
         else:
             if not state.finished:
                 yield Move("the last step is done", events.Finished(_ATTEMPT))
+                if self._tries_data_end:
+                    yield Move("the data ends inside a step", events.DataEnded(_ATTEMPT, 1))
             yield Move("a new step is committed", events.Committed(_ATTEMPT, 1))
         for kind in self._kinds:
             name = "a hang" if kind is Trigger.HANG else f"an error: {kind}"
@@ -135,7 +168,7 @@ class World:
                 yield Move(f"{name}, with {count} of its slices down", events.Faulted(_ATTEMPT, kind, healthy=healthy))
         yield Move("a preemption notice", events.Noticed(frozenset({last})))
 
-    def _moves_of_time(self, state: MachineState) -> Iterator[Move]:
+    def _deadline_moves(self, state: MachineState) -> Iterator[Move]:
         if state.timeout.time != NEVER:
             due = (("timeout", replace(state.timeout, time=-1.0)),)
             yield Move(f"{state.timeout.setting} runs out", events.Tick(), due)
@@ -144,24 +177,24 @@ class World:
         if state.backoff_until:
             yield Move("the backoff ends", events.Tick(), (("backoff_until", 0.0),))
 
-    def _essence(self, state: MachineState, backs_off: bool) -> MachineState:
-        """Merges the states that no row can tell apart."""
+    def _canonical(self, state: MachineState, backs_off: bool) -> MachineState:
+        """Resets whatever no row can read, so that states which behave alike become equal."""
         if state.ending and state.ending.outcome is not Outcome.RESTART:
             return _ENDED[state.ending.outcome]
-        counts = {name: min(ceiling, getattr(state.budget, name)) for name, ceiling in self._ceilings.items()}
+        counts = {name: min(cap, getattr(state.budget, name)) for name, cap in self._retry_caps.items()}
         budget = Budget(0.0, _ATTEMPT, **counts)
         if state.ending:
             return replace(_ENDED[Outcome.RESTART], budget=budget)
         read = self._read if state.live else self._read_between_attempts
         active = tuple(range(len(state.active))) if state.live else ()
         noticed = frozenset(active[-1:] if state.noticed else ())
-        healthy = frozenset(range(len(state.availability.healthy))) if self._roster_outlives_its_poll else self._all
+        healthy = frozenset(range(len(state.availability.healthy))) if self._reads_health_after_poll else self._all
         return MachineState(
             phase=state.phase,
             budget=budget,
             total_slices=state.total_slices,
             availability=SliceAvailability(
-                healthy - noticed, (), tuple((index, _AHEAD) for index in noticed), polled=True
+                healthy - noticed, (), tuple((index, _FUTURE) for index in noticed), polled=True
             ),
             ruled_out=state.ruled_out if "healthy_slices" in self._read else frozenset(),
             live=state.live,
@@ -170,35 +203,58 @@ class World:
             progressed=state.progressed and "progressed" in read,
             finished=state.finished,
             retry_refused=state.retry_refused,
-            backoff_until=_AHEAD * backs_off,
-            timeout=Deadline(_ahead(state.timeout.time), state.timeout.setting),
-            job_end=_ahead(state.job_end),
+            backoff_until=_FUTURE * backs_off,
+            timeout=Deadline(_future_or_never(state.timeout.time), state.timeout.setting),
+            job_end=_future_or_never(state.job_end),
             job_end_seen=state.job_end_seen,
             signal=state.signal and "SIGTERM",
-            leave_by=_ahead(state.leave_by),
+            leave_by=_future_or_never(state.leave_by),
         )
 
 
-def _ceilings(policy: Policy) -> dict[str, int]:
-    """For each count of retries, the value past which no guard or limit can tell one from the next."""
+@functools.cache
+def bundled_tables() -> list[tuple[Row, ...]]:
+    """The two tables that the bundled policies use, the default one first."""
+    return [load_policy(bundled_policies()[name]).transitions for name in ("pause_resume", "fail_fast")]
+
+
+def _is_worth_exploring(trigger: Trigger, policy: Policy) -> bool:
+    """Whether to try `write_failed` or `data_ended`, which a policy's author need not know about.
+
+    They are tried on the bundled tables, and where a policy has its own rows for them. A policy that has no such rows,
+    or only inherits them, therefore gets no finding from events that it was not written for.
+    """
+
+    def rows_on_trigger(table: Sequence[Row]) -> list[Row]:
+        return [row for row in table if trigger in row.triggers]
+
+    if policy.transitions in bundled_tables():
+        return True
+    return rows_on_trigger(policy.transitions) not in ([], rows_on_trigger(bundled_tables()[0]))
+
+
+def _count_caps(policy: Policy) -> dict[str, int]:
+    """For each counter that guards can read, the value from which no guard or limit tells higher ones apart."""
     retries = policy.retries
     limits = {"retries": retries.max, "unexplained_retries": retries.unexplained, "total_retries": retries.total}
     known = {f"max_{name}": limit for name, limit in limits.items()}
+    own_limits = {name: f"max_{name}" for name in limits} | {"failed_writes": "max_retries"}
     compared = [terms for row in policy.transitions if row.guard for terms in _comparisons(row.guard.text)]
     known |= {term: int(term) for terms in compared for term in terms if term.isdecimal()}
-    ceilings = {}
-    for name in limits:
-        others = {f"max_{name}"}.union(*(terms - {name} for terms in compared if name in terms))
+    caps = {}
+    for name, own_limit in own_limits.items():
+        others = {own_limit}.union(*(terms - {name} for terms in compared if name in terms))
         values = {known[other] for other in others} if others <= known.keys() else {*known.values(), 1}
-        ceilings[name] = 1 + int(max(values - {NEVER}, default=-1))
-    return ceilings
+        caps[name] = 1 + int(max(values - {NEVER}, default=-1))
+    caps["failed_writes"] = max(1, caps["failed_writes"])  # the failure that raises the event is already counted
+    return caps
 
 
 def _comparisons(text: str) -> list[set[str]]:
-    """The terms of each."""
+    """The variables and numbers in each comparison of a guard."""
     nodes = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Compare))
     return [set(map(ast.unparse, [node.left, *node.comparators])) for node in nodes]
 
 
-def _ahead(time: float) -> float:
-    return NEVER if time == NEVER else _AHEAD
+def _future_or_never(time: float) -> float:
+    return NEVER if time == NEVER else _FUTURE

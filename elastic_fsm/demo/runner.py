@@ -1,4 +1,4 @@
-"""Runs the demo and tells what happens."""
+"""Trains the demo's model twice, once with injected faults, and compares the two runs."""
 
 import contextlib
 import io
@@ -26,13 +26,13 @@ _COLOURS = {"-> RUNNING": "green", "-> DRAINING": "yellow", "-> FAILED": "red"}
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _TrainingResult:
     losses: list[float]
     sizes: list[int]
     digest: bytes
 
 
-class _Commentary(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
@@ -43,7 +43,7 @@ class _Commentary(logging.Handler):
 
 
 def run_demo(policy: Policy, run_dir: Path | None) -> bool:
-    """Whether the broken run came out as it should."""
+    """Returns whether the run with faults ended bit-identical to the other or, if it resized, still learned."""
     console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
     changes = {
         "snapshot": {"every": "5 steps"},
@@ -61,11 +61,11 @@ def run_demo(policy: Policy, run_dir: Path | None) -> bool:
         )
         unbroken = _train(policy, scratch / "unbroken", None)
         console.print(
-            f"\nNow under {Path(policy.file).name}, with a snapshot every 5 steps, a 3s step limit and a 1s heal.\n"
+            f"\nNow under {policy.position.label}, with a snapshot every 5 steps, a 3s step limit and a 1s heal.\n"
             f"The faults are injected, as real signals to real processes: {faults}.",
             style="bold",
         )
-        with _commentary(console):
+        with _logs_to_console(console):
             broken = _train(policy, scratch / "broken", run_dir, "break")
 
     first, last = broken.losses[0], broken.losses[-1]
@@ -81,27 +81,31 @@ def run_demo(policy: Policy, run_dir: Path | None) -> bool:
     return passed
 
 
-def _train(policy: Policy, folder: Path, run_dir: Path | None, *arguments: str) -> _Outcome:
-    folder.mkdir()
-    command = (str(Path(__file__).with_name("script.py")), str(folder), *arguments)
+def _train(policy: Policy, directory: Path, run_dir: Path | None, *arguments: str) -> _TrainingResult:
+    """Runs `script.py` under a supervisor, and reads the results that it leaves in `directory`."""
+    directory.mkdir()
+    command = (str(Path(__file__).with_name("script.py")), str(directory), *arguments)
     environment = {
         "JAX_PLATFORMS": "cpu",
-        "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache"),  # both runs' own
+        "JAX_COMPILATION_CACHE_DIR": str(directory.parent / "cache"),  # shared by the two runs
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    job = JobSpec(command, run_dir or folder / "run", SLICES, 1, DEVICES_PER_SLICE, os.environ | environment)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):  # it is in logs/
+    job = JobSpec(command, run_dir or directory / "run", SLICES, 1, DEVICES_PER_SLICE, os.environ | environment)
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):  # the workers' output is kept in logs/
         supervise(job, policy, LocalCluster(job, policy))
-    steps = [json.loads((folder / f"step-{step}.json").read_text()) for step in range(STEPS)]
+    steps = [json.loads((directory / f"step-{step}.json").read_text()) for step in range(STEPS)]
     sizes = [size for size, _ in itertools.groupby(values["slices"] for values in steps)]
-    return _Outcome([values["loss"] for values in steps], sizes, (folder / "digest").read_bytes())
+    return _TrainingResult([values["loss"] for values in steps], sizes, (directory / "digest").read_bytes())
 
 
 @contextlib.contextmanager
-def _commentary(console: Console) -> Iterator[None]:
+def _logs_to_console(console: Console) -> Iterator[None]:
     logger = logging.getLogger("elastic_fsm")
     logger.setLevel(logging.INFO)
-    logger.addHandler(handler := _Commentary(console))
+    logger.addHandler(handler := _ConsoleHandler(console))
     try:
         yield
     finally:

@@ -237,7 +237,13 @@ def test_living_workers_hear_that_a_bug_has_failed_the_run():
         worker_on(world, 1).raise_error(Trigger.FATAL, "ZeroDivisionError: my own bug")
         world.loop.run_until(world.run.done, world.loop.now + 60)
         assert str(world.run.result()) == "rank 1 on slice 1: ZeroDivisionError: my own bug"
-        assert (world.heard_endings, world.disk_at_end) == ({Outcome.FAILED}, world.committed_step)
+        assert (Outcome.FAILED in world.heard, world.disk_at_end) == (True, world.committed_step)
+
+
+def test_the_next_attempts_listeners_hear_of_the_hang_that_ended_the_last():
+    with simulated_world(0, Scenario()) as world:
+        run_episode(world, [faults.hang_with_heartbeat])
+        assert Trigger.HANG in world.heard
 
 
 def test_a_worker_that_finishes_alone_is_a_bug():

@@ -165,8 +165,7 @@ class ForkServerClient:
             self._answers_due.popitem()[1].cancel()
 
     def _on_disconnect(self, child: ChildProcess) -> None:
-        # One that was never forked has been dropped by a dying fork server, whose loss is reported instead.
-        self._channel.read_available()
+        # Without a pid, it has been dropped by a dying fork server, or has died so fast that its exit comes next.
         if child.number in self.children and child.pid:
             self._report(ProcessDisconnected(child.number))
             self._expect_answer(timing.fork_server_kill_timeout(self._policy))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import queue
 import threading
 import time
@@ -23,6 +24,7 @@ _Result = TypeVar("_Result")
 logger = logging.getLogger("elastic_fsm")
 
 _writers: "weakref.WeakSet[BackgroundWriter]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_writers.clear)  # a fork does not copy their threads
 
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
@@ -58,6 +60,7 @@ class BackgroundWriter:
         self._backlog_bytes = 0
         self._dropped = 0
         self._busy_since: float | None = None
+        self._is_closed = False
         self._thread = threading.Thread(target=self._run, name=f"elastic-fsm writer of {target}", daemon=True)
         self._thread.start()
         _writers.add(self)
@@ -77,9 +80,11 @@ class BackgroundWriter:
 
     def flush(self) -> bool:
         """Waits a bounded time for all writes so far, and says whether they are done."""
+        if self._is_closed:  # it has been waited for already
+            return not self._thread.is_alive()
         done, deadline = threading.Event(), time.monotonic() + FLUSH_SECONDS
         self._queue.put((done.set, 0))
-        while self._thread.is_alive() and not done.wait(0.01):
+        while not done.wait(0.01):
             if self.is_stuck or time.monotonic() > deadline:
                 return False
         return True
@@ -87,6 +92,7 @@ class BackgroundWriter:
     def close(self) -> bool:
         """As `flush`, for the last time."""
         is_flushed = self.flush()
+        self._is_closed = True
         self._queue.put(None)
         if is_flushed:
             _writers.discard(self)

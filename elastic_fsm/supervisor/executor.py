@@ -72,9 +72,13 @@ class SupervisorExecutor:
 
     def tell_listeners(self, transition: Transition) -> None:
         """The listeners are in the workers. What happens between attempts waits for the next one's, or for the end."""
+
+        def send() -> None:
+            if self._attempt and (self._attempt.phase is not Phase.OVER or transition.outcome):
+                self._send_missed_transitions(self._attempt)
+
         self._missed.append(transition)
-        if self._attempt and (self._attempt.phase is not Phase.OVER or transition.outcome):
-            self._send_missed_transitions(self._attempt)
+        asyncio.get_running_loop().call_soon(send)  # after the decision's actions, which may end the attempt
 
     async def wait_for_scripts(self, timeout: float) -> int:
         """Waits for what the scripts do after the run is complete, and gives the job's exit code."""

@@ -88,7 +88,6 @@ class _SupervisedRun:
             self._snapshot_store.slice_of_process = slice_of_process
             self._worker = Worker(self._build_context(slice_of_process), step=0, saved_at=restore.saved_at)
             self._supervisor.read_progress = self._worker.progress
-            self._commands.put(Resume(attempt.number, attempt.slices, restore.data_end))
             return self._worker.serve()
         while not isinstance(self._commands.get(), Close):
             pass
@@ -145,6 +144,7 @@ class _SupervisedRun:
             case wire.Restore() if not self._restore.done():
                 self._snapshot_store.on_message(message)
                 self._restore.set_result(message)
+                self._commands.put(Resume(attempt, self._supervisor.attempt.slices, message.data_end))
             case wire.AllJoined() if not self._all_joined.done():
                 self._all_joined.set_result(message)
             case wire.StartStepping():

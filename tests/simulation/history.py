@@ -168,7 +168,7 @@ def fail_every_write(world):
     world.storage.failures = float("inf")
     assert world.loop.run_until(world.run.done, world.loop.now + RECOVERY_SECONDS), "failed writes never end the run"
     assert world.machine.ending.outcome is Outcome.FAILED
-    assert Outcome.FAILED in world.heard_endings or world.machine.ending.source is not State.RUNNING
+    assert Outcome.FAILED in world.heard or world.machine.ending.source is not State.RUNNING
     world.storage.failures, world.charges_allowed = 0, 0
     world.launch()
 

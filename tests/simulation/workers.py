@@ -187,8 +187,10 @@ class FakeWorker(FakeProcess):
                 self.post(events.Polled(self.spec.number, None, frozenset(range(self.spec.total_slices))))
             case wire.ListImports():
                 self.report(wire.ImportsListed({}))
-            case wire.TransitionTaken(transition) if transition.outcome:
-                self.world.heard_endings.add(transition.outcome)
+            case wire.TransitionTaken(transition):
+                self.after(
+                    0.01, self.world.heard.add, transition.outcome or transition.event
+                )  # on the listeners' thread
             case wire.StopStepping():
                 self.is_running = False
             case wire.EndAttempt(Outcome.COMPLETED):
@@ -196,7 +198,7 @@ class FakeWorker(FakeProcess):
                 self.after(0.5, FakeProcess.die, self, 0)
             case wire.EndAttempt() if not self.is_in_step:
                 self.is_running = False
-                self.report(wire.ReadyToExit())
+                self.after(0.02, self.report, wire.ReadyToExit())
 
     def resume(self):
         if self.all_joined and self.restored is not None:

@@ -73,7 +73,7 @@ class World:
         self.policy = _policy(scenario.policy, scenario.slices - scenario.spares)
         self.storage, self.last_step = FakeStorage(), float("inf")
         self.bad_gpus, self.busy_devices = set(), set()
-        self.trace, self.journal, self.heard_endings = [], [], set()
+        self.trace, self.journal, self.heard = [], [], set()
         self.new_name = map(str, itertools.count()).__next__
 
         # What the checks go by.
@@ -120,7 +120,7 @@ class World:
             record=self._check_line,
             output=lambda name, data, stream: None,
         )
-        self._reported_healthy, self.heard_endings = frozenset(), set()
+        self._reported_healthy, self.heard = frozenset(), set()
         for host in self.hosts.values():
             self._connect(self.supervisor, host)
         self.run = self.loop.create_task(self._supervise(self.supervisor))

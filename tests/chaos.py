@@ -46,7 +46,7 @@ def processes_by_role(job):
         roles["agent"] = psutil.Process(job.process.pid).children()
         roles["fork server"] = [server for agent in roles["agent"] for server in agent.children()]
         for server in roles["fork server"]:
-            role = "checkpoint writer" if server.cmdline()[-1].endswith("checkpoint_writer") else "worker"
+            role = "checkpoint writer" if "checkpoint_writer" in str(server.cmdline()) else "worker"
             roles[role] += server.children()
     return roles
 

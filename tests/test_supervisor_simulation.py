@@ -147,6 +147,16 @@ def test_the_job_goes_on_without_a_worker_that_cannot_be_reaped(scenario, active
         assert (world.machine.active, charges(world)) == ((0, 1, 2), 1)
 
 
+def test_the_log_says_when_the_job_shrinks_and_grows():
+    with simulated_world(0, RESIZING) as world:
+        expect_fault(world, 1)
+        world.down_for["host 1.0"] = 5
+        world.slots[1][0].stop_agent(keeps_memory=False)
+        recover(world)
+        assert "starting attempt 2 on slices 0, 2, shrinking from 3 to 2 slices" in messages(world)
+        assert "then growing from 2 to 3 slices" in messages(world)
+
+
 def test_a_supervisor_that_is_paused_for_a_minute_loses_nothing():
     with simulated_world(0, Scenario()) as world:
         world.loop.pause_supervisor(60)

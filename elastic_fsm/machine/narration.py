@@ -28,9 +28,12 @@ _ENDINGS = {
 _MAX_LISTED_SLICES = 8
 
 
-def narrate(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
-    """The message of a decision. `state` is the one that the decision led to."""
-    return f"{_why(policy, decision, event, state)}; {_what_next(policy, decision, state, event.time)}"
+def narrate(policy: Policy, decision: Decision, event: events.Event, state: MachineState, earlier_size: int = 0) -> str:
+    """The message of a decision. `state` is the one that it led to, and `earlier_size` the last attempt's slices."""
+    message = f"{_why(policy, decision, event, state)}; {_what_next(policy, decision, state, event.time)}"
+    if decision.to is State.RESUMING and len(state.active) < earlier_size:
+        return f"{message}, shrinking from {earlier_size} to {len(state.active)} slices"
+    return message
 
 
 def log_line(decision: Decision, state: MachineState, step: int, message: str) -> str:
@@ -119,9 +122,7 @@ def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -
             at_least = "at least " if known.min_slices < known.total_slices else ""
             return f"{pause}waiting for {at_least}{known.min_slices} of {known.total_slices} slices{within}"
         case State.RESUMING:
-            is_small = known.active_slices < known.max_slices
-            size = f", shrunk from {known.max_slices} to {known.active_slices} slices" if is_small else ""
-            return f"starting attempt {state.budget.attempt} on {name_slices(state.active)}{size}"
+            return f"starting attempt {state.budget.attempt} on {name_slices(state.active)}"
         case State.RUNNING:
             return "stepping"
     if decision.trigger is Trigger.DATA_ENDED:

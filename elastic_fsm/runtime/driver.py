@@ -98,14 +98,14 @@ class Driver:
             self._is_polling = False
         if actions or self.state != before or isinstance(event, _ALWAYS_RECORDED):
             decision = next((action for action in actions if isinstance(action, Decision)), None)
-            self._record(event, decision, executor.step)
+            self._record(event, decision, executor.step, earlier_size=len(before.active))
         for action in actions:
             executor.carry_out(action, self.state.timeout.time - event.time)
 
-    def _record(self, event: events.Event, decision: Decision | None, step: int) -> None:
+    def _record(self, event: events.Event, decision: Decision | None, step: int, earlier_size: int) -> None:
         line = journal.describe(event, self.state, decision, step)
         if decision:
-            line["message"] = narrate(self._policy, decision, event, self.state)
+            line["message"] = narrate(self._policy, decision, event, self.state, earlier_size)
             self._announce(decision, line)
         elif isinstance(event, events.WriteFailed):  # between attempts, under a table with no row for it
             logger.warning("writing a checkpoint failed (%s); it will be written again", event.message)

@@ -115,8 +115,8 @@ def run_with_policy(
     import jax
 
     from elastic_fsm.report.metrics import serve_metrics
-    from elastic_fsm.training.launched import LaunchedRun
-    from elastic_fsm.training.run import SingleProcessRun
+    from elastic_fsm.training.external_launcher import LaunchedRun
+    from elastic_fsm.training.single_process import SingleProcessRun
 
     run_class = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
     with serve_metrics(directory, metrics if jax.process_index() == 0 else None):

@@ -3,9 +3,9 @@
 from elastic_fsm.machine import schedule
 from elastic_fsm.machine.schedule import Progress, next_save
 from elastic_fsm.sim.job import SimulatedJob
-from elastic_fsm.sim.ledger import MICROSECONDS_PER_SECOND, to_microseconds
 from elastic_fsm.sim.loop import LoopPosition
 from elastic_fsm.sim.replay import TraceReplay
+from elastic_fsm.sim.time_accounting import MICROSECONDS_PER_SECOND, to_microseconds
 
 
 class StepByStepLoop:

@@ -18,7 +18,7 @@ from elastic_fsm.agent.server import AgentServer, fetch_file
 from elastic_fsm.cluster.agents import attach, spawn_agent
 from elastic_fsm.machine.blame import LostWith
 from elastic_fsm.policy.loader import override
-from elastic_fsm.policy.packing import pack_policy
+from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.agent_messages import Address, Kill, StartWorkers, WorkerPlacement
 from elastic_fsm.rpc.channel import AsyncChannel

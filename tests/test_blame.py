@@ -16,7 +16,7 @@ from elastic_fsm.machine.blame import (
 )
 from elastic_fsm.machine.timing import heartbeat_interval, silence_limit
 from elastic_fsm.policy.vocabulary import Trigger
-from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.error_to_event import describe_fault
 
 POLICY = load_policy("pause_resume")
 RULES = POLICY.healing.blame

@@ -15,8 +15,8 @@ from policy_files import child, empty_directory, findings, load, refusal, write 
 from elastic_fsm import PolicyError, load_policy
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import MAX_ANCESTORS, override, policy_from_data, policy_to_data
-from elastic_fsm.policy.packing import pack_policy, unpack_policy
 from elastic_fsm.policy.quantities import Interval
+from elastic_fsm.policy.serialization import pack_policy, unpack_policy
 from elastic_fsm.policy.vocabulary import LOSSES, State
 
 BUNDLED = ["batch_job", "fail_fast", "heal_cells", "pause_resume", "replica_resize", "spot"]

@@ -8,7 +8,7 @@ from simulation.workers import BUSY_ERROR, SIGKILL
 from simulation.world import Scenario
 
 from elastic_fsm.machine import blame, events, observation, timing
-from elastic_fsm.machine.values import replace
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 
 RESIZING = Scenario(policy="replica_resize")

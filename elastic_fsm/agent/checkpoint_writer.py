@@ -16,7 +16,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.channel import Channel
 from elastic_fsm.rpc.codec import Message
-from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.supervisor_client import describe_error
 
 

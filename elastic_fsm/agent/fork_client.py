@@ -13,7 +13,7 @@ from elastic_fsm.agent.output import OutputPipe
 from elastic_fsm.agent.processes import DUMP_SIGNAL, kill_group, kill_group_when_closed, new_pipe, python_command
 from elastic_fsm.machine import timing
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.packing import pack_policy
+from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc.agent_messages import (
     Ping,
     Preload,

@@ -19,7 +19,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from elastic_fsm.agent.processes import DUMP_SIGNAL, block_preemption_signals, kill_group, kill_group_when_closed
-from elastic_fsm.policy.packing import unpack_policy
+from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.rpc.agent_messages import Ping, Preload, ProcessExited, ProcessStarted
 from elastic_fsm.rpc.channel import Channel
 from elastic_fsm.rpc.codec import Message

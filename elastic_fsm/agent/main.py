@@ -17,7 +17,7 @@ from elastic_fsm.agent.server import AgentServer, fetch_file
 from elastic_fsm.agent.workspace import Workspace
 from elastic_fsm.machine import timing
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.packing import unpack_policy
+from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.rpc import agent_messages as wire
 from elastic_fsm.rpc.channel import AsyncChannel, Channel
 from elastic_fsm.rpc.codec import Message
@@ -26,7 +26,7 @@ from elastic_fsm.rpc.lease import Lease
 from elastic_fsm.rpc.process_messages import KeepFiles, WithFiles, WorkerSpec
 from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.runtime.background import in_background, off_loop
-from elastic_fsm.runtime.tasks import BackgroundTasks
+from elastic_fsm.runtime.background_tasks import BackgroundTasks
 
 MAX_OUTPUT_BACKLOG_BYTES = 64 * 2**20
 """Output is dropped while this much waits for the supervisor, so that no process ever blocks on a `print`."""

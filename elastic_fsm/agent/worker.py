@@ -19,8 +19,8 @@ from elastic_fsm.rpc.channel import Channel
 from elastic_fsm.rpc.handshake import address_family
 from elastic_fsm.rpc.process_messages import ScriptFailed, WorkerSpec
 from elastic_fsm.runtime import endings, signals
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import describe_fault
 from elastic_fsm.runtime.supervisor_client import SupervisorClient, flush_open_files
 from elastic_fsm.training import jax_patches, supervised  # noqa: F401 (so that it is imported before the fork)
 

@@ -9,8 +9,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from elastic_fsm.checkpoint.layout import ActiveMesh, IndivisibleError, Layout, Placement, checked
 from elastic_fsm.checkpoint.tree_structure import flatten
+from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import summarize
 
 MAX_LEAVES_NAMED = 5
 

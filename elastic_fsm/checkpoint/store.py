@@ -12,8 +12,8 @@ from elastic_fsm.checkpoint.storage import open_storage
 from elastic_fsm.machine.classification import classify
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
+from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import summarize
 
 logger = logging.getLogger("elastic_fsm")
 

@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from elastic_fsm.lint.forecast import forecast
 from elastic_fsm.lint.formats import printable
+from elastic_fsm.lint.repeated_error import forecast
 from elastic_fsm.machine.classification import classify_pasted
 from elastic_fsm.policy.bundled import DEFAULT_POLICY
 from elastic_fsm.policy.loader import load_policy

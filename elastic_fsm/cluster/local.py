@@ -13,7 +13,7 @@ from elastic_fsm.agent.processes import kill_group, kill_group_when_closed, new_
 from elastic_fsm.cluster.agents import attach, spawn_agent
 from elastic_fsm.cluster.gpus import count_gpus, share_out_gpus
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.packing import pack_policy
+from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.agent_messages import AgentReady
 from elastic_fsm.rpc.channel import AsyncChannel, Channel

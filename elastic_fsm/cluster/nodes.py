@@ -13,14 +13,14 @@ from elastic_fsm.cluster.agents import attach
 from elastic_fsm.cluster.hosts import Host, NodeProvider
 from elastic_fsm.cluster.local import WRITER_ENVIRONMENT, LocalAgent
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.packing import pack_policy
+from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.channel import AsyncChannel
 from elastic_fsm.rpc.helper_messages import AgentSpec
 from elastic_fsm.runtime.background import in_background, off_loop
+from elastic_fsm.runtime.background_tasks import BackgroundTasks
+from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import summarize
-from elastic_fsm.runtime.tasks import BackgroundTasks
 from elastic_fsm.supervisor.agent_client import AgentClient
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership, WorkerSlot

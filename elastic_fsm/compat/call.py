@@ -8,9 +8,9 @@ from typing import Any
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Abort, Resume, Run, Save
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.machine.state import MachineState
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
@@ -19,9 +19,9 @@ from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.commands import Command, CommandQueue
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.event_queue import EventQueue
-from elastic_fsm.runtime.executor import InProcessExecutor
-from elastic_fsm.runtime.faults import describe_fault
+from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 

@@ -20,8 +20,8 @@ from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Cleanup, Policy
 from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import summarize
 from elastic_fsm.training.cleanup import clean_up
 from elastic_fsm.training.job import require_count
 from elastic_fsm.training.probe import DeviceProbe, UserProbe, known_slices

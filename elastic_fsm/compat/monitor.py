@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from elastic_fsm.runtime.faults import summarize
+from elastic_fsm.runtime.error_to_event import summarize
 
 _JOIN_SECONDS = 5.0
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from elastic_fsm.cluster.local import LocalCluster
-from elastic_fsm.demo.plan import DEVICES_PER_SLICE, FAULTS, SLICES, STEPS
+from elastic_fsm.demo.constants import DEVICES_PER_SLICE, FAULTS, SLICES, STEPS
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.supervisor.job import JobSpec

@@ -20,7 +20,7 @@ from jax.experimental import multihost_utils
 
 from elastic_fsm import Context, Listener, run_with_policy
 from elastic_fsm.demo import model
-from elastic_fsm.demo.plan import FAULTS, STEPS
+from elastic_fsm.demo.constants import FAULTS, STEPS
 
 DIRECTORY, INJECTS_FAULTS = Path(sys.argv[1]), len(sys.argv) > 2
 

@@ -13,8 +13,8 @@ from elastic_fsm.policy.bundled import DEFAULT_POLICY, bundled_policies
 from elastic_fsm.policy.findings import Finding, PolicyError
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.packing import pack_policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.policy.serialization import pack_policy
 
 MAX_NAME_LENGTH = 40  # Kubernetes allows 63 characters, and appends a suffix to the name for each pod
 

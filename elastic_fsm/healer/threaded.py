@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Protocol
 
 from elastic_fsm.machine import healing
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.healing import HealerState, HealStage, ObservedHealth
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import format_duration
-from elastic_fsm.runtime.faults import summarize
+from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.healing_log import log_changes
 
 MAX_STUCK_POLLS = 64

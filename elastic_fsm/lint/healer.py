@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from elastic_fsm.lint.catalog import finding
 from elastic_fsm.machine import healing
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.healing import HealerEvent, HealerState, HealStage, SliceStatus
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.findings import Finding
 from elastic_fsm.policy.model import Healing, Policy
 from elastic_fsm.policy.quantities import NEVER

@@ -15,8 +15,8 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Action
 from elastic_fsm.machine.availability import SliceAvailability
 from elastic_fsm.machine.engine import Machine
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.state import Budget, Deadline, Decision, MachineState
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy

@@ -1,7 +1,7 @@
 """The actions that the machine asks its driver to carry out. Each says which event must answer it."""
 
+from elastic_fsm.machine.frozen_dataclass import value
 from elastic_fsm.machine.state import Decision
-from elastic_fsm.machine.values import value
 from elastic_fsm.policy.vocabulary import State
 
 

@@ -1,6 +1,6 @@
 """Tracks which slices an attempt may use, from the answers to polls and from preemption notices."""
 
-from elastic_fsm.machine.values import replace, value
+from elastic_fsm.machine.frozen_dataclass import replace, value
 
 _SliceTimes = tuple[tuple[int, float], ...]
 

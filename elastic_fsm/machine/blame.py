@@ -10,7 +10,7 @@ from dataclasses import field
 from enum import StrEnum, auto
 
 from elastic_fsm.machine.classification import mentions
-from elastic_fsm.machine.values import replace, value
+from elastic_fsm.machine.frozen_dataclass import replace, value
 from elastic_fsm.policy.model import Blame
 from elastic_fsm.policy.vocabulary import Trigger
 

@@ -3,8 +3,8 @@
 import hashlib
 import math
 
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.state import Budget
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Backoff, Growth
 from elastic_fsm.policy.vocabulary import Facts
 

@@ -7,10 +7,10 @@ A step records the event in the state (`observation.py`), looks up the row of th
 from elastic_fsm.machine.actions import Abort, Action, Close, Resume, Run, Save, Write
 from elastic_fsm.machine.budget import backoff_delay, charge, exhausted_limits
 from elastic_fsm.machine.events import Event, Tick
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.observation import fallback_trigger, is_late, observe
 from elastic_fsm.machine.state import Deadline, Decision, MachineState, facts
 from elastic_fsm.machine.table import Table
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Effect, Facts, Outcome, State, Trigger

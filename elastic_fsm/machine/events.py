@@ -2,8 +2,8 @@
 
 from dataclasses import field
 
+from elastic_fsm.machine.frozen_dataclass import value
 from elastic_fsm.machine.state import Budget
-from elastic_fsm.machine.values import value
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 
 

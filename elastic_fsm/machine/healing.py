@@ -17,7 +17,7 @@ from enum import StrEnum, auto
 from typing import Final, Literal, TypeAlias
 
 from elastic_fsm.machine.budget import grown_delay
-from elastic_fsm.machine.values import replace, value
+from elastic_fsm.machine.frozen_dataclass import replace, value
 from elastic_fsm.policy.model import Healing
 from elastic_fsm.policy.quantities import NEVER
 

@@ -2,8 +2,8 @@
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.budget import refill, write_delay
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.state import Budget, Deadline, MachineState
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger

@@ -3,7 +3,7 @@
 from dataclasses import field
 
 from elastic_fsm.machine.availability import SliceAvailability
-from elastic_fsm.machine.values import value
+from elastic_fsm.machine.frozen_dataclass import value
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.table import Row

@@ -4,8 +4,8 @@ Each wait is a share of the time that the machine has left for the action, so th
 """
 
 from elastic_fsm.machine.actions import Close
+from elastic_fsm.machine.frozen_dataclass import value
 from elastic_fsm.machine.state import Decision
-from elastic_fsm.machine.values import value
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 

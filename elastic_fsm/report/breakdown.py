@@ -8,8 +8,8 @@ from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import Outcome, State
 from elastic_fsm.report.costs import CostMeasurer
 from elastic_fsm.runtime.journal import Entry
-from elastic_fsm.sim.ledger import TimeLedger, to_microseconds
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, TimelineSpan
+from elastic_fsm.sim.time_accounting import TimeLedger, to_microseconds
 
 # The two outcomes of a journal that records no ending.
 RUNNING = "running"

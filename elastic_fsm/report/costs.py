@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import State
-from elastic_fsm.report.survival import SurvivalMeasurer
+from elastic_fsm.report.snapshot_survival import SurvivalMeasurer
 from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.costs import Costs, ReturnDetection
 

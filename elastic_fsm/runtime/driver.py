@@ -8,11 +8,11 @@ from typing import Protocol
 from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Action, Poll
 from elastic_fsm.machine.engine import Machine
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.narration import log_line, narrate
 from elastic_fsm.machine.observation import is_late
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.loader import policy_to_data
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER

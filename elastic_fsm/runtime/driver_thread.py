@@ -11,7 +11,7 @@ from elastic_fsm.runtime import endings
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.event_queue import EventQueue
-from elastic_fsm.runtime.executor import InProcessExecutor
+from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 
 logger = logging.getLogger("elastic_fsm")
 

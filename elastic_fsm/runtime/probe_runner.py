@@ -8,8 +8,8 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Poll
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import State, Trigger
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.event_queue import EventSink
-from elastic_fsm.runtime.faults import describe_fault
 
 logger = logging.getLogger("elastic_fsm")
 

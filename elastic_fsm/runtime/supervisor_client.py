@@ -12,7 +12,7 @@ from typing import ClassVar, NoReturn
 
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.blame import ErrorTrait, error_traits
-from elastic_fsm.machine.values import replace
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.channel import Channel

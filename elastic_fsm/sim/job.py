@@ -9,9 +9,9 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.sim.costs import Costs, SnapshotSurvival
-from elastic_fsm.sim.ledger import MICROSECONDS_PER_SECOND, TimeLedger, to_microseconds, to_seconds
 from elastic_fsm.sim.loop import LoopPosition, LoopTiming, StepLoop
 from elastic_fsm.sim.results import BreakdownPart
+from elastic_fsm.sim.time_accounting import MICROSECONDS_PER_SECOND, TimeLedger, to_microseconds, to_seconds
 
 _Activity = Iterator[events.Event | tuple[float, BreakdownPart]]
 """What the job does for one action. Each item is an event to report, or a time and the part to spend until then."""

@@ -10,7 +10,7 @@ from elastic_fsm.machine.schedule import Progress, next_save
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, Interval
 from elastic_fsm.sim.costs import Costs
-from elastic_fsm.sim.ledger import to_microseconds
+from elastic_fsm.sim.time_accounting import to_microseconds
 
 _NEVER_STEPS = 10**18  # an interval of `never`, as an integer
 

@@ -11,15 +11,15 @@ from enum import Enum, auto
 
 from elastic_fsm.machine import blame, events
 from elastic_fsm.machine.actions import Resume
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.schedule import Progress
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.agent_messages import Deliver, Preload
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.sync_messages import StepBound, SyncRequest, SyncWanted
+from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.step_sync import SyncLeader
-from elastic_fsm.runtime.tasks import BackgroundTasks
 from elastic_fsm.supervisor.checkpoints import StorageError
 from elastic_fsm.supervisor.errors import WorkerError
 from elastic_fsm.supervisor.failure_detector import FailureDetector

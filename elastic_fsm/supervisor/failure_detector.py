@@ -9,7 +9,7 @@ from elastic_fsm.machine.blame import Diagnosis, FailureReport, LostWith, StartH
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.rpc.process_messages import ErrorRaised
-from elastic_fsm.runtime.tasks import BackgroundTasks
+from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.supervisor.state import SupervisorState
 from elastic_fsm.supervisor.worker_group import WorkerGroup, WorkerHandle
 

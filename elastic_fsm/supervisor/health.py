@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from elastic_fsm.machine import blame, healing
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.healing import HealStage
 from elastic_fsm.machine.narration import name_slices
-from elastic_fsm.machine.values import replace
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.rpc.process_messages import RunProbe

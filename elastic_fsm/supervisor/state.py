@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.driver import PostEvent
-from elastic_fsm.runtime.faults import describe_fault
-from elastic_fsm.runtime.tasks import BackgroundTasks
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.supervisor.checkpoints import CheckpointCoordinator
 from elastic_fsm.supervisor.health import SliceHealth
 from elastic_fsm.supervisor.job import JobSpec

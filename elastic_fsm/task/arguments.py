@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.packing import unpack_policy
+from elastic_fsm.policy.serialization import unpack_policy
 
 
 @dataclass(frozen=True)

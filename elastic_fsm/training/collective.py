@@ -15,8 +15,8 @@ from elastic_fsm.checkpoint import json_values, serialization
 from elastic_fsm.checkpoint.layout import may_differ
 from elastic_fsm.checkpoint.serialization import SerializedSnapshot
 from elastic_fsm.checkpoint.snapshot import StateSnapshot
+from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import summarize
 from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from elastic_fsm.checkpoint.tree_structure import Template
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.error_to_event import describe_fault, summarize
 from elastic_fsm.runtime.event_queue import EventQueue
-from elastic_fsm.runtime.faults import describe_fault, summarize
 
 if TYPE_CHECKING:
     from elastic_fsm.checkpoint.store import CheckpointStore

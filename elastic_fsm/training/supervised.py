@@ -10,15 +10,15 @@ import jax
 from elastic_fsm.checkpoint.resharding import Resharder
 from elastic_fsm.machine.actions import Close, Poll, Resume, Run, Save
 from elastic_fsm.machine.blame import ErrorTrait
-from elastic_fsm.machine.values import replace
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.sync_messages import HoldSteps, SyncAt, SyncRequest
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.commands import CommandQueue
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
-from elastic_fsm.runtime.faults import describe_fault
 from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.step_sync import SyncFollower
@@ -28,7 +28,7 @@ from elastic_fsm.training.probe import UserProbe, begin_check
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.shared_snapshots import SharedSnapshotStore
 from elastic_fsm.training.topology import Topology
-from elastic_fsm.training.worker import Worker
+from elastic_fsm.training.training_commands import Worker
 
 
 def run_supervised(job: TrainingJob, listeners: Iterable[Listener], supervisor: SupervisorClient) -> Result:

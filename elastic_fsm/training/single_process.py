@@ -20,7 +20,7 @@ from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
 from elastic_fsm.runtime.event_queue import EventQueue
-from elastic_fsm.runtime.executor import InProcessExecutor
+from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.probe_runner import ProbeRunner
@@ -32,7 +32,7 @@ from elastic_fsm.training.probe import DeviceProbe, UserProbe
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 from elastic_fsm.training.topology import Topology, group_devices
-from elastic_fsm.training.worker import Worker
+from elastic_fsm.training.training_commands import Worker
 
 if TYPE_CHECKING:
     from elastic_fsm.checkpoint.store import CheckpointStore

@@ -28,16 +28,16 @@ from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.peer_messages import LastSaveWritten, PeerDataEnded, PeerLeaving, PeerLost, PeerSignalled
 from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncWanted
 from elastic_fsm.runtime import endings, journal
-from elastic_fsm.runtime.executor import InProcessExecutor
+from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.peers import PeerChannels
 from elastic_fsm.runtime.step_sync import StepSync, SyncFollower, SyncLeader
 from elastic_fsm.training import collective, jax_patches
 from elastic_fsm.training.job import Context, Result, TrainingJob
-from elastic_fsm.training.run import SingleProcessRun
 from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.single_process import SingleProcessRun
 from elastic_fsm.training.snapshot_store import LocalSnapshotStore
-from elastic_fsm.training.worker import Worker
+from elastic_fsm.training.training_commands import Worker
 
 if TYPE_CHECKING:
     from elastic_fsm.checkpoint.store import CheckpointStore

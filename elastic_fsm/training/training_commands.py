@@ -12,8 +12,8 @@ from elastic_fsm.machine.actions import Abort, Resume, Run, Save
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.commands import Command
+from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.faults import describe_fault
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.cleanup import clean_up
 from elastic_fsm.training.job import Context

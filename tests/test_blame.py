@@ -4,9 +4,9 @@ from elastic_fsm import load_policy
 from elastic_fsm.machine.blame import (
     Diagnosis,
     ErrorTrait,
+    FailureContext,
     FailureReport,
     LostWith,
-    StartHistory,
     Suspects,
     WorkerStatus,
     diagnose_failure,
@@ -20,7 +20,7 @@ from elastic_fsm.runtime.error_to_event import describe_fault
 
 POLICY = load_policy("pause_resume")
 RULES = POLICY.healing.blame
-FIRST_START, RESTART, RUNNING = StartHistory(False, False), StartHistory(True, False), StartHistory(True, True)
+FIRST_START, RESTART, RUNNING = FailureContext(False, False), FailureContext(True, False), FailureContext(True, True)
 
 
 class JaxRuntimeError(RuntimeError):
@@ -105,7 +105,7 @@ def test_missing_devices_at_any_other_time_are_a_bug(history):
 @pytest.mark.parametrize(("unreaped", "kind"), [({1}, "slice_down"), ({0}, "out_of_memory")])
 def test_no_memory_at_a_restart_is_a_hosts_fault_only_beside_an_unreaped_worker(unreaped, kind):
     report = raised(1, "RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
-    assert judge(report, history=StartHistory(True, False, frozenset(unreaped)))[0] == kind
+    assert judge(report, history=FailureContext(True, False, frozenset(unreaped)))[0] == kind
 
 
 @pytest.mark.parametrize(("history", "faulty"), [(FIRST_START, []), (RESTART, [1])])
@@ -162,3 +162,7 @@ def test_heartbeats_are_bounded_in_all_and_a_few_late_ones_are_no_freeze(workers
     interval = heartbeat_interval(POLICY, workers)
     assert workers / interval == pytest.approx(min(4 * workers, 400))
     assert 4 * interval <= silence_limit(POLICY, workers, limit) < 11
+
+
+def test_no_more_suspects_are_offered_than_the_job_needs():
+    assert offered_slices(frozenset({0, 1, 2, 3}), frozenset({1, 2, 3}), fewest=2) == {0, 1}

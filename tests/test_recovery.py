@@ -405,7 +405,7 @@ def test_each_transition_is_one_log_line_that_says_why_and_what_comes_next(tmp_p
     lines = [record.getMessage() for record in caplog.records if record.name == "elastic_fsm"]
     assert len(lines) == sum("to" in line for line in journal(tmp_path))
     assert lines[2].startswith("RUNNING -> DRAINING at step 7: slice_down (")
-    assert lines[2].endswith("a slice is gone); cleaning up, for retry 1 of 10")
+    assert lines[2].endswith("a slice is gone); cleaning up (retry 1 of 10)")
 
 
 def test_it_works_off_the_main_thread_and_says_that_signals_are_not_handled(unbroken, caplog):

@@ -153,7 +153,7 @@ def test_the_log_says_when_the_job_shrinks_and_grows():
         world.down_for["host 1.0"] = 5
         world.slots[1][0].stop_agent(keeps_memory=False)
         recover(world)
-        assert "starting attempt 2 on slices 0, 2, shrinking from 3 to 2 slices" in messages(world)
+        assert "starting attempt 2 on slices 0, 2, shrinking from 3 slices to 2" in messages(world)
         assert "then growing from 2 to 3 slices" in messages(world)
 
 

@@ -37,13 +37,15 @@ Report = Callable[[Message], None]
 class ChildProcess:
     """A worker or a checkpoint writer."""
 
-    def __init__(self, number: int, channel: AsyncChannel, outputs: list[OutputPipe], death_pipe: SharedFile) -> None:
+    def __init__(
+        self, number: int, channel: AsyncChannel, outputs: list[OutputPipe], kill_on_close_pipe: SharedFile
+    ) -> None:
         self.number = number
         self.channel = channel
         self.pid: int | None = None  # None until it has been forked
         self.is_killed = False
         self.outputs = outputs
-        self._death_pipe = death_pipe
+        self._kill_on_close_pipe = kill_on_close_pipe
 
     def dump_stacks_and_exit(self) -> None:
         if self.pid:
@@ -76,12 +78,12 @@ class ForkServerClient:
         if not self._channel.is_open:
             self._start()
         ours, theirs = socket.socketpair()
-        outputs, death_pipe = self._output_pipes(number), new_pipe()
-        child = ChildProcess(number, AsyncChannel(Channel(ours)), outputs, death_pipe[1])
+        outputs, kill_on_close_pipe = self._output_pipes(number), new_pipe()
+        child = ChildProcess(number, AsyncChannel(Channel(ours)), outputs, kill_on_close_pipe[1])
         child.channel.listen(on_message, functools.partial(self._on_disconnect, child))
         self.children[number] = child
         stdout, stderr = (pipe.take_writer() for pipe in outputs)
-        self._channel.send(Fork(number, spec, SharedFile(theirs.detach()), stdout, stderr, death_pipe))
+        self._channel.send(Fork(number, spec, SharedFile(theirs.detach()), stdout, stderr, kill_on_close_pipe))
         # Imports can take minutes on a slow file system.
         self._expect_answer(self._policy.timeouts.resume if self._imports_under_way else self._policy.slices.lease)
 
@@ -106,7 +108,7 @@ class ForkServerClient:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        self._outputs, death_pipe = self._output_pipes(None), new_pipe()
+        self._outputs, kill_on_close_pipe = self._output_pipes(None), new_pipe()
         stdout, stderr = (pipe.take_writer() for pipe in self._outputs)
         with theirs:
             self._process = subprocess.Popen(
@@ -115,11 +117,11 @@ class ForkServerClient:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout.fd,
                 stderr=stderr.fd,
-                pass_fds=[theirs.fileno(), death_pipe[0].fd],
+                pass_fds=[theirs.fileno(), kill_on_close_pipe[0].fd],
                 start_new_session=True,
             )
-        kill_group_when_closed(self._process.pid, death_pipe)
-        self._death_pipe = death_pipe[1]
+        kill_group_when_closed(self._process.pid, kill_on_close_pipe)
+        self._kill_on_close_pipe = kill_on_close_pipe[1]
         self._imports_under_way = 1
         self._channel: AsyncChannel = AsyncChannel(Channel(ours))
         self._channel.listen(self._on_message, self._on_loss)

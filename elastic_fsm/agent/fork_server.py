@@ -101,8 +101,8 @@ class _ForkServer:
 
 
 def _set_up_child(request: Fork) -> Channel:
-    kill_group_when_closed(os.getpid(), request.death_pipe)
-    os.dup(request.death_pipe[0].fd)  # never closed: the agent has the other end
+    kill_group_when_closed(os.getpid(), request.kill_on_close_pipe)
+    os.dup(request.kill_on_close_pipe[0].fd)  # never closed: the agent has the other end
     os.dup2(request.stdout.fd, 1)
     os.dup2(request.stderr.fd, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -141,7 +141,7 @@ class Agent:
             case wire.Kill():
                 for server, child in self._children(message.processes):
                     server.kill(child)
-                self._pong()
+                self._pong()  # gives the next attempt a new free port
             case wire.DumpStacks():
                 for _, child in self._children(message.processes):
                     child.dump_stacks_and_exit()

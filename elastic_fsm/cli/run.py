@@ -1,3 +1,5 @@
+"""The `run` command."""
+
 import dataclasses
 import importlib.util
 import os

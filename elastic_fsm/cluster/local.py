@@ -77,11 +77,11 @@ class LocalAgent:
 
     async def _start_agent(self, membership: Membership) -> AgentClient | None:
         self._kill_agent()
-        death_pipe = new_pipe()
-        self._process, parent = spawn_agent(self._environment, pass_fds=[death_pipe[0].fd])
-        kill_group_when_closed(self._process.pid, death_pipe)
-        self._death_pipe = death_pipe[1]
-        del death_pipe
+        kill_on_close_pipe = new_pipe()
+        self._process, parent = spawn_agent(self._environment, pass_fds=[kill_on_close_pipe[0].fd])
+        kill_group_when_closed(self._process.pid, kill_on_close_pipe)
+        self._kill_on_close_pipe = kill_on_close_pipe[1]
+        del kill_on_close_pipe
         ours, theirs = socket.socketpair()
         self._channel = AsyncChannel(parent)
         self._channel.listen(self._on_message, lambda: None)

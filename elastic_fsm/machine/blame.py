@@ -7,7 +7,7 @@ functions take all that the supervisor has seen, and tell the cause from its con
 import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from enum import StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 
 from elastic_fsm.machine.classification import mentions
 from elastic_fsm.machine.frozen_dataclass import replace, value
@@ -17,6 +17,15 @@ from elastic_fsm.policy.vocabulary import Trigger
 _ABORTED = -6  # SIGABRT. JAX aborts every worker that loses its coordinator.
 _BUGS = (Trigger.FATAL, Trigger.OUT_OF_MEMORY)
 _MUST_AGREE = "ctx.finish() and num_steps must agree in all"
+
+
+class _Likelihood(IntEnum):
+    """That a report is the root cause."""
+
+    UNLIKELY = auto()
+    POSSIBLE = auto()
+    LIKELY = auto()
+    CERTAIN = auto()
 
 
 class LostWith(StrEnum):
@@ -84,7 +93,7 @@ class WorkerStatus:
 
 
 @value
-class StartHistory:
+class FailureContext:
     """What a failure is judged against."""
 
     job_has_stepped: bool  # some attempt has completed a step, so the script and the installation are sound
@@ -105,39 +114,39 @@ class Diagnosis:
     lagging: int | None = None  # the slice that alone was behind in a hang
 
 
-def diagnose_failure(policy: Blame, reports: Sequence[FailureReport], history: StartHistory) -> Diagnosis:
+def diagnose_failure(policy: Blame, reports: Sequence[FailureReport], context: FailureContext) -> Diagnosis:
     """`reports` is in the order of arrival. Among equally likely causes, the first is chosen."""
 
-    def likelihood(report: FailureReport) -> int:
-        if report.is_conclusive or _has_bad_hardware(policy, report, history) or _lacks_devices(report, history):
-            return 3
+    def likelihood(report: FailureReport) -> _Likelihood:
+        if report.is_conclusive or _has_bad_hardware(policy, report, context) or _lacks_devices(report, context):
+            return _Likelihood.CERTAIN
         if report.has_died:
-            return 1 if report.exit_code == _ABORTED else 2
-        return 2 if report.kind in _BUGS else 0
+            return _Likelihood.POSSIBLE if report.exit_code == _ABORTED else _Likelihood.LIKELY
+        return _Likelihood.LIKELY if report.kind in _BUGS else _Likelihood.UNLIKELY
 
     cause = max(reports, key=likelihood)
-    faulty = frozenset({cause.slice} if _has_bad_hardware(policy, cause, history) else ())
+    faulty = frozenset({cause.slice} if _has_bad_hardware(policy, cause, context) else ())
     died = [report for report in reports if report.is_conclusive or (report is cause and report.has_died)]
     down = faulty.union(
         (report.slice for report in died if report.lost_with is None),
-        (report.slice for report in reports if _lacks_devices(report, history)),
+        (report.slice for report in reports if _lacks_devices(report, context)),
     )
     kind = Trigger.SLICE_DOWN if cause.slice in down else cause.kind
     return Diagnosis(kind, cause.message, cause.rule, cause.rank, down, faulty)
 
 
-def _has_bad_hardware(policy: Blame, report: FailureReport, history: StartHistory) -> bool:
+def _has_bad_hardware(policy: Blame, report: FailureReport, context: FailureContext) -> bool:
     if ErrorTrait.FAILED_DEVICE_CHECK in report.traits:
         # At the job's first start, a check that cannot even compile points at the installation.
-        return history.job_has_stepped or report.kind not in _BUGS
+        return context.job_has_stepped or report.kind not in _BUGS
     return report.rule in policy.errors and ErrorTrait.RELAYED not in report.traits
 
 
-def _lacks_devices(report: FailureReport, history: StartHistory) -> bool:
+def _lacks_devices(report: FailureReport, context: FailureContext) -> bool:
     """Whether a start failed only because this host's devices are missing, or still held by an earlier worker."""
-    if history.attempt_has_stepped or not history.job_has_stepped:
+    if context.attempt_has_stepped or not context.job_has_stepped:
         return False
-    is_memory_held = report.kind is Trigger.OUT_OF_MEMORY and report.slice in history.unreaped
+    is_memory_held = report.kind is Trigger.OUT_OF_MEMORY and report.slice in context.unreaped
     return is_memory_held or (ErrorTrait.NO_DEVICES in report.traits and ErrorTrait.RELAYED not in report.traits)
 
 
@@ -152,7 +161,8 @@ def diagnose_hang(workers: Sequence[WorkerStatus], limit: str) -> Diagnosis:
     if not (behind := _behind(workers)):
         return Diagnosis(Trigger.HANG, message)
     lagging = behind[0].slice if all(worker.slice == behind[0].slice for worker in behind) else None
-    return Diagnosis(Trigger.HANG, f"{behind[0]} is behind the others, and {message}", lagging=lagging)
+    where = f", at {behind[0].location}" if behind[0].location else ""
+    return Diagnosis(Trigger.HANG, f"{behind[0]} is behind the others{where}, and {message}", lagging=lagging)
 
 
 def frozen_workers(workers: Sequence[WorkerStatus]) -> list[WorkerStatus]:
@@ -220,4 +230,4 @@ def offered_slices(healthy: frozenset[int], avoided: frozenset[int], fewest: int
     Trying it again costs a retry at worst, and waiting for it would cost the whole of `avoid_for`.
     """
     preferred = healthy - avoided
-    return preferred if len(preferred) >= fewest else healthy
+    return preferred.union(sorted(healthy & avoided)[: max(0, fewest - len(preferred))])

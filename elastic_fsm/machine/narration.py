@@ -32,7 +32,7 @@ def narrate(policy: Policy, decision: Decision, event: events.Event, state: Mach
     """The message of a decision. `state` is the one that it led to, and `earlier_size` the last attempt's slices."""
     message = f"{_why(policy, decision, event, state)}; {_what_next(policy, decision, state, event.time)}"
     if decision.to is State.RESUMING and len(state.active) < earlier_size:
-        return f"{message}, shrinking from {earlier_size} to {len(state.active)} slices"
+        return f"{message}, shrinking from {earlier_size} slices to {len(state.active)}"
     return message
 
 
@@ -42,6 +42,8 @@ def log_line(decision: Decision, state: MachineState, step: int, message: str) -
         is_on_disk = state.budget.stored_step == step > 0
         return f"run complete at step {step}" + ("; checkpoint saved" if is_on_disk else "")
     change = decision.source if decision.source is decision.to else f"{decision.source} -> {decision.to}"
+    if decision.outcome is Outcome.PREEMPTED and state.budget.stored_step == step > 0:
+        message += f"; step {step} is on disk, and the next launch continues from it"
     return f"{change} at step {step}: {message}"
 
 
@@ -82,7 +84,7 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
         case events.Signalled():
             return f"received {event.name}"
     if decision.trigger is Trigger.TIMEOUT and _second_ctrl_c(state):
-        return "a second signal cut the save short"
+        return "a second Ctrl-C cut the save short"
     if decision.trigger is Trigger.TIMEOUT:
         needed = policy.bounds(state.total_slices)[0]
         return _TIMEOUTS.get(decision.source, f"the wait timed out: {health}, and {needed} must be usable")
@@ -105,11 +107,11 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
     elif decision.trigger is Trigger.WRITE_FAILED:
         plan = f"writing it again in {format_duration(state.write_again_at - now)}"
     else:
-        plan = "no change"
+        plan = "going on"
     if Effect.CHARGE not in row.effects:
         return plan
     limit = "" if policy.retries.max == NEVER else f" of {policy.retries.max}"
-    return f"{plan}, for retry {state.budget.retries}{limit}"
+    return f"{plan} (retry {state.budget.retries}{limit})"
 
 
 def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -> str:

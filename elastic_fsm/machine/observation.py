@@ -27,6 +27,7 @@ def is_late(state: MachineState, event: events.Event) -> bool:
     if type(event) is events.Polled:
         return event.phase is not state.phase
     if type(event) is events.Drained:
+        # A live attempt is being saved, and any other is being aborted. Only the answer to that counts.
         return state.phase is not State.DRAINING or event.saved != state.live
     if type(event) is events.Resumed or type(event) is events.Measured:
         return state.phase is not State.RESUMING

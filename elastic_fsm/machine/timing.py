@@ -103,7 +103,7 @@ def plan_teardown(
 
 
 def is_stall(decision: Decision) -> bool:
-    """Whether the decision was taken because the workers did not get on."""
+    """Whether the decision was taken because the workers made no progress."""
     return decision.trigger in (Trigger.HANG, Trigger.TIMEOUT) and decision.source is not State.WAITING_FOR_SLICES
 
 

@@ -66,7 +66,7 @@ class Fork(Message):
     channel: SharedFile
     stdout: SharedFile
     stderr: SharedFile
-    death_pipe: tuple[SharedFile, ...]  # both ends; see `kill_group_when_closed`
+    kill_on_close_pipe: tuple[SharedFile, ...]  # both ends; see `kill_group_when_closed`
 
 
 @record

@@ -89,6 +89,8 @@ class Driver:
         before = self.state
         event = replace(event, time=self.now())
         self.state, actions = self._machine.step(before, event)
+        if isinstance(event, events.Stored) and before.failed_writes:
+            logger.info("checkpoints can be written again; step %d is on disk", event.step)
         has_recovered = self.state.budget.best_step > before.budget.best_step and not self.state.ending
         self.cause = cause or (None if has_recovered and self.state.live else self.cause)
         if self.state.since != before.since or self.state.phase is not before.phase:

@@ -130,7 +130,7 @@ class SupervisedAttempt:
             case wire.EventPosted():
                 self._on_event(worker, message.event)
             case wire.ErrorRaised():
-                self._detector.on_failure(worker, message)
+                self._detector.on_error(worker, message)
             case wire.Joined():
                 self._on_joined(worker, message)
             case wire.CheckpointDue():
@@ -144,7 +144,7 @@ class SupervisedAttempt:
         if not worker.may_be_killed.done():
             worker.may_be_killed.set_result(None)
         if self.phase is not Phase.OVER:
-            self._detector.on_failure(worker, None)
+            self._detector.on_death(worker)
 
     def _on_joined(self, worker: WorkerHandle, joined: wire.Joined) -> None:
         worker.process_index = joined.process_index
@@ -215,9 +215,10 @@ class SupervisedAttempt:
             self.group.workers[diagnosis.rank].process.log(error.traceback)
             cause = WorkerError(diagnosis.message, error.traceback, diagnosis.rank, error.exit_code)
         healthy = state.health.healthy(in_use=slices, down=diagnosis.down)
-        is_about_health = diagnosis.kind is Trigger.UNKNOWN or not healthy.issuperset(slices)
-        known = healthy if is_about_health else None
-        state.post(events.Faulted(self.number, diagnosis.kind, diagnosis.message, diagnosis.rule, known), cause)
+        # The machine needs the slices' health to place an unknown error, and to learn which slices it has lost.
+        needs_health = diagnosis.kind is Trigger.UNKNOWN or not healthy.issuperset(slices)
+        fault = events.Faulted(self.number, diagnosis.kind, diagnosis.message, diagnosis.rule)
+        state.post(replace(fault, healthy=healthy) if needs_health else fault, cause)
         state.snapshots.discard_memory_of(diagnosis.faulty)
         state.health.on_diagnosis(diagnosis, at_start=self._is_failed_start(diagnosis.down))
 
@@ -235,8 +236,12 @@ class SupervisedAttempt:
                 state.post(events.Faulted(self.number, error.kind, str(error), error.rule), error)
                 return
             state.last_checkpoint = Progress(snapshot.step if snapshot else 0)
-            if snapshot:
-                logger.info("restoring step %d from disk", snapshot.step)
+            source = "disk"
+        else:
+            source = "memory"
+        if snapshot:
+            repeated = f"; repeating {lost} of the steps" if (lost := state.step - snapshot.step) > 0 else ""
+            logger.info("restoring step %d from %s%s", snapshot.step, source, repeated)
         restore = wire.Restore(
             snapshot.digests if snapshot else (), state.saved_at, state.last_checkpoint, resume.data_end
         )
@@ -256,7 +261,7 @@ class SupervisedAttempt:
 
     async def _report_resumed(self, resumed: events.Resumed) -> None:
         state = self._state
-        if state.health.prober:  # the script's probe has had no say yet in this attempt's slices
+        if state.health.prober:  # the script's probe has not been asked about this attempt's slices yet
             await state.health.refresh()
             state.post(events.Polled(self.number, State.RESUMING, state.health.healthy(self.group.slices)), None)
         state.post(resumed, None)
@@ -309,7 +314,7 @@ class SupervisedAttempt:
 
     def _report_transient(self, message: str) -> None:
         """Through the detector, since the loss of a host would explain it."""
-        self._detector.on_failure(self.group.workers[0], wire.ErrorRaised(Trigger.TRANSIENT, message))
+        self._detector.on_error(self.group.workers[0], wire.ErrorRaised(Trigger.TRANSIENT, message))
 
     def _set_limit_of_all(self, key: str) -> None:
         self._detector.set_limit(self.group.workers, self._detector.policy_limit(key))

@@ -19,7 +19,7 @@ from elastic_fsm.supervisor.attempt import Phase, SupervisedAttempt
 from elastic_fsm.supervisor.state import SupervisorState
 from elastic_fsm.supervisor.worker_group import WorkerHandle
 
-MAX_MISSED_TRANSITIONS = 100
+MAX_UNDELIVERED_TRANSITIONS = 100
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -30,11 +30,13 @@ class SupervisorExecutor:
         self._machine_state = machine_state
         self._attempt: SupervisedAttempt | None = None
         self._decision: Decision | None = None  # the newest, which explains the actions that follow it
-        self._missed: collections.deque[Transition] = collections.deque(maxlen=MAX_MISSED_TRANSITIONS)
+        self._undelivered_transitions: collections.deque[Transition] = collections.deque(
+            maxlen=MAX_UNDELIVERED_TRANSITIONS
+        )
         self._starting: asyncio.Task[None] | None = None
         self._teardown: asyncio.Task[None] | None = None
         self._fallback_write: asyncio.Task[None] | None = None
-        self._unasked_poll: asyncio.Handle | None = None
+        self._early_poll: asyncio.Handle | None = None
         state.membership.on_slice_added = state.health.on_slice_added
         state.health.on_healed = lambda index: state.post(events.Replaced(frozenset({index})), None)
         state.health.on_change = self._poll_soon
@@ -54,8 +56,8 @@ class SupervisorExecutor:
             case Resume():
                 state.step = self.step
                 state.health.prober = None
-                earlier = self._tear_down(None, time_left)  # its devices must be free
-                self._starting = state.tasks.spawn(self._start(action, earlier))
+                previous_teardown = self._tear_down(None, time_left)  # its devices must be free
+                self._starting = state.tasks.spawn(self._start(action, previous_teardown))
             case Run() if attempt:
                 attempt.run()
             case Save() if attempt:
@@ -75,9 +77,9 @@ class SupervisorExecutor:
 
         def send() -> None:
             if self._attempt and (self._attempt.phase is not Phase.OVER or transition.outcome):
-                self._send_missed_transitions(self._attempt)
+                self._deliver_transitions(self._attempt)
 
-        self._missed.append(transition)
+        self._undelivered_transitions.append(transition)
         asyncio.get_running_loop().call_soon(send)  # after the decision's actions, which may end the attempt
 
     async def wait_for_scripts(self, timeout: float) -> int:
@@ -96,7 +98,8 @@ class SupervisorExecutor:
         worker, end = failure
         # Its peers may be waiting for it in a collective, so they get only a moment to end by themselves.
         await asyncio.wait([each.process.exited for each in attempt.group.workers], timeout=timing.GRACE_SECONDS)
-        logger.error("the training is complete and saved, but afterwards %s %s", worker, end.description)
+        message = "the training is complete and saved, but afterwards %s %s; its output is in logs/rank-%d.log"
+        logger.error(message, worker, end.description, worker.rank)
         return end.code if end.code > 0 else 1
 
     def _on_decision(self, decision: Decision, time_left: float) -> None:
@@ -118,36 +121,36 @@ class SupervisorExecutor:
         """A change of health does not wait for the next regular poll. Changes that come together share one."""
 
         def poll() -> None:
-            self._unasked_poll = None
+            self._early_poll = None
             machine = self._machine_state()
             if machine.total_slices and machine.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
                 self._state.tasks.spawn(self._answer_poll(machine.budget.attempt, machine.phase))
 
-        self._unasked_poll = self._unasked_poll or asyncio.get_running_loop().call_soon(poll)
+        self._early_poll = self._early_poll or asyncio.get_running_loop().call_soon(poll)
 
-    async def _start(self, resume: Resume, earlier: asyncio.Task[None]) -> None:
+    async def _start(self, resume: Resume, previous_teardown: asyncio.Task[None]) -> None:
         state = self._state
-        await asyncio.shield(earlier)
+        await asyncio.shield(previous_teardown)
         if gone := state.membership.absent().intersection(resume.slices):
             message = f"a host of {name_slices(gone)} was lost as the attempt began"
             healthy = state.health.healthy(in_use=resume.slices)
             state.post(events.Faulted(resume.attempt, Trigger.SLICE_DOWN, message, healthy=healthy), None)
             return
         self._attempt = SupervisedAttempt(state, resume)
-        self._send_missed_transitions(self._attempt)
+        self._deliver_transitions(self._attempt)
 
-    def _send_missed_transitions(self, attempt: SupervisedAttempt) -> None:
-        while self._missed:
-            attempt.group.broadcast(TransitionTaken(self._missed.popleft()))
+    def _deliver_transitions(self, attempt: SupervisedAttempt) -> None:
+        while self._undelivered_transitions:
+            attempt.group.broadcast(TransitionTaken(self._undelivered_transitions.popleft()))
 
     def _tear_down(self, outcome: Outcome | None, time_left: float) -> asyncio.Task[None]:
         """Ends the newest attempt. The task is done once its workers have exited, or have been given up on."""
-        state, attempt, decision, earlier = self._state, self._attempt, self._decision, self._teardown
+        state, attempt, decision, previous_teardown = self._state, self._attempt, self._decision, self._teardown
         assert decision
         for task in filter(None, (self._starting, self._fallback_write)):
             task.cancel()
-        spare = None if outcome else state.health.prober  # it answers polls while the job waits
-        are_idle = attempt is not None and attempt.phase is Phase.STOPPED and spare is None
+        probe_worker = None if outcome else state.health.prober  # it answers polls while the job waits
+        are_idle = attempt is not None and attempt.phase is Phase.STOPPED and probe_worker is None
         plan = timing.plan_teardown(state.policy, decision, outcome, are_idle, time_left)
         if attempt:
             if timing.is_stall(decision):
@@ -157,10 +160,10 @@ class SupervisorExecutor:
                 attempt.replace_noticed_slices()
 
         async def tear_down() -> None:
-            if earlier:
-                await earlier
+            if previous_teardown:
+                await previous_teardown
             if attempt:
-                await attempt.group.tear_down(plan, outcome, spare)
+                await attempt.group.tear_down(plan, outcome, probe_worker)
 
         self._teardown = state.tasks.spawn(tear_down())
         return self._teardown

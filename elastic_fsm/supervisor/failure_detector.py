@@ -5,7 +5,7 @@ import collections
 from collections.abc import Callable, Iterable
 
 from elastic_fsm.machine import blame, timing
-from elastic_fsm.machine.blame import Diagnosis, FailureReport, LostWith, StartHistory, WorkerStatus
+from elastic_fsm.machine.blame import Diagnosis, FailureContext, FailureReport, LostWith, WorkerStatus
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.rpc.process_messages import ErrorRaised
@@ -33,18 +33,18 @@ class FailureDetector:
         self._failures: list[tuple[WorkerHandle, ErrorRaised | None]] = []  # in order of arrival; None is a death
         self._limits: dict[WorkerHandle, _Limit | None] = {}
         self._limit_counts = collections.Counter[_Limit | None]()  # so that a change does not cost a pass over all
-        self._restarts = 0  # of the hang clock
+        self._clock_generation = 0  # goes up whenever the hang clock is restarted
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self) -> None:
         self._tasks.cancel()
         self.stop_hang_clock()
 
-    def on_failure(self, worker: WorkerHandle, error: ErrorRaised | None) -> None:
-        """The worker has raised this error or, with None, has died."""
-        self._failures.append((worker, error))
-        if len(self._failures) == 1:
-            self._tasks.spawn(self._diagnose_failure())
+    def on_error(self, worker: WorkerHandle, error: ErrorRaised) -> None:
+        self._add_failure(worker, error)
+
+    def on_death(self, worker: WorkerHandle) -> None:
+        self._add_failure(worker, None)
 
     def set_limit(self, workers: Iterable[WorkerHandle], limit: _Limit | None) -> None:
         """Restarts the hang clock. The longest limit counts: all wait for, say, the one rank that evaluates."""
@@ -53,7 +53,7 @@ class FailureDetector:
                 self._limit_counts[self._limits[worker]] -= 1
             self._limits[worker] = limit
             self._limit_counts[limit] += 1
-        self._limit_counts = +self._limit_counts
+        self._limit_counts = +self._limit_counts  # drops the limits that no worker has
         self.stop_hang_clock()
         # Workers set no limit only while they wait for a save.
         longest = max(filter(None, self._limit_counts), default=None) or self.policy_limit("save")
@@ -69,7 +69,7 @@ class FailureDetector:
         return seconds + self._state.policy.timeouts.drain, description
 
     def stop_hang_clock(self) -> None:
-        self._restarts += 1
+        self._clock_generation += 1
         if self._timer:
             self._timer.cancel()
 
@@ -89,6 +89,11 @@ class FailureDetector:
             for worker in self._group.workers
         ]
 
+    def _add_failure(self, worker: WorkerHandle, error: ErrorRaised | None) -> None:
+        self._failures.append((worker, error))
+        if len(self._failures) == 1:
+            self._tasks.spawn(self._diagnose_failure())
+
     async def _diagnose_failure(self) -> None:
         await self._wait_for_exit_codes(self._failures[:1])
         if not any(report.is_conclusive for report in self._reports()):
@@ -96,8 +101,8 @@ class FailureDetector:
             await asyncio.sleep(timing.EVIDENCE_SECONDS)
             await self._sync_with_agents()
             await self._wait_for_exit_codes(self._failures[1:])
-        history = StartHistory(self._state.has_stepped, self.has_stepped, self._state.health.unreaped_slices)
-        diagnosis = blame.diagnose_failure(self._state.policy.healing.blame, self._reports(), history)
+        context = FailureContext(self._state.has_stepped, self.has_stepped, self._state.health.unreaped_slices)
+        diagnosis = blame.diagnose_failure(self._state.policy.healing.blame, self._reports(), context)
         errors = (error for worker, error in self._failures if error and worker.rank == diagnosis.rank)
         self._on_diagnosis(diagnosis, next(errors, None))
 
@@ -126,11 +131,11 @@ class FailureDetector:
         elif stalled_for < limit[0] or earlier is None:
             self._schedule_check(limit, progress, stalled_for)
         else:
-            self._tasks.spawn(self._diagnose_hang(limit, progress, self._restarts))
+            self._tasks.spawn(self._diagnose_hang(limit, progress, self._clock_generation))
 
-    async def _diagnose_hang(self, limit: _Limit, progress: object, restarts: int) -> None:
+    async def _diagnose_hang(self, limit: _Limit, progress: object, generation: int) -> None:
         await self._sync_with_agents()  # the news of progress may only be late
-        if restarts != self._restarts or self._failures:
+        if generation != self._clock_generation or self._failures:
             return
         self._schedule_check(limit, self._slowest_progress(), 0.0)
         if self._slowest_progress() == progress:

@@ -35,8 +35,9 @@ class SliceHealth:
         self._healer = healing.HealerState()
         self._healer_timer: asyncio.TimerHandle | None = None
         self._suspects = blame.Suspects()
+        self._suspects_offered: frozenset[int] = frozenset()
         self._unreaped: dict[RemoteProcess, int] = {}  # killed workers that have not exited, with their slices
-        self._silent: dict[asyncio.Future[None], int] = {}  # slices whose agent has not answered since then
+        self._silent: dict[asyncio.Future[None], int] = {}  # their slices, until the agent has answered a ping
         self._accepted = self._slices  # by the script's probe
         self._accepted_at = 0.0
         self._probe_answer: asyncio.Future[None] = self._loop.create_future()
@@ -51,7 +52,11 @@ class SliceHealth:
         healthy = self._accepted.difference(being_healed, self._membership.absent(), self._silent.values(), down)
         avoided = (self._suspects.at(self._loop.time()) | self.unreaped_slices).difference(in_use)
         fewest = next((size for size in self._sizes if size not in self.ruled_out), self._sizes[-1])
-        return blame.offered_slices(healthy, avoided, fewest)
+        offered = blame.offered_slices(healthy, avoided, fewest)
+        if needed := (offered & avoided) - self._suspects_offered:
+            logger.warning("trying %s again, though suspect, since the job cannot run without it", name_slices(needed))
+        self._suspects_offered = offered & avoided
+        return offered
 
     async def refresh(self) -> None:
         """Asks the script's probe again, if a worker is there to run it."""
@@ -77,7 +82,7 @@ class SliceHealth:
         before, self._suspects = self._suspects, self._suspects.after_diagnosis(rules, diagnosis, now)
         if added := self._suspects.at(now) - before.at(now):
             message = "suspecting the hardware of %s; leaving it out for %s, if the job can run without it"
-            logger.warning(message, name_slices(added), format_duration(rules.avoid_for))
+            self._log_after_decision(logger.warning, message, name_slices(added), format_duration(rules.avoid_for))
         self.heal(diagnosis.down, at_start)
 
     def on_unreaped(self, index: int, process: RemoteProcess) -> None:
@@ -103,6 +108,10 @@ class SliceHealth:
         if self._healer.slices:
             self._step(healing.Progressed(frozenset(slices), committed))
 
+    def _log_after_decision(self, log: Callable[..., None], *arguments: Any) -> None:
+        """The machine has yet to log the fault, and the log should give the cause before its consequences."""
+        self._loop.call_soon(log, *arguments)
+
     def _forget(self, table: dict[Any, int], key: object) -> None:
         del table[key]
         self.on_change()
@@ -123,12 +132,12 @@ class SliceHealth:
         for item in pending:
             before, item = self._healer, self._observe_hosts() if isinstance(item, healing.CheckHealth) else item
             self._healer, actions = healing.step(self._policy.healing, before, replace(item, time=now))
-            log_changes(self._policy, "slice", before, self._healer)
             pending += [healing.HealAnswered(act, True) if isinstance(act, healing.Heal) else act for act in actions]
             for index, status in self._healer.slices.items():
-                if status.stage is HealStage.HEALTHY is not before.stage_of(index):
+                if status.stage is HealStage.HEALTHY and before.stage_of(index) is not HealStage.HEALTHY:
                     assert isinstance(index, int)
                     self.on_healed(index)
+        self._log_after_decision(log_changes, self._policy, "slice", first, self._healer)
         if self._healer_timer:
             self._healer_timer.cancel()
         if self._healer.next_deadline != NEVER:

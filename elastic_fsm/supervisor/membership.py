@@ -35,6 +35,7 @@ class Membership:
         self._policy = policy
         self._all_slices = frozenset(range(total_slices))
         self._output = output
+        self._lost_hosts: set[str] = set()
         self._last_hosts: dict[int, list[str]] = {}
         self._storage_agent: asyncio.Future[AgentClient] = asyncio.get_running_loop().create_future()
 
@@ -45,6 +46,8 @@ class Membership:
         """`has_storage` marks the one agent that reads and writes the checkpoints."""
         agent = self.agents[name] = AgentClient(name, link, ready, self._policy, self._output)
         agent.on_loss = functools.partial(self._remove, agent, has_storage)
+        if name in self._lost_hosts:
+            logger.info("%s has an agent again", name)
         if self.preload:
             agent.send(self.preload)
         if has_storage:
@@ -83,6 +86,7 @@ class Membership:
 
     def _remove(self, agent: AgentClient, had_storage: bool) -> None:
         del self.agents[agent.name]
+        self._lost_hosts.add(agent.name)
         if had_storage:
             self._storage_agent = asyncio.get_running_loop().create_future()
         lost = [index for index, slots in self.slices.items() if any(slot.agent is agent for slot in slots)]
@@ -90,4 +94,6 @@ class Membership:
             del self.slices[index]
         if lost or had_storage:
             effect = f"{name_slices(lost)} cannot be used" if lost else "checkpoints wait"
-            logger.warning("lost %s (%s); %s until an agent takes its place", agent.name, agent.lost.result(), effect)
+            logger.warning(
+                "lost contact with %s (%s); %s until an agent takes its place", agent.name, agent.lost.result(), effect
+            )

@@ -54,13 +54,13 @@ class WorkerGroup:
         self._reports: dict[type, dict[int, Any]] = collections.defaultdict(dict)
         self.spec = spec = _attempt_spec(state, resume)
         placements: dict[AgentClient, list[WorkerPlacement]] = collections.defaultdict(list)
-        for place, index in enumerate(resume.slices):
+        for position, index in enumerate(resume.slices):
             for slot in state.membership.slices[index]:
                 rank = len(self.workers)
                 process = slot.agent.new_process(f"rank {rank}")
                 process.log(f"--- attempt {spec.number}, slice {index} ---")
                 self.workers.append(WorkerHandle(rank, index, process, asyncio.get_running_loop().create_future()))
-                variables = _multislice_variables(spec, place) if slot.is_tpu and len(spec.slices) > 1 else {}
+                variables = _multislice_variables(spec, position) if slot.is_tpu and len(spec.slices) > 1 else {}
                 placements[slot.agent].append(WorkerPlacement(process.number, rank, slot.gpus, variables))
         self.agents = list(placements)
         for agent, workers in placements.items():
@@ -82,8 +82,8 @@ class WorkerGroup:
         del self._reports[type(report)]
         return [reports[rank] for rank in range(len(self.workers))]
 
-    async def tear_down(self, plan: Teardown, outcome: Outcome | None, spare: RemoteProcess | None) -> None:
-        """Ends the workers that are still alive, except `spare`. Returns within the plan's timeouts."""
+    async def tear_down(self, plan: Teardown, outcome: Outcome | None, probe_worker: RemoteProcess | None) -> None:
+        """Ends the workers that are still alive, except `probe_worker`. Returns within the plan's timeouts."""
         if plan.grace is not None and self.living:
             self.broadcast(EndAttempt(outcome))
             await _wait([worker.may_be_killed for worker in self.living], plan.grace)
@@ -93,10 +93,10 @@ class WorkerGroup:
             await _wait([worker.process.exited for worker in self.living], plan.stack_dump)
         if plan.kill is None:
             return
-        if spare:
-            spare.send(StopStepping())
+        if probe_worker:
+            probe_worker.send(StopStepping())
         # Rank 0 goes last: it has JAX's coordinator, and the others would abort noisily without it.
-        killed = [worker for worker in reversed(self.living) if worker.process is not spare]
+        killed = [worker for worker in reversed(self.living) if worker.process is not probe_worker]
         send_to_agents(_processes(killed), Kill)
         await _wait([worker.process.exited for worker in killed], plan.kill)
         for worker in killed:
@@ -132,13 +132,13 @@ def _attempt_spec(state: SupervisorState, resume: Resume) -> AttemptSpec:
     )
 
 
-def _multislice_variables(spec: AttemptSpec, place: int) -> dict[str, str]:
+def _multislice_variables(spec: AttemptSpec, position: int) -> dict[str, str]:
     """What joins several TPU slices into one job."""
     return {
         "MEGASCALE_COORDINATOR_ADDRESS": spec.coordinator_host,
         "MEGASCALE_PORT": _MEGASCALE_PORT,
         "MEGASCALE_NUM_SLICES": str(len(spec.slices)),
-        "MEGASCALE_SLICE_ID": str(place),
+        "MEGASCALE_SLICE_ID": str(position),
     }
 
 

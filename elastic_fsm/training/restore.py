@@ -93,7 +93,7 @@ class Restorer:
             self._first_position = data_position(ctx)
 
     def _initialize(self, ctx: Context, active_mesh: ActiveMesh) -> InitialState | None:
-        if ctx.attempt > 1:
+        if ctx.attempt > 1 and jax.process_index() == 0:
             logger.warning("nothing has been saved yet, so attempt %d starts from step 0", ctx.attempt)
         init_fn = self._run.job.init_fn
         try:

@@ -31,63 +31,61 @@ from elastic_fsm.training.topology import Topology
 from elastic_fsm.training.training_commands import Worker
 
 
-def run_supervised(job: TrainingJob, listeners: Iterable[Listener], supervisor: SupervisorClient) -> Result:
-    if supervisor.has_joined:
+def run_supervised(job: TrainingJob, listeners: Iterable[Listener], client: SupervisorClient) -> Result:
+    if client.has_joined:
         raise ElasticRuntimeError("under `elastic-fsm run`, a script may call run_with_policy only once")
-    return _SupervisedRun(job, ListenerDispatcher(listeners), supervisor).run()
+    return _SupervisedRun(job, ListenerDispatcher(listeners), client).run()
 
 
 class _SupervisedRun:
     """The caller's thread trains. A second thread turns the supervisor's messages into its commands."""
 
-    def __init__(self, job: TrainingJob, listeners: ListenerDispatcher, supervisor: SupervisorClient) -> None:
+    def __init__(self, job: TrainingJob, listeners: ListenerDispatcher, client: SupervisorClient) -> None:
         self._job = job
         self._listeners = listeners
-        self._supervisor = supervisor
+        self._client = client
         self._commands = CommandQueue()
-        self._snapshot_store = SharedSnapshotStore(supervisor, listeners)
-        self._sync_follower = SyncFollower(
-            self._commands, supervisor.channel.send, self._step, keeps_time=supervisor.rank == 0
-        )
-        everyone, policy = range(supervisor.attempt.total_slices), supervisor.policy
+        self._snapshot_store = SharedSnapshotStore(client, listeners)
+        self._sync_follower = SyncFollower(self._commands, client.channel.send, self._step, keeps_time=client.rank == 0)
+        everyone, policy = range(client.attempt.total_slices), client.policy
         probe = UserProbe(job.probe or (lambda: everyone), everyone, policy.slices.probe_timeout)
-        self._probe_runner = ProbeRunner(policy, probe, supervisor)
+        self._probe_runner = ProbeRunner(policy, probe, client)
         self._all_joined: Future[wire.AllJoined | None] = Future()  # None if the attempt ended first
         self._restore: Future[wire.Restore | None] = Future()
         self._worker: Worker | None = None
         self._outcome: Outcome | None = None
 
     def run(self) -> Result:
-        supervisor, job, policy = self._supervisor, self._job, self._supervisor.policy
+        client, job, policy = self._client, self._job, self._client.policy
         device_check = begin_check(jax.local_devices())
-        supervisor.has_joined = True
+        client.has_joined = True
         self._listeners.start()
         threading.Thread(target=self._listen, name="elastic-fsm control", daemon=True).start()
         num_steps = None if job.num_steps is None else int(job.num_steps)
-        supervisor.report(wire.Joined(jax.process_index(), job.probe is not None, num_steps))
+        client.report(wire.Joined(jax.process_index(), job.probe is not None, num_steps))
         # The script may have replaced the handlers that the worker started with.
-        with signals.report_signals(policy.preemption.signals, supervisor.on_signal):
+        with signals.report_signals(policy.preemption.signals, client.on_signal):
             state = self._train(device_check)
-        supervisor.has_ended = True
-        supervisor.has_completed = self._outcome is Outcome.COMPLETED
+        client.has_ended = True
+        client.has_completed = self._outcome is Outcome.COMPLETED
         self._listeners.close(policy.timeouts.save)
         if self._outcome is None:
-            supervisor.wait_to_be_killed()  # the run goes on in new workers, so this script must not go on
+            client.wait_to_be_killed()  # the run goes on in new workers, so this script must not go on
         if self._outcome is Outcome.PREEMPTED:
             raise Preempted(policy.exit_codes.preempted)
-        if not supervisor.has_completed:
-            raise supervisor.cause or ElasticRuntimeError("the run has stopped; the supervisor's log says why")
+        if not client.has_completed:
+            raise client.cause or ElasticRuntimeError("the run has stopped; the supervisor's log says why")
         return Result(state, self._step())
 
     def _train(self, device_check: Future[Any]) -> Any:
         """Returns the state once the supervisor has ended the attempt."""
-        attempt = self._supervisor.attempt
+        attempt = self._client.attempt
         if self._passes(device_check) and (joined := self._all_joined.result()) and (restore := self._restore.result()):
             ranks = joined.rank_of_process or range(attempt.workers)
             slice_of_process = [attempt.slice_of(rank) for rank in ranks]
             self._snapshot_store.slice_of_process = slice_of_process
             self._worker = Worker(self._build_context(slice_of_process), step=0, saved_at=restore.saved_at)
-            self._supervisor.read_progress = self._worker.progress
+            self._client.read_progress = self._worker.progress
             return self._worker.serve()
         while not isinstance(self._commands.get(), Close):
             pass
@@ -95,7 +93,7 @@ class _SupervisedRun:
 
     def _passes(self, device_check: Future[Any]) -> bool:
         """A faulty device is found here, before it can take part in a collective and fail every rank."""
-        policy = self._supervisor.policy
+        policy = self._client.policy
         try:
             device_check.result(min(policy.slices.probe_timeout, threading.TIMEOUT_MAX))
         except Exception as error:
@@ -103,16 +101,16 @@ class _SupervisedRun:
             reason = fault.message if device_check.done() else f"no answer ({policy.cite('slices.probe_timeout')})"
             kind = Trigger.SLICE_DOWN if isinstance(error, ArithmeticError | TimeoutError) else fault.kind
             fault = replace(fault, kind=kind, message=f"its devices failed a test computation: {reason}")
-            self._supervisor.report_error(fault, error, ErrorTrait.FAILED_DEVICE_CHECK)
+            self._client.report_error(fault, error, ErrorTrait.FAILED_DEVICE_CHECK)
             return False
         return True
 
     def _build_context(self, slice_of_process: list[int]) -> RunContext:
-        supervisor, policy = self._supervisor, self._supervisor.policy
-        slices: dict[int, list[Any]] = {index: [] for index in supervisor.attempt.slices}
+        client, policy = self._client, self._client.policy
+        slices: dict[int, list[Any]] = {index: [] for index in client.attempt.slices}
         for device in sorted(jax.devices(), key=lambda device: device.process_index):
             slices[slice_of_process[device.process_index]].append(device)
-        topology = Topology(slices, self._job.mesh, supervisor.attempt.total_slices)
+        topology = Topology(slices, self._job.mesh, client.attempt.total_slices)
         return RunContext(
             job=self._job,
             policy=policy,
@@ -120,23 +118,23 @@ class _SupervisedRun:
             resharder=Resharder(topology, policy.sizes(topology.total), self._job.shardings),
             probe_runner=self._probe_runner,
             snapshot_store=self._snapshot_store,
-            event_queue=supervisor,
+            event_queue=client,
             commands=self._commands,
             step_sync=self._sync_follower,
             listeners=self._listeners,
-            watchdog=supervisor,
+            watchdog=client,
         )
 
     def _step(self) -> int:
         return self._worker.step if self._worker else 0
 
     def _listen(self) -> None:
-        for message in self._supervisor.channel:
+        for message in self._client.channel:
             self._on_message(message)
             del message  # it may hold a snapshot's files
 
     def _on_message(self, message: Message) -> None:
-        attempt = self._supervisor.attempt.number
+        attempt = self._client.attempt.number
         match message:
             case wire.WithFiles():
                 self._snapshot_store.files_to_restore = message.files
@@ -144,7 +142,7 @@ class _SupervisedRun:
             case wire.Restore() if not self._restore.done():
                 self._snapshot_store.on_message(message)
                 self._restore.set_result(message)
-                self._commands.put(Resume(attempt, self._supervisor.attempt.slices, message.data_end))
+                self._commands.put(Resume(attempt, self._client.attempt.slices, message.data_end))
             case wire.AllJoined() if not self._all_joined.done():
                 self._all_joined.set_result(message)
             case wire.StartStepping():
@@ -160,7 +158,7 @@ class _SupervisedRun:
             case wire.TransitionTaken():
                 self._listeners.dispatch("on_transition", message.transition)
             case wire.ListImports():
-                self._supervisor.report(wire.ImportsListed(self._supervisor.list_imports()))
+                self._client.report(wire.ImportsListed(self._client.list_imports()))
             case wire.StopStepping():
                 self._sync_follower.stop()
             case wire.EndAttempt():

@@ -46,6 +46,12 @@ AFTER_THE_LOSS = [
     (168, 100, events.Drained(2, saved=True)),
     (168, 100, events.Closed()),
 ]
+SECOND_CALL = [
+    (200, 30, events.Started(2)),
+    (200, 30, events.Polled(1, WAITING, BOTH)),
+    (205, 30, events.Resumed(2, 30)),
+    (206, 31, events.Stepped(2, 31, 39)),
+]
 
 
 class ScriptedRun(Driver):
@@ -212,6 +218,18 @@ def test_the_text_names_start_up_assumed_costs_and_verified_decisions(tmp_path):
     assert "\nstart-up " in shown
     assert "never restarted, so restore and compile are taken from its start-up" in shown
     assert "verified: replaying the journal gives the same 2 decisions" in shown
+
+
+def test_a_restart_that_finished_no_step_is_not_denied(tmp_path):
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS + AFTER_THE_LOSS[:2])
+    shown = command("report", tmp_path).stdout
+    assert "no restart of this run could be timed" in shown and "never restarted" not in shown
+
+
+def test_a_restart_by_a_second_call_is_not_denied(tmp_path):
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS[:7])
+    ScriptedRun(tmp_path, SECOND_CALL)
+    assert "no restart of this run could be timed" in command("report", tmp_path).stdout
 
 
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.

@@ -26,6 +26,7 @@ class CostMeasurer:
         self._cold_starts: list[_AttemptStart] = []  # each call's first attempt
         self._recoveries: list[_AttemptStart] = []  # its later attempts
         self._is_cold = True
+        self._has_restarted = False
         self._state_since = 0.0
         self._resume_time = 0.0
         self._supervised = False
@@ -47,6 +48,7 @@ class CostMeasurer:
         time_in_state = max(0.0, event.time - self._state_since)
         self._writes.add(entry)
         self._survival.add(entry)
+        self._has_restarted = entry.budget.attempt > 1
         match event:
             case events.Started():
                 self._supervised = bool(event.supervised)
@@ -87,8 +89,9 @@ class CostMeasurer:
 
     def assumptions(self) -> list[str]:
         """A sentence for each cost that the run gave no chance to measure."""
+        why = "no restart of this run could be timed" if self._has_restarted else "the run never restarted"
         unmeasured = {
-            "the run never restarted, so restore and compile are taken from its start-up": not self._recoveries,
+            f"{why}, so restore and compile are taken from its start-up": not self._recoveries,
             "the run wrote no checkpoint, so write is taken to be 0s": not self._writes.samples,
         }
         return [assumption for assumption, applies in unmeasured.items() if applies]

@@ -232,6 +232,19 @@ def test_a_restart_by_a_second_call_is_not_denied(tmp_path):
     assert "no restart of this run could be timed" in command("report", tmp_path).stdout
 
 
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (UNTIL_THE_LOSS[:5], "with no checkpoint saved"),
+        (UNTIL_THE_LOSS[:6], "with step 30 on disk"),
+        ([*UNTIL_THE_LOSS[:3], (12, 0, events.Committed(1, 0)), (13, 0, events.Stored(0))], "with step 0 on disk"),
+    ],
+)
+def test_the_summary_names_a_step_on_disk_only_if_one_was_saved(tmp_path, script, words):
+    ScriptedRun(tmp_path, script)
+    assert words in command("report", tmp_path).stdout
+
+
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.
 WAIT_RUNS_OUT = [(3694, 70, events.Tick()), (3697, 70, events.Stored(60)), (3697, 70, events.Closed())]
 NO_CHECKPOINT = [line for line in UNTIL_THE_LOSS if not isinstance(line[2], events.Stored)]

@@ -52,9 +52,10 @@ def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
     last = run.breakdown.last
     measurer = run.breakdown.cost_measurer
     status = last.state if result.outcome == RUNNING else result.outcome
+    saved = f"step {last.budget.stored_step} on disk" if run.has_checkpoint else "no checkpoint saved"
     lines = [
         f"{run.path}: {text.count_slices(result.slices)} over {format_duration(result.duration)}; "
-        f"{status} at step {last.step}, with step {last.budget.stored_step} on disk"
+        f"{status} at step {last.step}, with {saved}"
     ]
     if run.failed_writes:
         lines.append(f"failed checkpoint writes: {run.failed_writes:,}; the last: {run.last_write_error}")

@@ -43,6 +43,7 @@ class RecordedRun:
         self.incidents: list[Incident] = []  # as of the last `catch_up`
         self.failed_writes = 0  # of checkpoints; not incidents, since training goes on
         self.last_write_error = ""
+        self.has_checkpoint = False  # a `stored_step` of 0 does not tell, since step 0 can be saved too
         self._incident_log = IncidentLog(first)
 
     def catch_up(self) -> GoodputResult:
@@ -52,6 +53,8 @@ class RecordedRun:
             self.breakdown.add(entry)
             self._incident_log.add(entry)
             self.trace_builder.add(entry)
+            if entry.budget.stored_step or isinstance(entry.input, events.Stored):
+                self.has_checkpoint = True
             if isinstance(entry.input, events.WriteFailed):
                 self.failed_writes += 1
                 self.last_write_error = str(entry.input.message)

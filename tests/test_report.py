@@ -245,6 +245,36 @@ def test_the_summary_names_a_step_on_disk_only_if_one_was_saved(tmp_path, script
     assert words in command("report", tmp_path).stdout
 
 
+def stopped_by(*names):
+    signals = [(88, 65, events.Signalled(name)) for name in names]
+    saved = [(90, 65, events.Committed(1, 65, 73)), (91, 65, events.Stored(65)), (91, 65, events.Drained(1, True))]
+    return [*UNTIL_THE_LOSS[:7], *signals, *saved, (91, 65, events.Closed())]
+
+
+def test_a_run_stopped_by_ctrl_c_is_shown_as_interrupted(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGINT"))
+    shown = command("report", tmp_path, "--html", tmp_path / "page.html").stdout
+    for document in (shown, (tmp_path / "page.html").read_text()):
+        assert "interrupted at step 65" in document and "preempted" not in document
+
+
+def test_a_run_stopped_by_ctrl_c_is_preempted_in_json(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGINT"))
+    assert command_json("report", tmp_path)["outcome"] == "preempted"
+
+
+def test_ctrl_c_after_sigterm_leaves_the_run_preempted(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGTERM", "SIGINT"))
+    assert "preempted at step 65" in command("report", tmp_path).stdout
+
+
+def test_ctrl_c_in_an_earlier_call_does_not_name_the_ending(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGINT"))
+    end = [events.Signalled("SIGTERM"), events.Drained(2, True), events.Closed()]
+    ScriptedRun(tmp_path, [*SECOND_CALL, *((207, 31, event) for event in end)])
+    assert "preempted at step 31" in command("report", tmp_path).stdout
+
+
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.
 WAIT_RUNS_OUT = [(3694, 70, events.Tick()), (3697, 70, events.Stored(60)), (3697, 70, events.Closed())]
 NO_CHECKPOINT = [line for line in UNTIL_THE_LOSS if not isinstance(line[2], events.Stored)]

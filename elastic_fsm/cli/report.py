@@ -1,6 +1,7 @@
 """`elastic-fsm report`: shows where a real run's time went, from its journal."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -23,7 +24,8 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
     """Show where a real run's time went, and each incident. The run may be live."""
     run = RecordedRun(run_dir)
     result = run.catch_up()
-    summary = _summary(run, result)
+    shown = replace(result, outcome="interrupted") if run.was_interrupted else result  # JSON keeps `preempted`
+    summary = _summary(run, shown)
     verified = verify(run.path) if check else None
     if check:
         summary.append(f"verified: replaying the journal gives the same {verified:,} decisions")
@@ -41,10 +43,10 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
         }
         click.echo(json.dumps(text.as_data(result) | details, indent=2))
     else:
-        echo_lines([*summary, "", *text.breakdown([result]), "", *text.list_incidents(run.incidents)])
+        echo_lines([*summary, "", *text.breakdown([shown]), "", *text.list_incidents(run.incidents)])
     if html:
         healthy = [*run.trace_builder.trace(result.duration).healthy()]
-        write_page(html, page.render_page(f"The run in {run.path.parent}", summary, [result], healthy, run.incidents))
+        write_page(html, page.render_page(f"The run in {run.path.parent}", summary, [shown], healthy, run.incidents))
 
 
 def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:

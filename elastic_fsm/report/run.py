@@ -4,6 +4,8 @@ import time
 from pathlib import Path
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.report.breakdown import RunBreakdown
 from elastic_fsm.report.incidents import IncidentLog
 from elastic_fsm.report.trace import TraceBuilder
@@ -45,6 +47,12 @@ class RecordedRun:
         self.last_write_error = ""
         self.has_checkpoint = False  # a `stored_step` of 0 does not tell, since step 0 can be saved too
         self._incident_log = IncidentLog(first)
+        self._first_signal = ""  # of the newest call; the machine also goes by the first
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether Ctrl-C ended the newest call. The journal records that as `preempted`, like any other signal."""
+        return self.breakdown.last.outcome is Outcome.PREEMPTED and self._first_signal == CTRL_C
 
     def catch_up(self) -> GoodputResult:
         """Reads the lines that the journal has gained, and gives the breakdown so far."""
@@ -55,8 +63,13 @@ class RecordedRun:
             self.trace_builder.add(entry)
             if entry.budget.stored_step or isinstance(entry.input, events.Stored):
                 self.has_checkpoint = True
-            if isinstance(entry.input, events.WriteFailed):
-                self.failed_writes += 1
-                self.last_write_error = str(entry.input.message)
+            match event := entry.input:
+                case events.Started():
+                    self._first_signal = ""
+                case events.Signalled():
+                    self._first_signal = self._first_signal or event.name
+                case events.WriteFailed():
+                    self.failed_writes += 1
+                    self.last_write_error = str(event.message)
         self.incidents = self._incident_log.incidents(is_live)
         return self.breakdown.result(time.time() if is_live else None)

@@ -140,6 +140,19 @@ def test_incidents_are_listed():
     assert not table(page(), "incidents")
 
 
+@pytest.mark.parametrize(
+    ("cause", "shown"),
+    [
+        ("slice_down (rank 1 (slice 1) died)", "rank 1 (slice 1) died"),
+        ("slice_down (rank 1 died), with slices 1, 2 down", "rank 1 died, with slices 1, 2 down"),
+        ("slice_down (), with slice 1 down", "with slice 1 down"),
+        ("unknown (reset), with slice 1 down", "unknown (reset), with slice 1 down"),
+    ],
+)
+def test_a_cause_does_not_repeat_its_event(cause, shown):
+    assert table(page(incidents=[replace(INCIDENT, cause=cause)]), "incidents")[1][3] == shown
+
+
 def test_only_the_latest_incidents_are_listed():
     root = page(incidents=[replace(INCIDENT, step=step) for step in range(MAX_INCIDENTS + 50)])
     assert [row[1] for row in table(root, "incidents")[1:]] == [str(step) for step in range(50, MAX_INCIDENTS + 50)]

@@ -275,6 +275,11 @@ def test_ctrl_c_in_an_earlier_call_does_not_name_the_ending(tmp_path):
     assert "preempted at step 31" in command("report", tmp_path).stdout
 
 
+def test_the_cause_column_does_not_repeat_the_event(recovered):
+    row = command("report", recovered).stdout.splitlines()[-1]
+    assert row.count("slice_down") == 1 and row.endswith("  rank 1 <died>, with slice 1 down")
+
+
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.
 WAIT_RUNS_OUT = [(3694, 70, events.Tick()), (3697, 70, events.Stored(60)), (3697, 70, events.Closed())]
 NO_CHECKPOINT = [line for line in UNTIL_THE_LOSS if not isinstance(line[2], events.Stored)]

@@ -6,6 +6,7 @@ from importlib import resources
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import charts
 from elastic_fsm.report.charts import escape, percentage
+from elastic_fsm.report.text import short_cause
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 
 MAX_INCIDENTS = 200
@@ -99,7 +100,7 @@ def _incident(incident: Incident) -> list[str]:
         format_duration(incident.time),
         f"{incident.step:,}",
         escape(incident.event, 100),
-        escape(incident.cause, 400),
+        escape(short_cause(incident), 400),
         "not recovered" if incident.recovery is None else format_duration(incident.recovery),
         f"{incident.lost_steps:,}",
         f"{incident.retries:,}",

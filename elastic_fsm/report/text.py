@@ -1,6 +1,7 @@
 """Renders results for a terminal, and as data for JSON."""
 
 import collections
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -49,8 +50,15 @@ def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
     for item in incidents[-MAX_INCIDENTS:]:
         recovery = "none" if item.recovery is None else format_duration(item.recovery)
         counts = str(item.lost_steps), str(item.retries)
-        rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, item.cause[:200]])
+        cause = short_cause(item)[:200]
+        rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, cause])
     yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
+
+
+def short_cause(incident: Incident) -> str:
+    """The cause without the event's name, which has a column of its own: `hang (why)` becomes `why`."""
+    match = re.fullmatch(rf"{re.escape(incident.event)} \((.*)\)(, with [^()]* down)?", incident.cause, re.DOTALL)
+    return "".join(match.groups("")).removeprefix(", ") if match else incident.cause
 
 
 def as_data(result: GoodputResult) -> dict[str, Any]:

@@ -280,6 +280,13 @@ def test_the_cause_column_does_not_repeat_the_event(recovered):
     assert row.count("slice_down") == 1 and row.endswith("  rank 1 <died>, with slice 1 down")
 
 
+def test_snapshot_survival_and_slice_returns_are_told_in_sentences(recovered):
+    shown = command("report", recovered).stdout
+    assert "\n  the in-memory snapshot survives the loss of a slice, as long as another slice is left\n" in shown
+    assert "\n  a slice that comes back is noticed at once" in shown
+    assert "peers" not in shown and "announced" not in shown
+
+
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.
 WAIT_RUNS_OUT = [(3694, 70, events.Tick()), (3697, 70, events.Stored(60)), (3697, 70, events.Closed())]
 NO_CHECKPOINT = [line for line in UNTIL_THE_LOSS if not isinstance(line[2], events.Stored)]

@@ -62,7 +62,7 @@ def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
     if run.failed_writes:
         lines.append(f"failed checkpoint writes: {run.failed_writes:,}; the last: {run.last_write_error}")
     if costs := measurer.costs():
-        lines += [f"costs (measured): {costs}", *(f"  {assumption}" for assumption in measurer.assumptions())]
+        lines += text.describe_costs(costs, measurer.assumptions())
     else:
         lines.append("no costs yet: measuring them needs two timed steps and then a save")
     return lines

@@ -6,10 +6,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from elastic_fsm.policy.quantities import format_duration
+from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 from elastic_fsm.sim.trace import Trace
 
 MAX_INCIDENTS = 50
+
+_MEASURED_TIMES = ("step", "snapshot", "save", "write", "restore", "restart", "compile", "cold_start")
+_SNAPSHOT_SURVIVAL = {
+    SnapshotSurvival.ALWAYS: "the in-memory snapshot survives the loss of any slice",
+    SnapshotSurvival.PEERS: "the in-memory snapshot survives the loss of a slice, as long as another slice is left",
+    SnapshotSurvival.NEVER: "the in-memory snapshot is lost with any slice, so the run goes back to a checkpoint",
+}
+_RETURN_DETECTION = {
+    ReturnDetection.POLLED: "a slice that comes back is noticed at the next poll",
+    ReturnDetection.ANNOUNCED: "a slice that comes back is noticed at once, without waiting for a poll",
+}
 
 
 def count_slices(count: int) -> str:
@@ -25,6 +37,13 @@ def describe_trace(name: str, trace: Trace) -> list[str]:
         f"{name}: {count_slices(trace.slices)} over {format_duration(trace.duration)}; {counts}; at worst {fewest} up",
         *(f"  {note}" for note in trace.notes),
     ]
+
+
+def describe_costs(costs: Costs, assumptions: Sequence[str]) -> list[str]:
+    """A run's measured costs. `detect` and `notice` are left out, since they are defaults and not measurements."""
+    times = (f"{name.replace('_', ' ')} {format_duration(getattr(costs, name))}" for name in _MEASURED_TIMES)
+    notes = [*assumptions, _SNAPSHOT_SURVIVAL[costs.snapshot_survives], _RETURN_DETECTION[costs.returns]]
+    return [f"costs (measured): {', '.join(times)}", *(f"  {note}" for note in notes)]
 
 
 def breakdown(results: Sequence[GoodputResult]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from support import init_fn, lost_slice, quick, step_fn
 
 from elastic_fsm import ElasticRuntimeError, load_policy, run_with_policy
 from elastic_fsm.machine import events
+from elastic_fsm.machine.blame import WorkerStatus, diagnose_hang
 from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.report.run import RecordedRun
@@ -285,6 +286,37 @@ def test_snapshot_survival_and_slice_returns_are_told_in_sentences(recovered):
     assert "\n  the in-memory snapshot survives the loss of a slice, as long as another slice is left\n" in shown
     assert "\n  a slice that comes back is noticed at once" in shown
     assert "peers" not in shown and "announced" not in shown
+
+
+POLICY = load_policy("pause_resume")
+FROZEN = diagnose_hang(
+    [WorkerStatus(rank, rank, step=70, location="", is_silent=rank == 1, has_finished=False) for rank in BOTH],
+    POLICY.cite("timeouts.step"),
+)
+SILENT_HOST = f"rank 1 was lost with its host (it has been silent too long; {POLICY.cite('slices.lease')})"
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "time"),
+    [
+        pytest.param(Trigger.HANG, FROZEN.message, "10m", id="frozen-worker"),
+        pytest.param(Trigger.HANG, "no work finished in time: ctx.allow gave it 2m30s", "2m30s", id="own-limit"),
+        pytest.param(Trigger.SLICE_DOWN, SILENT_HOST, "10s", id="silent-host"),
+    ],
+)
+def test_a_failure_that_a_timeout_found_took_that_long_to_detect(tmp_path, kind, message, time):
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], (693, 70, events.Faulted(1, kind, message))])
+    shown = command("report", tmp_path).stdout
+    assert f"time to detect a hang or a silent host: {time}," in shown and "detect 0s" not in shown
+
+
+def test_a_hang_does_not_slow_the_simulated_detection_of_losses(tmp_path):
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], (693, 70, events.Faulted(1, Trigger.HANG, FROZEN.message))])
+    assert command_json("report", tmp_path)["costs"]["detect"] == 0
+
+
+def test_no_time_to_detect_is_shown_if_the_journal_has_none(recovered):
+    assert "detect" not in command("report", recovered).stdout.replace(str(recovered), "")
 
 
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.

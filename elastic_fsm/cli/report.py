@@ -61,6 +61,8 @@ def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
     ]
     if run.failed_writes:
         lines.append(f"failed checkpoint writes: {run.failed_writes:,}; the last: {run.last_write_error}")
+    if run.detection_times:
+        lines.append(text.describe_detection(run.detection_times))
     if costs := measurer.costs():
         lines += text.describe_costs(costs, measurer.assumptions())
     else:

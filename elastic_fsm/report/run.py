@@ -7,6 +7,7 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.report.breakdown import RunBreakdown
+from elastic_fsm.report.detection import detection_time
 from elastic_fsm.report.incidents import IncidentLog
 from elastic_fsm.report.trace import TraceBuilder
 from elastic_fsm.runtime import journal
@@ -43,6 +44,7 @@ class RecordedRun:
         self.breakdown = RunBreakdown(first)
         self.trace_builder = TraceBuilder(first)
         self.incidents: list[Incident] = []  # as of the last `catch_up`
+        self.detection_times: list[float] = []  # of the failures that a timeout found
         self.failed_writes = 0  # of checkpoints; not incidents, since training goes on
         self.last_write_error = ""
         self.has_checkpoint = False  # a `stored_step` of 0 does not tell, since step 0 can be saved too
@@ -61,6 +63,8 @@ class RecordedRun:
             self.breakdown.add(entry)
             self._incident_log.add(entry)
             self.trace_builder.add(entry)
+            if seconds := detection_time(entry):
+                self.detection_times.append(seconds)
             if entry.budget.stored_step or isinstance(entry.input, events.Stored):
                 self.has_checkpoint = True
             match event := entry.input:

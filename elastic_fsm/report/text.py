@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from elastic_fsm.policy.quantities import format_duration
@@ -44,6 +45,11 @@ def describe_costs(costs: Costs, assumptions: Sequence[str]) -> list[str]:
     times = (f"{name.replace('_', ' ')} {format_duration(getattr(costs, name))}" for name in _MEASURED_TIMES)
     notes = [*assumptions, _SNAPSHOT_SURVIVAL[costs.snapshot_survives], _RETURN_DETECTION[costs.returns]]
     return [f"costs (measured): {', '.join(times)}", *(f"  {note}" for note in notes)]
+
+
+def describe_detection(times: Sequence[float]) -> str:
+    mean_of = f" (mean of {len(times):,})" if len(times) > 1 else ""
+    return f"time to detect a hang or a silent host: {format_duration(fmean(times))}{mean_of}, the whole timeout"
 
 
 def breakdown(results: Sequence[GoodputResult]) -> Iterator[str]:

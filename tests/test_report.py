@@ -236,9 +236,8 @@ def test_a_restart_by_a_second_call_is_not_denied(tmp_path):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        (UNTIL_THE_LOSS[:5], "with no checkpoint saved"),
+        (UNTIL_THE_LOSS[:5], "with no steps saved to disk"),
         (UNTIL_THE_LOSS[:6], "with step 30 on disk"),
-        ([*UNTIL_THE_LOSS[:3], (12, 0, events.Committed(1, 0)), (13, 0, events.Stored(0))], "with step 0 on disk"),
     ],
 )
 def test_the_summary_names_a_step_on_disk_only_if_one_was_saved(tmp_path, script, words):

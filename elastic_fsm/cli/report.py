@@ -54,7 +54,7 @@ def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
     last = run.breakdown.last
     measurer = run.breakdown.cost_measurer
     status = last.state if result.outcome == RUNNING else result.outcome
-    saved = f"step {last.budget.stored_step} on disk" if run.has_checkpoint else "no checkpoint saved"
+    saved = f"step {last.budget.stored_step} on disk" if last.budget.stored_step else "no steps saved to disk"
     lines = [
         f"{run.path}: {text.count_slices(result.slices)} over {format_duration(result.duration)}; "
         f"{status} at step {last.step}, with {saved}"

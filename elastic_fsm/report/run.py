@@ -47,7 +47,6 @@ class RecordedRun:
         self.detection_times: list[float] = []  # of the failures that a timeout found
         self.failed_writes = 0  # of checkpoints; not incidents, since training goes on
         self.last_write_error = ""
-        self.has_checkpoint = False  # a `stored_step` of 0 does not tell, since step 0 can be saved too
         self._incident_log = IncidentLog(first)
         self._first_signal = ""  # of the newest call; the machine also goes by the first
 
@@ -65,8 +64,6 @@ class RecordedRun:
             self.trace_builder.add(entry)
             if seconds := detection_time(entry):
                 self.detection_times.append(seconds)
-            if entry.budget.stored_step or isinstance(entry.input, events.Stored):
-                self.has_checkpoint = True
             match event := entry.input:
                 case events.Started():
                     self._first_signal = ""

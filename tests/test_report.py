@@ -15,6 +15,7 @@ from support import init_fn, lost_slice, quick, step_fn
 
 from elastic_fsm import ElasticRuntimeError, load_policy, run_with_policy
 from elastic_fsm.machine import events
+from elastic_fsm.machine.blame import WorkerStatus, diagnose_hang
 from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.report.run import RecordedRun
@@ -45,6 +46,12 @@ AFTER_THE_LOSS = [
     (168, 100, events.Stored(100)),
     (168, 100, events.Drained(2, saved=True)),
     (168, 100, events.Closed()),
+]
+SECOND_CALL = [
+    (200, 30, events.Started(2)),
+    (200, 30, events.Polled(1, WAITING, BOTH)),
+    (205, 30, events.Resumed(2, 30)),
+    (206, 31, events.Stepped(2, 31, 39)),
 ]
 
 
@@ -212,6 +219,103 @@ def test_the_text_names_start_up_assumed_costs_and_verified_decisions(tmp_path):
     assert "\nstart-up " in shown
     assert "never restarted, so restore and compile are taken from its start-up" in shown
     assert "verified: replaying the journal gives the same 2 decisions" in shown
+
+
+def test_a_restart_that_finished_no_step_is_not_denied(tmp_path):
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS + AFTER_THE_LOSS[:2])
+    shown = command("report", tmp_path).stdout
+    assert "no restart of this run could be timed" in shown and "never restarted" not in shown
+
+
+def test_a_restart_by_a_second_call_is_not_denied(tmp_path):
+    ScriptedRun(tmp_path, UNTIL_THE_LOSS[:7])
+    ScriptedRun(tmp_path, SECOND_CALL)
+    assert "no restart of this run could be timed" in command("report", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (UNTIL_THE_LOSS[:5], "with no steps saved to disk"),
+        (UNTIL_THE_LOSS[:6], "with step 30 on disk"),
+    ],
+)
+def test_the_summary_names_a_step_on_disk_only_if_one_was_saved(tmp_path, script, words):
+    ScriptedRun(tmp_path, script)
+    assert words in command("report", tmp_path).stdout
+
+
+def stopped_by(*names):
+    signals = [(88, 65, events.Signalled(name)) for name in names]
+    saved = [(90, 65, events.Committed(1, 65, 73)), (91, 65, events.Stored(65)), (91, 65, events.Drained(1, True))]
+    return [*UNTIL_THE_LOSS[:7], *signals, *saved, (91, 65, events.Closed())]
+
+
+def test_a_run_stopped_by_ctrl_c_is_shown_as_interrupted(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGINT"))
+    shown = command("report", tmp_path, "--html", tmp_path / "page.html").stdout
+    for document in (shown, (tmp_path / "page.html").read_text()):
+        assert "interrupted at step 65" in document and "preempted" not in document
+
+
+def test_a_run_stopped_by_ctrl_c_is_preempted_in_json(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGINT"))
+    assert command_json("report", tmp_path)["outcome"] == "preempted"
+
+
+def test_ctrl_c_after_sigterm_leaves_the_run_preempted(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGTERM", "SIGINT"))
+    assert "preempted at step 65" in command("report", tmp_path).stdout
+
+
+def test_ctrl_c_in_an_earlier_call_does_not_name_the_ending(tmp_path):
+    ScriptedRun(tmp_path, stopped_by("SIGINT"))
+    end = [events.Signalled("SIGTERM"), events.Drained(2, True), events.Closed()]
+    ScriptedRun(tmp_path, [*SECOND_CALL, *((207, 31, event) for event in end)])
+    assert "preempted at step 31" in command("report", tmp_path).stdout
+
+
+def test_the_cause_column_does_not_repeat_the_event(recovered):
+    row = command("report", recovered).stdout.splitlines()[-1]
+    assert row.count("slice_down") == 1 and row.endswith("  rank 1 <died>, with slice 1 down")
+
+
+def test_snapshot_survival_and_slice_returns_are_told_in_sentences(recovered):
+    shown = command("report", recovered).stdout
+    assert "\n  the in-memory snapshot survives the loss of a slice, as long as another slice is left\n" in shown
+    assert "\n  a slice that comes back is noticed at once" in shown
+    assert "peers" not in shown and "announced" not in shown
+
+
+POLICY = load_policy("pause_resume")
+FROZEN = diagnose_hang(
+    [WorkerStatus(rank, rank, step=70, location="", is_silent=rank == 1, has_finished=False) for rank in BOTH],
+    POLICY.cite("timeouts.step"),
+)
+SILENT_HOST = f"rank 1 was lost with its host (it has been silent too long; {POLICY.cite('slices.lease')})"
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "time"),
+    [
+        pytest.param(Trigger.HANG, FROZEN.message, "10m", id="frozen-worker"),
+        pytest.param(Trigger.HANG, "no work finished in time: ctx.allow gave it 2m30s", "2m30s", id="own-limit"),
+        pytest.param(Trigger.SLICE_DOWN, SILENT_HOST, "10s", id="silent-host"),
+    ],
+)
+def test_a_failure_that_a_timeout_found_took_that_long_to_detect(tmp_path, kind, message, time):
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], (693, 70, events.Faulted(1, kind, message))])
+    shown = command("report", tmp_path).stdout
+    assert f"time to detect a hang or a silent host: {time}," in shown and "detect 0s" not in shown
+
+
+def test_a_hang_does_not_slow_the_simulated_detection_of_losses(tmp_path):
+    ScriptedRun(tmp_path, [*UNTIL_THE_LOSS[:7], (693, 70, events.Faulted(1, Trigger.HANG, FROZEN.message))])
+    assert command_json("report", tmp_path)["costs"]["detect"] == 0
+
+
+def test_no_time_to_detect_is_shown_if_the_journal_has_none(recovered):
+    assert "detect" not in command("report", recovered).stdout.replace(str(recovered), "")
 
 
 # The wait for slice 1 runs out after an hour, and the snapshot of step 60 is then written in 3 s.

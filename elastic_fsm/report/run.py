@@ -4,7 +4,10 @@ import time
 from pathlib import Path
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.report.breakdown import RunBreakdown
+from elastic_fsm.report.detection import detection_time
 from elastic_fsm.report.incidents import IncidentLog
 from elastic_fsm.report.trace import TraceBuilder
 from elastic_fsm.runtime import journal
@@ -41,9 +44,16 @@ class RecordedRun:
         self.breakdown = RunBreakdown(first)
         self.trace_builder = TraceBuilder(first)
         self.incidents: list[Incident] = []  # as of the last `catch_up`
+        self.detection_times: list[float] = []  # of the failures that a timeout found
         self.failed_writes = 0  # of checkpoints; not incidents, since training goes on
         self.last_write_error = ""
         self._incident_log = IncidentLog(first)
+        self._first_signal = ""  # of the newest call; the machine also goes by the first
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether Ctrl-C ended the newest call. The journal records that as `preempted`, like any other signal."""
+        return self.breakdown.last.outcome is Outcome.PREEMPTED and self._first_signal == CTRL_C
 
     def catch_up(self) -> GoodputResult:
         """Reads the lines that the journal has gained, and gives the breakdown so far."""
@@ -52,8 +62,15 @@ class RecordedRun:
             self.breakdown.add(entry)
             self._incident_log.add(entry)
             self.trace_builder.add(entry)
-            if isinstance(entry.input, events.WriteFailed):
-                self.failed_writes += 1
-                self.last_write_error = str(entry.input.message)
+            if seconds := detection_time(entry):
+                self.detection_times.append(seconds)
+            match event := entry.input:
+                case events.Started():
+                    self._first_signal = ""
+                case events.Signalled():
+                    self._first_signal = self._first_signal or event.name
+                case events.WriteFailed():
+                    self.failed_writes += 1
+                    self.last_write_error = str(event.message)
         self.incidents = self._incident_log.incidents(is_live)
         return self.breakdown.result(time.time() if is_live else None)

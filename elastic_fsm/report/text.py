@@ -1,14 +1,28 @@
 """Renders results for a terminal, and as data for JSON."""
 
 import collections
+import re
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from elastic_fsm.policy.quantities import format_duration
+from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 from elastic_fsm.sim.trace import Trace
 
 MAX_INCIDENTS = 50
+
+_MEASURED_TIMES = ("step", "snapshot", "save", "write", "restore", "restart", "compile", "cold_start")
+_SNAPSHOT_SURVIVAL = {
+    SnapshotSurvival.ALWAYS: "the in-memory snapshot survives the loss of any slice",
+    SnapshotSurvival.PEERS: "the in-memory snapshot survives the loss of a slice, as long as another slice is left",
+    SnapshotSurvival.NEVER: "the in-memory snapshot is lost with any slice, so the run goes back to a checkpoint",
+}
+_RETURN_DETECTION = {
+    ReturnDetection.POLLED: "a slice that comes back is noticed at the next poll",
+    ReturnDetection.ANNOUNCED: "a slice that comes back is noticed at once, without waiting for a poll",
+}
 
 
 def count_slices(count: int) -> str:
@@ -24,6 +38,18 @@ def describe_trace(name: str, trace: Trace) -> list[str]:
         f"{name}: {count_slices(trace.slices)} over {format_duration(trace.duration)}; {counts}; at worst {fewest} up",
         *(f"  {note}" for note in trace.notes),
     ]
+
+
+def describe_costs(costs: Costs, assumptions: Sequence[str]) -> list[str]:
+    """A run's measured costs. `detect` and `notice` are left out, since they are defaults and not measurements."""
+    times = (f"{name.replace('_', ' ')} {format_duration(getattr(costs, name))}" for name in _MEASURED_TIMES)
+    notes = [*assumptions, _SNAPSHOT_SURVIVAL[costs.snapshot_survives], _RETURN_DETECTION[costs.returns]]
+    return [f"costs (measured): {', '.join(times)}", *(f"  {note}" for note in notes)]
+
+
+def describe_detection(times: Sequence[float]) -> str:
+    mean_of = f" (mean of {len(times):,})" if len(times) > 1 else ""
+    return f"time to detect a hang or a silent host: {format_duration(fmean(times))}{mean_of}, the whole timeout"
 
 
 def breakdown(results: Sequence[GoodputResult]) -> Iterator[str]:
@@ -49,8 +75,15 @@ def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
     for item in incidents[-MAX_INCIDENTS:]:
         recovery = "none" if item.recovery is None else format_duration(item.recovery)
         counts = str(item.lost_steps), str(item.retries)
-        rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, item.cause[:200]])
+        cause = short_cause(item)[:200]
+        rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, cause])
     yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
+
+
+def short_cause(incident: Incident) -> str:
+    """The cause without the event's name, which has a column of its own: `hang (why)` becomes `why`."""
+    match = re.fullmatch(rf"{re.escape(incident.event)} \((.*)\)(, with [^()]* down)?", incident.cause, re.DOTALL)
+    return "".join(match.groups("")).removeprefix(", ") if match else incident.cause
 
 
 def as_data(result: GoodputResult) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+# A shell starts a background job with Ctrl-C ignored, and a run respects that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -171,7 +171,7 @@ def test_a_bug_after_many_preemptions_still_stops_the_run():
 def test_the_same_internal_error_on_healthy_slices_stops_within_the_limit():
     """ray-project/ray PR 41285"""
     errors = [JaxRuntimeError("INTERNAL: something is off") for _ in range(20)]
-    with pytest.raises(ElasticRuntimeError, match=r"likely-bug.*retries.unexplained is 3 at .*yaml:\d+:\d+") as raised:
+    with pytest.raises(ElasticRuntimeError, match=r"likely-bug.*retries.unexplained is 3 at \w+:\d+:\d+") as raised:
         run_with_policy(failing({7: errors}), quick(snapshot=EVERY_5), **JOB)
     assert raised.value.__cause__ is errors[3]
 

@@ -197,9 +197,11 @@ class TestBucket:
         assert_refused(tmp_path, URL, f"no checkpoint in {URL} can be read")
         assert bucket.objects == before
 
-    @pytest.mark.parametrize("request_", [("write", f"run/{UNFINISHED}/check"), ("write", f"run/5/{MANIFEST}")])
-    def test_a_transient_error_is_left_to_the_policy(self, bucket, tmp_path, request_):
-        pending = [request_]
+    @pytest.mark.parametrize(
+        ("path", "event"), [(f"run/{UNFINISHED}/check", "transient"), (f"run/5/{MANIFEST}", "write_failed")]
+    )
+    def test_a_transient_error_is_left_to_the_policy(self, bucket, tmp_path, path, event):
+        pending = [("write", path)]
 
         def hook(verb, name):
             if (verb, name) in pending:
@@ -208,7 +210,7 @@ class TestBucket:
 
         bucket.hook = hook
         assert run(tmp_path, URL, 5) == [4]
-        assert [line["row"] for line in journal(tmp_path) if line.get("event") == "transient"] == ["retry"]
+        assert [line["event"] for line in journal(tmp_path) if "rate limit" in line.get("message", "")] == [event]
         assert top_level_names(bucket) == {"2", "4", "5"}
 
     @pytest.mark.parametrize(

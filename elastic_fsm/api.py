@@ -17,7 +17,7 @@ from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
-from elastic_fsm.training.job import Context, Result, TrainingJob
+from elastic_fsm.training.job import Context, Result, TrainingJob, require_count
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -55,6 +55,7 @@ def run_with_policy(
     on_attempt: Callable[[Context], object] | None = None,
     listeners: Iterable[Listener] = (),
     metrics: int | str | None = None,
+    allow_new_leaves: bool = False,
 ) -> Result:
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
@@ -76,6 +77,7 @@ def run_with_policy(
         on_attempt: Runs before each attempt's first step; rebuild here whatever holds devices.
         listeners: Receive logged values, commits, rollbacks and transitions.
         metrics: Serves Prometheus metrics on this port of loopback, or on "HOST:PORT". Needs `run_dir`.
+        allow_new_leaves: Leaves that `init_fn` gives and the saved state lacks keep their values from `init_fn`.
 
     Raises:
         PolicyError: The policy cannot be used. No step has run.
@@ -92,6 +94,7 @@ def run_with_policy(
         mesh=mesh,
         shardings=shardings,
         on_attempt=on_attempt,
+        allow_new_leaves=allow_new_leaves,
     )
     if SupervisorClient.current:
         from elastic_fsm.training.supervised import run_supervised
@@ -121,6 +124,25 @@ def run_with_policy(
     run_class = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
     with serve_metrics(directory, metrics if jax.process_index() == 0 else None):
         return run_class(job, loaded, slices, ListenerDispatcher(listeners)).run(directory, location)
+
+
+def load_checkpoint(path: str | os.PathLike[str], step: int | None = None, like: Any = None) -> Any:
+    """Returns the state in a checkpoint. It takes no lock and changes nothing, so the run may be live.
+
+    Args:
+        path: A run directory, a `checkpoint_dir`, or one checkpoint's own directory.
+        step: Which checkpoint; by default, the newest.
+        like: A state, or its shapes and shardings, or a part of either. The result has its classes and placement, and
+            nothing else is read. Without it, the result is plain containers of NumPy arrays.
+
+    Raises:
+        ElasticRuntimeError: There is no such checkpoint, it is damaged, or it does not fit `like`.
+    """
+    from elastic_fsm.checkpoint import loading
+
+    if step is not None:
+        require_count("step", step, minimum=0)
+    return loading.load(checkpoint_location(path), step, like)
 
 
 def classify(error: BaseException, policy: PolicySource | None = None) -> classification.Classification:

@@ -20,8 +20,15 @@ retries:
 
 timeouts: {job: never, first_step: 30m, step: 10m, drain: 25s, save: 30m, wait: 1h, resume: 10m, kill: 10s}
 
-snapshot: {every: 30s}              # to host memory: a duration, "50 steps" or never
-checkpoint: {every: 10m, keep: 3}   # to disk; also whenever the run ends
+snapshot:               # to host memory
+  every: 30s            # a duration, "50 steps" or never
+  copies: 2             # of each shard, in different slices; in different hosts if there is one slice
+checkpoint:             # to disk; also whenever the run ends
+  every: 10m
+  keep: 3               # the newest
+  keep_every: never     # or "1000 steps": these are saved too, and kept for good
+  keep_best: {by: "", mode: min, count: 1}   # by a value given to ctx.log, such as val_loss
+
 preemption: {grace: 30s, signals: [SIGTERM]}
 cleanup: {clear_caches: false, delete_live_arrays: false}
 exit_codes: {preempted: 143, restart: 42}

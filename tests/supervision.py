@@ -53,13 +53,15 @@ def write_script(folder, text):
 class Supervised:
     """`elastic-fsm run` on a script, by default `jobs/train.py` with these options."""
 
+    MAIN = ("-m", "elastic_fsm")
+
     def __init__(
         self, folder, policy, flags=("--slices", "3"), script=TRAIN, environment=ENVIRONMENT, pipe=None, **options
     ):
         self.folder, self.run_dir = folder, folder / "run"
         words = ["run", "--policy", policy, "--run-dir", self.run_dir, *flags, script, folder, json.dumps(options)]
         with (folder / "output").open("w") as output:
-            command = [sys.executable, "-m", "elastic_fsm", *map(str, words)]
+            command = [sys.executable, *self.MAIN, *map(str, words)]
             self.process = subprocess.Popen(
                 command, env=environment | {"TEST_JOB": str(folder)}, stdout=pipe or output, stderr=pipe or output
             )
@@ -131,3 +133,9 @@ class Supervised:
                 return False
             best = line["budget"]["best_step"]
         return True
+
+
+class SupervisedOnHosts(Supervised):
+    """The same on the hosts that `local_hosts.add_host` has put in the folder."""
+
+    MAIN = (str(Path(__file__).with_name("local_hosts.py")),)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -14,50 +13,18 @@ from support import wait_until
 from elastic_fsm import load_policy
 from elastic_fsm.agent.output import MAX_LINE_BYTES, OutputPipe
 from elastic_fsm.agent.processes import kill_group_when_closed, new_pipe
-from elastic_fsm.agent.server import AgentServer, fetch_file
 from elastic_fsm.cluster.agents import attach, spawn_agent
+from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.machine.blame import LostWith
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc import handshake
-from elastic_fsm.rpc.agent_messages import Address, Kill, StartWorkers, WorkerPlacement
+from elastic_fsm.rpc.agent_messages import Kill, StartWorkers, WorkerPlacement
 from elastic_fsm.rpc.channel import AsyncChannel
 from elastic_fsm.rpc.helper_messages import AgentSpec
 from elastic_fsm.rpc.process_messages import AttemptSpec
-from elastic_fsm.rpc.shared_file import SharedFile
-from elastic_fsm.supervisor.agent_client import AgentClient
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's F_SETSIG")
-
-
-@pytest.fixture(scope="module")
-def served():
-    file, attached = SharedFile.in_memory(), []
-    os.write(file.fd, data := os.urandom(3_000_000))
-    port = AgentServer("token", 60, attached.append, {"shards": file}.get).listen("127.0.0.1")
-    return Address("127.0.0.1", port), data
-
-
-def test_a_file_is_given_to_whoever_knows_the_token(served):
-    address, data = served
-    for _ in range(2):
-        file = fetch_file(address, "shards", "token", 60)
-        assert os.pread(file.fd, 2 * len(data), 0) == data
-
-
-def test_a_file_that_is_not_there_is_an_error(served):
-    with pytest.raises(OSError, match="closed"):
-        fetch_file(served[0], "other", "token", 60)
-
-
-def test_a_wrong_token_gets_no_file(served):
-    with pytest.raises(OSError, match="token"):
-        fetch_file(served[0], "shards", "another run's", 60)
-
-
-def test_a_silent_holder_is_given_up():
-    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(TimeoutError):
-        fetch_file(Address(*server.getsockname()), "shards", "token", 0.05)
 
 
 def forwarded(*pieces):
@@ -120,7 +87,7 @@ class RealAgent:
     async def start_worker(self):
         worker, is_up = self.client.new_process("rank 0"), asyncio.Event()
         worker.on_message = lambda message: is_up.set()
-        attempt = AttemptSpec(1, (), (0,), 1, 1, "127.0.0.1", 0, None)
+        attempt = AttemptSpec(1, (), (0,), 1, 1, "127.0.0.1", 0, None, "")
         self.client.send(StartWorkers(attempt, (WorkerPlacement(worker.number, 0, (), {}),)))
         await is_up.wait()
         await self.client.sync()

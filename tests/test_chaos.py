@@ -17,7 +17,7 @@ def test_both_leak_checks_fail_on_a_planted_leak(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'run' in sys.orig_argv:\n"
-        "    from elastic_fsm.supervisor.agent_client import AgentClient\n"
+        "    from elastic_fsm.coordinator.agent_client import AgentClient\n"
         "    AgentClient.release = lambda self, names: None\n"
     )
     environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}

@@ -222,8 +222,8 @@ def test_a_checkpoint_that_does_not_fit_init_fn_stops_the_run(run_dir, change, m
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(run_dir):
-    (run_dir / "checkpoints" / "4" / MANIFEST).write_text(json.dumps({"version": 2}))
-    assert_refused(run_dir, "has format version 2, and this release reads version 1; upgrade")
+    (run_dir / "checkpoints" / "4" / MANIFEST).write_text(json.dumps({"version": 3}))
+    assert_refused(run_dir, "has format version 3, and this release reads up to version 2; upgrade")
     assert checkpoint_steps(run_dir) == [2, 4]
 
 

@@ -4,7 +4,7 @@ import pytest
 from support import init_fn, quick, rows_taken, step_fn
 
 from elastic_fsm import ElasticRuntimeError, run_with_policy
-from elastic_fsm.checkpoint.storage import FileStorage
+from elastic_fsm.checkpoint.storage import Storage
 
 POLICY = quick(checkpoint={"every": "5 steps"}, retries={"max": 3})
 
@@ -13,14 +13,14 @@ POLICY = quick(checkpoint={"every": "5 steps"}, retries={"max": 3})
 def outage(monkeypatch):
     """Its `failures` is how many of the next writes fail."""
 
-    def staging_dir(self, sound=FileStorage.staging_dir):
-        if staging_dir.failures:
-            staging_dir.failures -= 1
+    def new_draft(self, step, sound=Storage.new_draft):
+        if new_draft.failures:
+            new_draft.failures -= 1
             raise ConnectionResetError("the file server has gone")
-        return sound(self)
+        return sound(self, step)
 
-    monkeypatch.setattr(FileStorage, "staging_dir", staging_dir)
-    return staging_dir
+    monkeypatch.setattr(Storage, "new_draft", new_draft)
+    return new_draft
 
 
 @pytest.mark.parametrize("num_steps", [3, 12], ids=["the last write", "a scheduled write"])

@@ -15,14 +15,14 @@ NO_CACHE = ENVIRONMENT | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
 pytestmark = pytest.mark.long
 
 
-def launch(folder, environment=None, **options):
+def launch(folder, environment=None, script=TRAIN, **options):
     """The exit codes."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     options = {"policy": str(folder / "policy.yaml"), "run_dir": str(folder / "run")} | options
     processes = [
         subprocess.Popen(
-            [sys.executable, TRAIN, folder, json.dumps(options)],
+            [sys.executable, script, folder, json.dumps(options)],
             env=NO_CACHE | {"COORDINATOR": f"127.0.0.1:{port} 3 {rank}"} | (environment or {}),
         )
         for rank in range(3)
@@ -73,3 +73,12 @@ def test_when_one_process_runs_out_of_data_the_next_launch_completes_the_steps_b
     assert launch(tmp_path, steps=None, batches={1: 8}) == [42] * 3
     assert launch(tmp_path, steps=None, batches={1: 8}) == [0] * 3
     assert [result_of(tmp_path)[key] for key in ("steps", "seen", "samples")] == [8, [1], 96]
+
+
+def test_each_process_writes_and_reads_its_own_shards_of_a_large_state(tmp_path):
+    write_policy(tmp_path)
+    for steps in (7, 9):
+        assert launch(tmp_path, script=TRAIN.with_name("large_state.py"), mib=48, steps=steps) == [0] * 3
+    assert [line["step"] for line in records(tmp_path, "starts")] == [0] * 3 + [7] * 3
+    stores = tmp_path.glob("run/checkpoints/9/default/ocdbt.process_*")
+    assert [round(sum(file.stat().st_size for file in store.glob("d/*")) / 2**20) for store in stores] == [16] * 3

@@ -88,15 +88,18 @@ def test_a_hang_that_cannot_be_interrupted_exits_42_after_writing_the_snapshot(t
 def test_a_save_slower_than_the_drain_timeout_is_cancelled_and_the_old_checkpoint_is_kept(stalled_file, tmp_path):
     """ai2cm/ace PR 1398"""
     script = f"""
-        def stall(event, arguments):
-            if event == "open" and str(arguments[0]).endswith("/{stalled_file}"):
+        from elastic_fsm.checkpoint import array_store
+
+        def stall(folder, files, write_files=array_store.write_files):
+            if any(name.endswith("{stalled_file}") for name in files):
                 threading.Event().wait()
+            write_files(folder, files)
 
         def on_step(ctx):
             if ctx.step == 7:
                 while not os.path.exists(sys.argv[1] + "/checkpoints/5"):
                     pass
-                sys.addaudithook(stall)
+                array_store.write_files = stall
                 os.kill(os.getpid(), signal.SIGTERM)
         run(on_step, quick(timeouts={{"drain": "2s"}}, checkpoint={{"every": "5 steps"}}))
     """

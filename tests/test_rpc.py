@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import socket
 import threading
@@ -12,6 +13,8 @@ from elastic_fsm.rpc import agent_messages as agent
 from elastic_fsm.rpc import channel, codec, handshake
 from elastic_fsm.rpc import process_messages as process
 from elastic_fsm.rpc.channel import AsyncChannel, Channel
+from elastic_fsm.rpc.file_messages import Address, ReadRange, WithFiles
+from elastic_fsm.rpc.server import RangeClient, RemoteReadError, Server
 from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.runtime.background import in_background
 
@@ -31,7 +34,7 @@ def through_the_codec(message):
     [
         agent.ProcessOutput(None, "stdout", bytes(range(256))),
         agent.FromProcess(3, process.EventPosted(events.Noticed(frozenset({2})), progress=(7, 1)), ("name",)),
-        agent.Deliver(1, (agent.FileSource("a", agent.Address("::1", 5)),), process.WriteCheckpoint(("x",))),
+        agent.Deliver((1,), ("a",), agent.Fetch("a", Address("::1", 5))),
         process.TimeLimitSet(float("inf"), "never"),
     ],
 )
@@ -70,7 +73,7 @@ def test_a_message_past_the_limit_is_refused(monkeypatch):
 def test_more_files_than_one_packet_holds_arrive_in_order():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        Channel(theirs).send(process.WithFiles(tuple(holding(b"%d" % n) for n in range(300)), process.ReadCheckpoint()))
+        Channel(theirs).send(WithFiles((), tuple(holding(b"%d" % n) for n in range(300)), process.RunProbe()))
         assert [int(os.pread(file.fd, 9, 0)) for file in Channel(ours).receive().files] == [*range(300)]
 
 
@@ -79,7 +82,7 @@ def test_an_async_channel_never_blocks_on_a_frozen_peer_and_keeps_files_with_the
         ours, theirs = socket.socketpair()
         sender = AsyncChannel(Channel(ours))
         for number in range(5):
-            sender.send(process.WithFiles((holding(b"%d" % number),), agent.WorkingCopyKept("x" * 500_000)))
+            sender.send(WithFiles((), (holding(b"%d" % number),), agent.WorkingCopyKept("x" * 500_000)))
         assert sender.backlog_bytes > 2_000_000
         receive = Channel(theirs).receive
         found = [await asyncio.to_thread(receive) for _ in range(5)]
@@ -126,3 +129,35 @@ def test_a_peer_that_only_echoes_is_refused():
         for size in (64, 32):
             theirs.sendall(handshake.receive_exactly(theirs, size))
         assert "does not know" in str(server.exception())
+
+
+@pytest.fixture(scope="module")
+def served():
+    data = os.urandom(3_000_000)
+    with contextlib.closing(Server("token", 60, {"shards": holding(data)}.__getitem__)) as server:
+        yield server.listen("127.0.0.1"), data
+
+
+def test_a_file_or_a_range_of_it_is_given_to_whoever_knows_the_token(served):
+    address, data = served
+    with contextlib.closing(RangeClient("token", 60)) as client:
+        file = client.copy_file(address, "shards")
+        assert os.pread(file.fd, 2 * len(data), 0) == data
+        assert client.read(address, ReadRange("shards", 70, 9)) == data[70:79]
+
+
+def test_a_file_that_is_not_there_is_an_error_that_leaves_the_host_usable(served):
+    with contextlib.closing(RangeClient("token", 60)) as client:
+        with pytest.raises(RemoteReadError, match="other"):
+            client.copy_file(served[0], "other")
+        assert client.read(served[0], ReadRange("shards")) == served[1]
+
+
+def test_a_wrong_token_gets_no_file(served):
+    with pytest.raises(ConnectionError, match="token"):
+        RangeClient("another run's", 60).copy_file(served[0], "shards")
+
+
+def test_a_silent_holder_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(ConnectionError, match="timed out"):
+        RangeClient("token", 0.05).copy_file(Address(*server.getsockname()), "shards")

@@ -1,22 +1,24 @@
 """Checkpoints outside the run directory: in another directory, and in a bucket."""
 
+import itertools
+import json
 import shutil
 import sys
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
 import orbax.checkpoint as ocp
 import pytest
 from bucket_server import BucketServer, Refused
+from click.testing import CliRunner
 from etils.epath.backend import fsspec_backend
 from support import bits, init_fn, journal, quick, step_fn
 
-from elastic_fsm import ElasticRuntimeError, run_with_policy
+from elastic_fsm import ElasticRuntimeError, Listener, load_checkpoint, run_with_policy
 from elastic_fsm.api import checkpoint_location
-from elastic_fsm.checkpoint.store import CheckpointStore
+from elastic_fsm.cli import main
 
 URL = "gs://bucket/run"
 MANIFEST = "elastic_fsm.json"
@@ -103,33 +105,21 @@ def server():
 
 @pytest.fixture(scope="module")
 def original(server, tmp_path_factory):
-    """Returns the objects of a run that completed at step 4, and its two checkpoints as read back."""
+    """Returns the objects of a run that completed at step 4."""
     folder = tmp_path_factory.mktemp("original")
     assert run(folder, URL, 4) == [0, 1, 2, 3]
-    checkpoints = CheckpointStore(folder, policy(), 0, URL)
-    return server.objects.copy(), {step: checkpoints.read(step) for step in (2, 4)}
+    return server.objects.copy()
 
 
 @pytest.fixture
 def bucket(server, original):
     """Holds the checkpoints of steps 2 and 4."""
-    server.objects, server.hook = original[0].copy(), lambda verb, name: None
+    server.objects, server.hook = original.copy(), lambda verb, name: None
     return server
-
-
-@pytest.fixture
-def checkpoint_4(bucket, original):
-    """Removes the checkpoint of step 4 from the bucket, and returns it for the test to write again."""
-    bucket.objects = {name: content for name, content in bucket.objects.items() if not name.startswith("run/4/")}
-    return original[1][4]
 
 
 def top_level_names(bucket):
     return {name.split("/")[1] for name in bucket.objects if name.startswith("run/")}
-
-
-def step_and_bits(checkpoint):
-    return checkpoint.metadata.progress.step, bits([leaf.value for leaf in checkpoint.leaves])
 
 
 def fail_from(bucket, is_first):
@@ -213,78 +203,91 @@ class TestBucket:
         assert [line["event"] for line in journal(tmp_path) if "rate limit" in line.get("message", "")] == [event]
         assert top_level_names(bucket) == {"2", "4", "5"}
 
-    @pytest.mark.parametrize(
-        ("verb", "part", "survivor"),
-        [
-            ("write", "/_METADATA", 2),
-            ("write", "run/4/default/manifest.ocdbt", 2),
-            ("write", f"run/4/{MANIFEST}", 2),
-            ("delete", f"run/{UNFINISHED}/4", 4),
-            ("delete", "run/2/default/", 4),
-        ],
-        ids=["in staging", "in the copy", "at the manifest", "at the claim", "in deleting the old one"],
-    )
-    def test_a_save_that_is_cut_off_leaves_no_trace(
-        self, bucket, original, checkpoint_4, tmp_path, verb, part, survivor
+    def test_a_save_that_is_cut_off_at_any_request_leaves_a_whole_checkpoint_and_no_trace(
+        self, bucket, original, tmp_path
     ):
-        fail_from(bucket, lambda done, name: done == verb and part in name)
-        with pytest.raises(OSError, match="cut off"):
-            CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(checkpoint_4, threading.Event())
-        assert UNFINISHED in top_level_names(bucket)
-        bucket.hook = lambda verb, name: None
-        checkpoints = CheckpointStore(tmp_path, policy(keep=1), 2, URL)
-        assert checkpoints.is_complete(survivor)
-        assert step_and_bits(checkpoints.restore()) == step_and_bits(original[1][survivor])
-        assert all(f"run/{name}/{MANIFEST}" in bucket.objects for name in top_level_names(bucket))
-        checkpoints.write(checkpoint_4, threading.Event())
-        assert (top_level_names(bucket), step_and_bits(checkpoints.restore())) == ({"4"}, step_and_bits(checkpoint_4))
+        survivors = []
+        for count in itertools.count():
+            bucket.objects, requests = original.copy(), itertools.count()
+            fail_from(
+                bucket,
+                lambda verb, name, at=count, seen=requests: UNFINISHED + "/check" not in name and next(seen) == at,
+            )
+            try:
+                run(tmp_path / str(count), URL, 5, keep=2)
+                break
+            except ElasticRuntimeError as error:
+                assert "cut off" in str(error)
+            bucket.hook = lambda verb, name: None
+            survivors.append(5 - len(run(tmp_path / str(count), URL, 5, keep=2)))
+            assert top_level_names(bucket) - {"2"} == {"4", "5"}
+        assert (survivors, set(survivors)) == (sorted(survivors), {4, 5})
 
-    def test_a_first_save_that_is_cut_off_is_not_saved_progress(self, bucket, checkpoint_4, tmp_path):
+    def test_a_first_save_that_is_cut_off_is_not_saved_progress(self, bucket, tmp_path):
         bucket.objects.clear()
-        fail_from(bucket, lambda verb, name: name == f"run/4/{MANIFEST}")
-        with pytest.raises(OSError, match="cut off"):
-            CheckpointStore(tmp_path, policy(), 0, URL).write(checkpoint_4, threading.Event())
+        fail_from(bucket, lambda verb, name: name == f"run/1/{MANIFEST}")
+        with pytest.raises(ElasticRuntimeError, match="cut off"):
+            run(tmp_path, URL, 1)
         bucket.hook = lambda verb, name: None
-        assert CheckpointStore(tmp_path, policy(), 0, URL).restore() is None
-        assert bucket.objects == {}
+        assert run(tmp_path, URL, 2) == [0, 1]
+        assert top_level_names(bucket) == {"2"}
 
-    def test_a_save_that_is_tried_again_does_not_risk_the_one_that_is_there(self, bucket, original, tmp_path):
-        fail_from(bucket, lambda verb, name: name.startswith("run/4/"))
-        CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(original[1][4], threading.Event())
-        assert top_level_names(bucket) == {"4"}
+    def test_the_arrays_are_uploaded_once_and_never_copied(self, bucket, tmp_path):
+        written = []
+        bucket.hook = lambda verb, name: verb == "write" and written.append(name)
+        run(tmp_path, URL, 5)
+        assert {name for name in written if "/d/" in name} == {
+            name for name in bucket.objects if "run/5/" in name and "/d/" in name
+        }
 
-    def test_someone_elses_directory_with_a_checkpoints_name_is_set_aside(self, bucket, checkpoint_4, tmp_path):
-        bucket.objects["run/4/notes"] = b"mine"
-        checkpoints = CheckpointStore(tmp_path, policy(), 2, URL)
-        checkpoints.write(checkpoint_4, threading.Event())
+    def test_a_save_that_is_tried_again_does_not_risk_the_one_that_is_there(self, bucket, tmp_path):
+        refused = []
+
+        def hook(verb, name):
+            assert not (refused and verb != "read" and name.startswith("run/5/")), "the checkpoint was touched again"
+            if (verb, name) == ("delete", f"run/{UNFINISHED}/5") and not refused:
+                refused.append(name)
+                raise Refused(403, "rate limit exceeded")
+
+        bucket.hook = hook
+        assert (run(tmp_path, URL, 5, keep=1), len(refused), top_level_names(bucket)) == ([4], 1, {"5"})
+
+    def test_someone_elses_directory_with_a_checkpoints_name_is_set_aside(self, bucket, tmp_path):
+        def step(state, ctx):
+            bucket.objects["run/5/notes"] = b"mine"
+            return step_fn(state, ctx)
+
+        result = run_with_policy(step, policy(), init_fn=init_fn, num_steps=5, run_dir=tmp_path, checkpoint_dir=URL)
         assert [name.split("/")[1] for name, content in bucket.objects.items() if content == b"mine"] == [DAMAGED]
-        assert step_and_bits(checkpoints.restore()) == step_and_bits(checkpoint_4)
+        assert bits(load_checkpoint(tmp_path)) == bits(result.state)
 
-    def test_a_write_cancelled_during_the_copy_does_not_appear(self, bucket, checkpoint_4, tmp_path):
-        cancelled = threading.Event()
-        bucket.hook = lambda verb, name: verb == "write" and name.startswith("run/4/") and cancelled.set()
-        CheckpointStore(tmp_path, policy(keep=1), 2, URL).write(checkpoint_4, cancelled)
-        assert (cancelled.is_set(), top_level_names(bucket)) == (True, {"2"})
-
-    def test_a_write_that_hangs_neither_blocks_nor_spoils_the_next_of_its_step(self, bucket, checkpoint_4, tmp_path):
-        hanging, released, cancelled = threading.Event(), threading.Event(), threading.Event()
+    def test_a_write_that_hangs_neither_blocks_nor_spoils_the_next_of_its_step(self, bucket, tmp_path):
+        hanging, released = threading.Event(), threading.Event()
 
         def hook(verb, name):
             if verb == "write" and name.endswith("/manifest.ocdbt") and not hanging.is_set():
                 hanging.set()
                 released.wait(60)
 
+        class Release(Listener):
+            def on_checkpoint(self, step, path):
+                released.set()
+
         bucket.hook = hook
-        checkpoints = CheckpointStore(tmp_path, policy(), 2, URL)
-        with ThreadPoolExecutor() as pool:
-            first = pool.submit(checkpoints.write, checkpoint_4, cancelled)
-            assert hanging.wait(60)
-            cancelled.set()
-            checkpoints.write(checkpoint_4, threading.Event())
-            assert not first.done()
-            released.set()
-            first.result()
-        assert (top_level_names(bucket), step_and_bits(checkpoints.restore())) == (
-            {"2", "4"},
-            step_and_bits(checkpoint_4),
-        )
+        options = {"init_fn": init_fn, "num_steps": 5, "run_dir": tmp_path, "checkpoint_dir": URL}
+        result = run_with_policy(step_fn, quick(timeouts={"save": "5s"}), listeners=[Release()], **options)
+        assert (hanging.is_set(), bits(load_checkpoint(URL))) == (True, bits(result.state))
+
+    def test_a_run_is_listed_forked_and_rewound(self, bucket, tmp_path):
+        run(tmp_path / "a", URL, 5)
+        assert [row["step"] for row in json.loads(command("list", tmp_path / "a", "--json"))] == [2, 4, 5]
+        command("fork", URL, tmp_path / "b", "--step", 4)
+        assert run(tmp_path / "b", None, 5) == [4]
+        command("rewind", tmp_path / "a", 2)
+        assert run(tmp_path / "a", URL, 4) == [2, 3]
+
+
+def command(*words):
+    result = CliRunner().invoke(main, ["checkpoints", *map(str, words)])
+    assert result.exit_code == 0, result.output
+    return result.stdout

@@ -192,7 +192,7 @@ def test_checkpoints_pass_between_a_supervisor_and_one_process_and_damage_is_nam
     job = Supervised(tmp_path, policy, TWO, steps=10).ends_with(0)
     (job.run_dir / "checkpoints/10/elastic_fsm.json").write_text("{")
     job = Supervised(tmp_path, policy, TWO, steps=10).ends_with(0)
-    assert "[checkpoint] the checkpoint of step 10 is damaged" in job.output
+    assert "the checkpoint of step 10 is damaged" in job.output
     assert job.attempts()[-1][1][0] == 5
 
     options = json.dumps({"steps": 12, "run_dir": str(job.run_dir)})

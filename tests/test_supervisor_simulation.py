@@ -179,7 +179,7 @@ def test_a_snapshot_is_copied_again_after_a_loss_so_that_it_survives_the_next():
             expect_fault(world, index)
             world.slots[index][0].stop_agent(keeps_memory=False)
             wait(world, 60, lambda at=attempt: world.machine.budget.attempt > at and world.machine.phase == "RUNNING")
-            wait(world, 0.5)
+            wait(world, 1.5)  # past the first step, and before the next snapshot
         assert restored_steps(world) == [0, committed, committed, committed]
 
 

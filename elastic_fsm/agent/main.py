@@ -13,19 +13,19 @@ from collections.abc import Mapping
 
 from elastic_fsm.agent.fork_client import ChildProcess, ForkServerClient
 from elastic_fsm.agent.processes import block_preemption_signals, free_port
-from elastic_fsm.agent.server import AgentServer, fetch_file
 from elastic_fsm.agent.workspace import Workspace
+from elastic_fsm.checkpoint.host_files import HostFiles
 from elastic_fsm.machine import timing
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.rpc import agent_messages as wire
 from elastic_fsm.rpc.channel import AsyncChannel, Channel
 from elastic_fsm.rpc.codec import Message
-from elastic_fsm.rpc.helper_messages import AgentListening, AgentSpec, FileKept, FilesReleased, SupervisorConnection
+from elastic_fsm.rpc.helper_messages import AgentListening, AgentSpec, FileKept, SupervisorConnection
 from elastic_fsm.rpc.lease import Lease
-from elastic_fsm.rpc.process_messages import KeepFiles, WithFiles, WorkerSpec
-from elastic_fsm.rpc.shared_file import SharedFile
-from elastic_fsm.runtime.background import in_background, off_loop
+from elastic_fsm.rpc.process_messages import WorkerSpec, WriterSpec
+from elastic_fsm.rpc.server import Server
+from elastic_fsm.runtime.background import in_background
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 
 MAX_OUTPUT_BACKLOG_BYTES = 64 * 2**20
@@ -60,22 +60,23 @@ class Agent:
         self._lease: Lease | None = None
         self._last_ping = 0
         self._dropped_bytes = 0
-        self._files: dict[str, SharedFile] = {}
+        self._files = HostFiles(spec.token, policy.slices.lease, self._tell_parent)
         self._stopping = asyncio.Event()
         self._tasks = BackgroundTasks(self._on_own_error)
         self._workspace = None if spec.is_local else Workspace()
-        self._workers = self._fork_server(spec.worker_module, spec.worker_environment)
-        self._writers = self._fork_server("elastic_fsm.agent.checkpoint_writer", spec.writer_environment)
+        environment = spec.worker_environment
+        self._workers = None if environment is None else self._fork_server(spec.worker_module, environment)
+        self._writers = self._fork_server("elastic_fsm.agent.checkpoint_writer", environment or {})
         self._fork_servers = [server for server in (self._workers, self._writers) if server]
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(lambda _, context: self._on_own_error(context.get("exception")))
-        self._server = AgentServer(
+        self._server = Server(
             spec.token,
             policy.slices.lease,
+            self._files.find,
             lambda channel: loop.call_soon_threadsafe(self._attach, channel),
-            self._files.get,
         )
-        self._port = self._server.listen(spec.host) if spec.listens else None
+        self._port = self._server.listen(spec.host).port if spec.listens else None
 
     async def run(self) -> None:
         self._parent.listen(self._on_parent_message, self._stopping.set)
@@ -89,15 +90,13 @@ class Agent:
         if self._supervisor:
             self._supervisor.flush_and_close(_EXIT_SECONDS)
 
-    def _fork_server(self, module: str, environment: Mapping[str, str] | None) -> ForkServerClient | None:
-        if environment is None:
-            return None
+    def _fork_server(self, module: str, environment: Mapping[str, str]) -> ForkServerClient:
         return ForkServerClient(module, self._policy, {**os.environ, **environment}, self._send)
 
     def _on_parent_message(self, message: Message) -> None:
         match message:
             case FileKept():
-                self._files[message.name] = message.file
+                self._files.by_name[message.name] = message.file
             case SupervisorConnection():
                 self._server.serve(socket.socket(fileno=os.dup(message.connection.fd)))
 
@@ -107,7 +106,8 @@ class Agent:
             self._supervisor.listen(self._on_supervisor_message, self._stopping.set)
             if not self._spec.is_local:  # on the supervisor's own host, its death always closes the channel
                 self._lease = Lease(timing.supervisor_silence_limit(self._policy), self._stopping.set)
-            self._send(wire.AgentReady(self._spec.host, self._port, free_port(self._spec.host), tuple(self._files)))
+            files = tuple(self._files.by_name)
+            self._send(wire.AgentReady(self._spec.host, self._port, free_port(self._spec.host), files))
 
     def _send(self, message: Message) -> None:
         if (supervisor := self._supervisor) is None:
@@ -134,10 +134,11 @@ class Agent:
                 self._pong()
             case wire.StartWorkers():
                 self._start_workers(message)
-            case wire.StartWriter() if self._writers:
-                self._writers.fork(message.process, message.spec, functools.partial(self._relay, message.process))
+            case wire.StartWriter():
+                self._start_writer(message)
             case wire.Deliver():
-                self._tasks.spawn(self._deliver(message))
+                for _, child in self._children(message.processes):
+                    child.channel.send(self._files.attach(message.names, message.message))
             case wire.Kill():
                 for server, child in self._children(message.processes):
                     server.kill(child)
@@ -148,11 +149,9 @@ class Agent:
             case wire.Preload() if self._workers:
                 self._workers.preload(message)
             case wire.Fetch():
-                self._tasks.spawn(self._fetch(message.source))
+                self._tasks.spawn(self._fetch(message))
             case wire.Release():
-                for name in message.names:
-                    self._files.pop(name, None)
-                self._tell_parent(FilesReleased(message.names))
+                self._files.release(message)
             case wire.Shutdown():
                 self._stopping.set()
 
@@ -168,49 +167,31 @@ class Agent:
         assert self._workers
         cache = str(self._workspace.compile_cache if self._workspace else self._spec.compile_cache)
         for worker in request.workers:
-            spec = WorkerSpec(request.attempt, worker.rank, worker.gpus, worker.variables, self._spec.host, cache)
+            spec = WorkerSpec(
+                attempt=request.attempt,
+                rank=worker.rank,
+                gpus=worker.gpus,
+                variables=worker.variables,
+                host=self._spec.host,
+                compile_cache=cache,
+                token=self._spec.token,
+            )
             self._workers.fork(worker.process, spec, functools.partial(self._relay, worker.process))
 
-    def _relay(self, process: int, message: Message) -> None:
-        if isinstance(message, KeepFiles):
-            for name, file in zip(message.names, message.files, strict=True):
-                self._keep(name, file)
-            self._send(wire.FromProcess(process, message.message, message.names))
-        else:
-            self._send(wire.FromProcess(process, message))
+    def _start_writer(self, request: wire.StartWriter) -> None:
+        spec = WriterSpec(self._spec.host, self._spec.token)
+        self._writers.fork(request.process, spec, functools.partial(self._relay, request.process))
+        self._writers.children[request.process].channel.send(self._files.attach(request.names, request.task))
 
-    def _keep(self, name: str, file: SharedFile) -> None:
-        self._files[name] = file
-        self._tell_parent(FileKept(name, file))
+    def _relay(self, process: int, message: Message) -> None:
+        self._send(self._files.keep_from(process, message))
 
     def _tell_parent(self, message: Message) -> None:
         if self._spec.is_local:
             self._parent.send(message)
 
-    async def _deliver(self, request: wire.Deliver) -> None:
-        try:
-            files = tuple([await self._get(source) for source in request.sources])
-        except OSError as error:
-            self._send(wire.DeliveryFailed(request.process, str(error)))
-            return
-        for _, child in self._children((request.process,)):
-            child.channel.send(WithFiles(files, request.message))
-
-    async def _fetch(self, source: wire.FileSource) -> None:
-        try:
-            self._keep(source.name, await self._get(source))
-        except OSError as error:
-            self._send(wire.Fetched(source.name, str(error)))
-        else:
-            self._send(wire.Fetched(source.name))
-
-    async def _get(self, source: wire.FileSource) -> SharedFile:
-        if file := self._files.get(source.name):
-            return file
-        if source.holder is None:
-            raise FileNotFoundError(f"this host no longer has the file {source.name}")
-        arguments = (source.holder, source.name, self._spec.token, self._policy.slices.lease)
-        return await off_loop(functools.partial(fetch_file, *arguments))
+    async def _fetch(self, request: wire.Fetch) -> None:
+        self._send(await self._files.fetch(request))
 
     def _on_own_error(self, error: BaseException | None) -> None:
         """The agent exits, and is started again like one that was killed."""

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from multiprocessing import util
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -104,7 +105,8 @@ def _configure_jax(spec: WorkerSpec) -> None:
     update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     jax_patches.bind_gloo_to(spec.host)
     jax_patches.cache_compilations_of_every_process()
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    # JAX would make a missing folder, and with it a run directory that has been deleted or unmounted.
+    if not jax.config.values["jax_compilation_cache_dir"] and Path(spec.compile_cache).is_dir():
         update("jax_compilation_cache_dir", spec.compile_cache)
         update("jax_persistent_cache_min_compile_time_secs", 0)
     if count := spec.attempt.cpu_devices:

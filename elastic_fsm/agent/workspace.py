@@ -11,6 +11,7 @@ class Workspace:
         """Copies the working directory, which Ray may replace at any time, and moves this process into the copy."""
         self._root = Path(tempfile.mkdtemp(prefix="elastic-fsm-"))
         self.compile_cache = self._root / "compile-cache"
+        self.compile_cache.mkdir()
         self._copy = self._root / "work"
         os.chdir(shutil.copytree(Path.cwd(), self._copy))
         self._as_copied = self._modification_times()

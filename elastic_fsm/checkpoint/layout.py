@@ -6,7 +6,7 @@ The field names of `CustomMesh`, `Placement` and `Layout` are keys in a checkpoi
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -130,7 +130,11 @@ class Layout:
             return False
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        placements = {
+            path: vars(placement) | {"own_mesh": placement.own_mesh and vars(placement.own_mesh)}
+            for path, placement in self.placements.items()
+        }
+        return {"devices": self.devices, "placements": placements}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Layout":

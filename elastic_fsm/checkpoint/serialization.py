@@ -1,16 +1,14 @@
-"""Converts a snapshot to and from the form in which it leaves its process, for disk or for shared memory.
+"""Rebuilds a state from its description, which has no classes and no functions. The arrays are left unread."""
 
-That form holds no classes and no functions. If the processes of a job disagree on a value, it holds each one's.
-"""
-
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from elastic_fsm.checkpoint import json_values, tree_structure
+from elastic_fsm.checkpoint.chunks import ChunkedArray
+from elastic_fsm.checkpoint.description import Description
 from elastic_fsm.checkpoint.layout import Layout
 from elastic_fsm.checkpoint.snapshot import CheckpointMetadata, Leaf, StateSnapshot
 from elastic_fsm.checkpoint.tree_structure import StructureError, Template
@@ -18,56 +16,41 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 MAX_DIFFERENCES_NAMED = 10
 
-OwnValues = dict[str, Any]
-"""One process's encoded values that may differ from its peers': the data `position`, and small `leaves` by path."""
-
 
 @dataclass(frozen=True)
-class SerializedSnapshot:
-    """A snapshot whose tree structure is plain JSON. A leaf that was a function has the value None."""
+class SavedState:
+    """A snapshot or a checkpoint that has been opened. A leaf that was a function has the value None."""
 
+    name: str  # says in an error where it came from
     metadata: CheckpointMetadata
     layout: Layout
     structure: Any  # from `tree_structure.encode_structure`
     leaves: Sequence[Leaf]
+    is_imported: bool  # it was made from a plain Orbax checkpoint, so it knows no shardings and no classes
 
     @classmethod
-    def of(cls, snapshot: StateSnapshot) -> "SerializedSnapshot":
-        structure = tree_structure.encode_structure(snapshot.treedef.unflatten(leaf.value for leaf in snapshot.leaves))
-        leaves = [replace(leaf, value=None) if callable(leaf.value) else leaf for leaf in snapshot.leaves]
-        return cls(snapshot.metadata, snapshot.layout, structure, leaves)
+    def of(cls, name: str, described: Description, open_array: Callable[[int], ChunkedArray]) -> "SavedState":
+        """`open_array` takes the number of a leaf that is kept in chunks."""
+        leaves = [
+            Leaf.from_json(entry, json_values.decode(entry["value"]) if "value" in entry else open_array(number))
+            for number, entry in enumerate(described["leaves"])
+        ]
+        return cls(
+            name=name,
+            metadata=CheckpointMetadata.from_json(described),
+            layout=Layout.from_json(described["layout"]),
+            structure=described["outline"],
+            leaves=leaves,
+            is_imported=described.get("imported", False),
+        )
 
+    def differences_from(self, template: Template) -> list[str]:
+        saved = {leaf.path: leaf.description for leaf in self.leaves}
+        return template.differences(saved, self.metadata.first_signature)
 
-def describe(leaf: Leaf) -> dict[str, Any]:
-    """Returns every field of the leaf except its value, as JSON data."""
-    return {name: value for name, value in vars(leaf).items() if name != "value"}
-
-
-def leaf_from_description(entry: dict[str, Any], value: Any) -> Leaf:
-    """The reverse of `describe`."""
-    return Leaf(
-        path=entry["path"],
-        value=value,
-        description=entry["description"],
-        weak_type=entry["weak_type"],
-        key_impl=entry["key_impl"],
-        variants=entry.get("variants"),
-    )
-
-
-def join(
-    metadata: CheckpointMetadata, leaves: Sequence[Leaf], by_process: Sequence[OwnValues]
-) -> tuple[CheckpointMetadata, list[Leaf]]:
-    """Merges the processes' own values. Where they differ, the result keeps every process's version."""
-
-    def differ(values: list[Any]) -> bool:
-        return len(set(map(json.dumps, values))) > 1
-
-    if differ(positions := [own["position"] for own in by_process]):
-        metadata = replace(metadata, position=[position for [position] in positions])
-    versions = {path: [own["leaves"][path] for own in by_process] for path in by_process[0]["leaves"]}
-    variants = {path: values for path, values in versions.items() if differ(values)}
-    return metadata, [replace(leaf, variants=variants[leaf.path]) if leaf.path in variants else leaf for leaf in leaves]
+    def lacks_leaves_of(self, template: Template) -> bool:
+        """Whether `init_fn` has gained leaves since the saved run began."""
+        return bool(template.signature.keys() - self.metadata.first_signature.keys() - {x.path for x in self.leaves})
 
 
 def own_version(versions: Sequence[Any], what: str) -> Any:
@@ -83,31 +66,47 @@ def own_version(versions: Sequence[Any], what: str) -> Any:
     return json_values.decode(versions[jax.process_index() % len(versions)])
 
 
-def deserialize(serialized: SerializedSnapshot, template: Template | None, name: str) -> StateSnapshot:
-    """Rebuilds the snapshot with the classes and functions of `template`, the state that `init_fn` returns.
+def for_this_process(saved: SavedState) -> SavedState:
+    """Gives each leaf that differed between the processes the value that this one had."""
+    leaves = [replace(x, value=own_version(x.variants, x.path)) if x.variants else x for x in saved.leaves]
+    return replace(saved, leaves=leaves)
 
-    Raises `ElasticRuntimeError` if the two do not match. `name` says in that error where the snapshot came from.
+
+def with_outline(saved: SavedState, outline: StateSnapshot) -> StateSnapshot:
+    """Rebuilds a snapshot that this very process took, with the classes and functions that it had then."""
+    leaves = [own if callable(own.value) else leaf for own, leaf in zip(outline.leaves, saved.leaves, strict=True)]
+    return replace(outline, leaves=leaves)
+
+
+def with_template(saved: SavedState, template: Template | None) -> StateSnapshot:
+    """Rebuilds the state with the classes and functions of `template`, the state that `init_fn` returns.
+
+    Raises `ElasticRuntimeError` if the two do not match.
     """
-    saved = {leaf.path: leaf.description for leaf in serialized.leaves}
-    problems = template.differences(saved, serialized.metadata.first_signature) if template else []
-    if not problems:
+    if not (problems := saved.differences_from(template) if template else []):
         try:
-            return _reassemble(serialized, template)
+            return _reassemble(saved, template)
         except StructureError as error:
             problems = [str(error)]
-    if (more := len(problems) - MAX_DIFFERENCES_NAMED) > 0:
-        problems[MAX_DIFFERENCES_NAMED:] = [f"and {more} more"]
-    detail = "\n  ".join(problems)
+    advice = "Bring back the model that wrote it, or choose another run_dir to start from step 0."
+    if template and saved.lacks_leaves_of(template):
+        advice = f"To take the new leaves from init_fn, pass allow_new_leaves=True. {advice}"
     raise ElasticRuntimeError(
-        f"{name} does not fit the state that init_fn gives:\n  {detail}\n"
-        "Bring back the model that wrote it, or choose another run_dir to start from step 0."
+        describe_misfit(f"{saved.name} does not fit the state that init_fn gives", problems, advice)
     )
 
 
-def _reassemble(serialized: SerializedSnapshot, template: Template | None) -> StateSnapshot:
-    slots = [None if leaf.value is None else _for_this_process(leaf) for leaf in serialized.leaves]
+def describe_misfit(headline: str, problems: Sequence[str], advice: str) -> str:
+    lines = list(problems[:MAX_DIFFERENCES_NAMED])
+    if (more := len(problems) - MAX_DIFFERENCES_NAMED) > 0:
+        lines.append(f"and {more} more")
+    return "\n  ".join([f"{headline}:", *lines]) + f"\n{advice}"
+
+
+def _reassemble(saved: SavedState, template: Template | None) -> StateSnapshot:
+    slots = [None if leaf.value is None else leaf for leaf in saved.leaves]
     tree = tree_structure.decode_structure(
-        serialized.structure, slots, template and template.tree, strict=template is not None
+        saved.structure, slots, template and template.tree, strict=template is not None
     )
     # Without init_fn a class comes back as a dict, which changes its leaves' paths.
     paths, found, treedef = tree_structure.flatten(tree)
@@ -116,10 +115,6 @@ def _reassemble(serialized: SerializedSnapshot, template: Template | None) -> St
     for path, leaf in zip(paths, found, strict=True):
         is_saved = isinstance(leaf, Leaf)
         leaves.append(replace(leaf, path=path) if is_saved else Leaf(path, leaf, tree_structure.describe_leaf(leaf)))
-        if is_saved and leaf.path in serialized.layout.placements:
-            placements[path] = serialized.layout.placements[leaf.path]
-    return StateSnapshot(serialized.metadata, replace(serialized.layout, placements=placements), treedef, leaves)
-
-
-def _for_this_process(leaf: Leaf) -> Leaf:
-    return replace(leaf, value=own_version(leaf.variants, leaf.path)) if leaf.variants else leaf
+        if is_saved and leaf.path in saved.layout.placements:
+            placements[path] = saved.layout.placements[leaf.path]
+    return StateSnapshot(saved.metadata, replace(saved.layout, placements=placements), treedef, leaves)

@@ -1,9 +1,8 @@
-"""A snapshot is a complete copy of the training state in host memory.
+"""The training state as a flat list of leaves, with all that is needed to put it together again on any mesh.
 
-To take one, call `flatten_state` and then `capture`. `place` puts it back on the devices.
+`flatten_state` makes one from a live state. For one that was saved, `read_leaves` and `assemble` give the state back.
 """
 
-import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,9 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
 from elastic_fsm.checkpoint import json_values, transfer
+from elastic_fsm.checkpoint.chunks import ChunkedArray
 from elastic_fsm.checkpoint.layout import ActiveMesh, Layout
 from elastic_fsm.checkpoint.tree_aliases import TreeAliases
 from elastic_fsm.checkpoint.tree_structure import Signature, describe_leaf, flatten, is_prng_key
@@ -23,7 +23,7 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 @dataclass(frozen=True)
 class Leaf:
-    """One leaf of the state. `value` is an array, a plain Python value or a function.
+    """One leaf of the state. `value` is an array, a `ChunkedArray`, a plain Python value or a function.
 
     `weak_type` and `key_impl` record what a JAX array loses when it is converted to NumPy.
     """
@@ -34,6 +34,19 @@ class Leaf:
     weak_type: bool = False
     key_impl: str | None = None  # set for a typed PRNG key, whose `value` is its raw data
     variants: list[Any] | None = None  # each process's value, encoded, if they differ
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns every field but the value."""
+        return {name: value for name, value in vars(self).items() if name != "value"}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any], value: Any) -> "Leaf":
+        fields = {name: entry[name] for name in ("path", "description", "weak_type", "key_impl")}
+        return cls(value=value, variants=entry.get("variants"), **fields)
+
+    def read(self) -> Any:
+        """Returns the value, with a saved array read whole into host memory."""
+        return self.value.read() if isinstance(self.value, ChunkedArray) else self.value
 
 
 @dataclass(frozen=True)
@@ -53,9 +66,9 @@ class CheckpointMetadata:
         return {"step": self.progress.step, **plain_fields, "quirks": vars(self.aliases)}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], seconds: float = 0.0) -> "CheckpointMetadata":
+    def from_json(cls, data: dict[str, Any]) -> "CheckpointMetadata":
         return cls(
-            progress=Progress(data["step"], seconds),
+            progress=Progress(data["step"], data.get("seconds", 0.0)),
             position=data["position"],
             finished_within=data["finished_within"],
             first_signature=data["first_signature"],
@@ -71,7 +84,7 @@ class CheckpointMetadata:
 
 @dataclass(frozen=True, eq=False)
 class StateSnapshot:
-    """The flattened state at one step, with all that is needed to rebuild it on any mesh."""
+    """The flattened state at one step."""
 
     metadata: CheckpointMetadata
     layout: Layout
@@ -82,16 +95,18 @@ class StateSnapshot:
     def step(self) -> int:
         return self.metadata.progress.step
 
-    @property
-    def nbytes(self) -> int:
-        return sum(getattr(leaf.value, "nbytes", 0) for leaf in self.leaves)
-
     def shapes(self) -> Any:
         """Returns the state with a `ShapeDtypeStruct` in place of each JAX array."""
         placements = self.layout.placements
         return self.treedef.unflatten(
-            _shape(leaf, placements[leaf.path].shape) if leaf.path in placements else leaf.value for leaf in self.leaves
+            _shape(leaf, placements[leaf.path].shape) if leaf.path in placements else _unread(leaf.value)
+            for leaf in self.leaves
         )
+
+
+def _unread(value: Any) -> Any:
+    """A saved NumPy array becomes one that has only its shape and dtype, and takes no memory."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, ChunkedArray) else value
 
 
 def _shape(leaf: Leaf, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
@@ -119,7 +134,7 @@ def _is_function(leaf: Any) -> bool:
 
 
 def flatten_state(state: Any, metadata: CheckpointMetadata, layout: Layout, active_mesh: ActiveMesh) -> StateSnapshot:
-    """Returns a snapshot whose arrays are still on the devices, ready for `capture` to copy.
+    """Returns a snapshot whose leaves are still the state's own, to be copied before the next step.
 
     It waits until the arrays are computed, so the error of a failed step is raised here and is never saved.
     """
@@ -137,39 +152,28 @@ def flatten_state(state: Any, metadata: CheckpointMetadata, layout: Layout, acti
 
 def _leaf(path: str, value: Any) -> Leaf:
     if not isinstance(value, jax.Array):
-        return Leaf(path, _copy_unless_function(value), describe_leaf(value))
+        return Leaf(path, value, describe_leaf(value))
     if is_prng_key(value):
         return Leaf(path, jax.random.key_data(value), describe_leaf(value), key_impl=str(jax.random.key_impl(value)))
     return Leaf(path, value, describe_leaf(value), value.weak_type)
 
 
-def capture(flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
-    """Copies the arrays to host memory. Where they fit, it overwrites the buffers of `reusable`, an old snapshot."""
-    spare = {leaf.path: leaf.value for leaf in reusable.leaves} if reusable else {}
-    arrays = {leaf.path: leaf.value for leaf in flattened.leaves if isinstance(leaf.value, jax.Array)}
-    buffers = {path: _buffer_for(array, spare.pop(path, None)) for path, array in arrays.items()}
-    transfer.to_host(list(arrays.values()), list(buffers.values()))
-    return replace(
-        flattened, leaves=[replace(leaf, value=buffers.get(leaf.path, leaf.value)) for leaf in flattened.leaves]
-    )
+def read_leaves(leaves: Sequence[Leaf], shardings: Mapping[str, Sharding]) -> list[Any]:
+    """Reads each leaf's value: onto the devices if `shardings` has its path, else into host memory.
+
+    No other process takes part, so each may find damage and stop without leaving the others waiting.
+    """
+    saved = [leaf for leaf in leaves if leaf.path in shardings and not isinstance(leaf.value, jax.Array)]
+    arrays = transfer.to_devices([leaf.value for leaf in saved], [shardings[leaf.path] for leaf in saved])
+    placed = {leaf.path: array for leaf, array in zip(saved, arrays, strict=True)}
+    return [placed[leaf.path] if leaf.path in placed else leaf.read() for leaf in leaves]
 
 
-def _buffer_for(array: jax.Array, old: Any) -> Any:
-    fits = isinstance(old, np.ndarray) and (old.shape, old.dtype) == (array.shape, array.dtype)
-    return old if fits and old.flags.writeable else np.empty(array.shape, array.dtype)
-
-
-def _copy_unless_function(value: Any) -> Any:
-    return value if callable(value) else copy.deepcopy(value)
-
-
-def place(snapshot: StateSnapshot, shardings: Mapping[str, NamedSharding]) -> Any:
-    """Rebuilds the state, with each array on the devices that `shardings` gives for its path."""
-    on_devices = [leaf for leaf in snapshot.leaves if leaf.path in shardings]
-    arrays = transfer.to_devices([leaf.value for leaf in on_devices], [shardings[leaf.path] for leaf in on_devices])
-    placed = {leaf.path: _with_original_type(leaf, array) for leaf, array in zip(on_devices, arrays, strict=True)}
+def assemble(snapshot: StateSnapshot, values: Sequence[Any]) -> Any:
+    """Makes the state from the values that `read_leaves` gave. Every process must call it."""
     leaves = [
-        placed[leaf.path] if leaf.path in placed else _copy_unless_function(leaf.value) for leaf in snapshot.leaves
+        _with_original_type(leaf, value) if isinstance(value, jax.Array) else value
+        for leaf, value in zip(snapshot.leaves, values, strict=True)
     ]
     return snapshot.metadata.aliases.restore(snapshot.treedef.unflatten(leaves))
 
@@ -186,5 +190,6 @@ def _with_original_type(leaf: Leaf, array: jax.Array) -> Any:
         typed = jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     else:
         return array
-    assert isinstance(array.sharding, NamedSharding)
+    if not isinstance(array.sharding, NamedSharding):
+        return jax.device_put(typed, array.sharding)
     return jax.device_put(typed, array.sharding.update(spec=array.sharding.spec[: typed.ndim]))

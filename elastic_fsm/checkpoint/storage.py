@@ -1,179 +1,146 @@
-"""The two kinds of storage for checkpoints: a file system and a bucket.
+"""The folder that holds a run's checkpoints. Each appears and disappears whole, even if the process dies.
 
-Both have the same methods. In both, a checkpoint appears and disappears atomically, even if the process dies.
+Where a folder can be renamed, one rename does that. Elsewhere a checkpoint counts only while its manifest exists, and
+an empty file with its name, called a claim, is in the staging folder for as long as it is being changed. A folder with
+a claim and no manifest is our own interrupted work, and may be deleted. Without the claim it is a damaged checkpoint
+or someone else's data, and is kept.
 """
 
 import contextlib
-import shutil
-import tempfile
-import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from etils import epath
-from etils.epath.backend import fsspec_backend
+from elastic_fsm.checkpoint import manifest
+from elastic_fsm.checkpoint.file_systems import Bucket, file_system_of, mount_point
+from elastic_fsm.checkpoint.manifest import MANIFEST, Summary
+from elastic_fsm.checkpoint.orbax_layout import COMMIT_MARKER
+from elastic_fsm.rpc.storage_messages import StorageSpec
+from elastic_fsm.runtime.lock import lock_inode
 
-from elastic_fsm.checkpoint.disk_format import MANIFEST, Folder
+TOKEN_PREFIX = "draft-"
+"""Begins the name of an empty file that is in a draft from its start until it is published."""
 
-UNFINISHED = "elastic-fsm-unfinished"
-DAMAGED = "elastic-fsm-damaged"
-
-# These files tell us and plain Orbax that a checkpoint is complete. They are copied last and deleted first.
-_COMMIT_MARKERS = (MANIFEST, "commit_success.txt")
+# These files tell plain Orbax and us that a checkpoint is complete. They are moved last and deleted first.
+_COMMIT_MARKERS = (COMMIT_MARKER, MANIFEST)
 
 
-class FileStorage:
-    """Checkpoints on a mounted file system, where a rename publishes or removes one atomically."""
+def storage_spec(run_dir: Path, location: str | None) -> StorageSpec:
+    """Describes a launch's storage as it is now. Call it with the run directory locked."""
+    is_mounted = location is not None and not isinstance(file_system_of(location), Bucket)
+    mounted_at = mount_point(Path(location)) if location and is_mounted else None
+    return StorageSpec(str(run_dir), location, lock_inode(run_dir), mounted_at)
 
-    write_lock = contextlib.nullcontext()
 
-    def __init__(self, root: Path, staging: Path, damaged: Path) -> None:
-        self.root = root
-        self.damaged = damaged
-        self._staging = staging
-        shutil.rmtree(staging, ignore_errors=True)
+class Storage:
+    def __init__(self, run_dir: str, location: str | None) -> None:
+        """`location` is a path or a `gs://` URL. By default the checkpoints are in the run directory."""
+        self.root = location or f"{run_dir}/checkpoints"
+        self.files = file_system_of(self.root)
+        # A rename cannot cross file systems, so a location has these folders inside it.
+        prefix = f"{location}/elastic-fsm-" if location else f"{run_dir}/"
+        self.damaged = f"{prefix}damaged"
+        self.rewound = f"{prefix}rewound"
+        self._staging = f"{prefix}unfinished"
 
-    def check(self) -> None:
-        """Raises if the root cannot be written."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=self.root).close()
+    def folder(self, step: int) -> str:
+        return f"{self.root}/{step}"
 
-    def names(self) -> list[str]:
-        """Lists the names in the root. Those of checkpoints are step numbers."""
-        return [entry.name for entry in self.root.glob("*")]
+    def steps(self) -> list[int]:
+        """The numbered folders, newest first, except for those whose writing or deletion was interrupted."""
+        interrupted = self._interrupted(self.files.names(self._staging))
+        names = (name for name in self.files.names(self.root) if name not in interrupted)
+        return sorted((int(name) for name in names if name.isdecimal() and name == str(int(name))), reverse=True)
 
-    @contextlib.contextmanager
-    def staging_dir(self) -> Iterator[Folder]:
-        """Yields a new path at which to write a checkpoint, and deletes whatever is still there afterwards."""
-        folder = self._staging / uuid.uuid4().hex
+    def summary(self, step: int) -> Summary | None:
+        """Returns None if the folder has no manifest, or a damaged one."""
         try:
-            yield folder / "step"
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                self._staging.rmdir()
-
-    def move(self, source: Folder, target: Folder, cancelled: threading.Event) -> bool:
-        """Moves a checkpoint, and returns True. A rename is too quick to be cancelled."""
-        target.parent.mkdir(exist_ok=True)
-        source.rename(target)
-        return True
-
-    def discard(self, folder: Folder) -> None:
-        """Deletes a checkpoint."""
-        # Move it away first, so that a crash during the deletion leaves no partial checkpoint in the root.
-        with self.staging_dir() as staging_dir:
-            staging_dir.parent.mkdir(parents=True)
-            folder.rename(staging_dir)
-
-
-class BucketStorage:
-    """Checkpoints in an object store, which has no rename. A checkpoint counts only while its manifest exists.
-
-    While a checkpoint is being copied or deleted, an empty object with its name, called a claim, exists in the
-    staging directory. A directory with a claim and no manifest is our own interrupted work, and may be deleted.
-    Without the claim it is a damaged checkpoint or someone else's data, and is kept.
-    """
-
-    def __init__(self, url: str) -> None:
-        self.root = epath.Path(url)
-        self.damaged = self.root / DAMAGED
-        self._staging = self.root / UNFINISHED
-        # Without this, a cancelled write's last request could land in the middle of the next write.
-        self.write_lock = threading.RLock()
-        self._staged_names: set[str] = set()
+            return manifest.decode_summary(self.files.read(f"{self.folder(step)}/{MANIFEST}", manifest.SUMMARY_BYTES))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def check(self) -> None:
-        """Deletes the leftovers of earlier runs. Raises if the bucket cannot be written."""
-        self._remove_leftovers()
+        """Raises if the location cannot be written."""
         with self._claim("check"):
             pass
 
-    def names(self) -> list[str]:
-        """Lists the names in the root, except for checkpoints whose copy or deletion was interrupted."""
-        interrupted = self._interrupted(self._list(self._staging))
-        return [name for name in self._list(self.root) if name not in interrupted]
+    def new_draft(self, step: int) -> str:
+        """Returns the folder to write a checkpoint into. In a bucket that is its final place."""
+        if isinstance(self.files, Bucket):
+            self.touch(f"{self._staging}/{step}")
+            return self.folder(step)
+        return f"{self._staging}/draft-{uuid.uuid4().hex}"
 
-    @contextlib.contextmanager
-    def staging_dir(self) -> Iterator[Folder]:
-        self._remove_leftovers()
-        folder = self._staging / f"draft-{uuid.uuid4().hex}"
-        self._staged_names.add(folder.name)
-        try:
-            yield folder
-        finally:
-            self._staged_names.remove(folder.name)
-            with contextlib.suppress(Exception):  # `_remove_leftovers` will delete it later
-                self._delete(folder)
+    def publish(self, draft: str, step: int) -> None:
+        """Makes a draft that has its manifest the checkpoint of this step."""
+        if draft == self.folder(step):
+            self.files.delete(f"{self._staging}/{step}")
+        else:
+            self._move(draft, self.folder(step), str(step))
+        self.files.delete_if_empty(self._staging)
 
-    def move(self, source: Folder, target: Folder, cancelled: threading.Event) -> bool:
-        """Moves a checkpoint, and returns False if that was cancelled.
+    def discard_draft(self, draft: str) -> None:
+        """A draft in its final place is left to `remove_leftovers`, since another write may have begun there."""
+        if draft.startswith(self._staging):
+            self._delete_staged(draft)
 
-        The object store does the copying, so no data passes through this process.
-        """
-        with self._claim(target.name):
-            keys = [f"gs://{key}" for key in self._client().find(str(source)) if not key.endswith("/")]
-            for key in sorted(keys, key=lambda key: [key == f"{source}/{marker}" for marker in _COMMIT_MARKERS]):
-                if cancelled.is_set():
-                    self._delete(target)
-                    return False
-                self._client().cp_file(key, key.replace(str(source), str(target), 1))
-        if source.parent == self.root:  # a staged checkpoint is deleted by `staging_dir`
-            self.discard(source)
-        return True
+    def set_aside(self, step: int, destination: str) -> str:
+        """Moves a numbered folder into `damaged` or `rewound`, and returns its new path."""
+        moved = f"{destination}/{step}-{uuid.uuid4().hex[:8]}"
+        self._move(self.folder(step), moved, str(step))
+        return moved
 
-    def discard(self, folder: Folder) -> None:
-        with self._claim(folder.name):
-            for name in _COMMIT_MARKERS:
-                self._delete(folder / name)
-            self._delete(folder)
+    def discard(self, step: int) -> None:
+        moved = f"{self._staging}/old-{uuid.uuid4().hex}"
+        if self.files.rename_folder(self.folder(step), moved):
+            self.files.delete(moved)
+            self.files.delete_if_empty(self._staging)
+        else:
+            with self._claim(str(step)):
+                self._delete_manifest_first(self.folder(step))
+
+    def remove_leftovers(self) -> None:
+        """Deletes drafts, and checkpoints whose writing or deletion was interrupted."""
+        leftovers = self.files.names(self._staging)
+        for name in self._interrupted(leftovers):
+            self.files.delete(f"{self.root}/{name}")
+        for name in leftovers:
+            self._delete_staged(f"{self._staging}/{name}")
+
+    def touch(self, path: str) -> None:
+        self.files.open(path, "wb").close()
+
+    def _move(self, source: str, target: str, name: str) -> None:
+        if self.files.rename_folder(source, target):
+            return
+        with self._claim(name):
+            for path in sorted(
+                self.files.files(source), key=lambda path: [path == last for last in _COMMIT_MARKERS][::-1]
+            ):
+                self.files.transfer_file(f"{source}/{path}", f"{target}/{path}")
+            self._delete_manifest_first(source)
+
+    def _delete_manifest_first(self, folder: str) -> None:
+        for name in reversed(_COMMIT_MARKERS):
+            self.files.delete(f"{folder}/{name}")
+        self.files.delete(folder)
+
+    def _delete_staged(self, path: str) -> None:
+        # A draft's token goes first, so that a write that is still running there cannot publish what is left.
+        for name in self.files.names(path):
+            if name.startswith(TOKEN_PREFIX):
+                self.files.delete(f"{path}/{name}")
+        self.files.delete(path)
+        self.files.delete_if_empty(self._staging)
 
     @contextlib.contextmanager
     def _claim(self, name: str) -> Iterator[None]:
         """Holds a claim on this name for the length of the block. After an error it stays, to mark the leftovers."""
-        with self.write_lock:
-            self._client().pipe_file(str(self._staging / name), b"")
-            yield
-            self._delete(self._staging / name)
+        self.touch(f"{self._staging}/{name}")
+        yield
+        self.files.delete(f"{self._staging}/{name}")
+        self.files.delete_if_empty(self._staging)
 
     def _interrupted(self, claims: list[str]) -> list[str]:
         """Returns those of the claimed steps that have no manifest."""
-        return [name for name in claims if name.isdecimal() and not (self.root / name / MANIFEST).exists()]
-
-    def _remove_leftovers(self) -> None:
-        """Deletes interrupted checkpoints, their claims, and staged checkpoints that no write is using."""
-        with self.write_lock:
-            leftovers = [name for name in self._list(self._staging) if name not in self._staged_names]
-            for name in self._interrupted(leftovers):
-                self._delete(self.root / name)
-            for name in leftovers:
-                self._delete(self._staging / name)
-
-    def _list(self, folder: Folder) -> list[str]:
-        try:
-            keys = [key.rstrip("/") for key in self._client().ls(str(folder))]
-        except FileNotFoundError:
-            return []
-        return [key.rpartition("/")[2] for key in keys if f"gs://{key}" != str(folder)]
-
-    def _delete(self, path: Folder) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._client().rm(str(path), recursive=True)
-
-    def _client(self) -> Any:
-        # This is the client that Orbax uses. It caches listings for ever, and does not see TensorStore's writes.
-        client = fsspec_backend.fs(self.root)
-        client.invalidate_cache()
-        return client
-
-
-def open_storage(run_dir: Path, location: str | None) -> FileStorage | BucketStorage:
-    """Returns the storage at `location`, a path or a `gs://` URL. By default it is in the run directory."""
-    if location is None:
-        return FileStorage(run_dir / "checkpoints", run_dir / "unfinished", run_dir / "damaged")
-    if location.startswith("gs://"):
-        return BucketStorage(location)
-    # A rename cannot cross file systems, so the staging and damaged directories are inside the location.
-    return FileStorage(Path(location), Path(location, UNFINISHED), Path(location, DAMAGED))
+        return [name for name in claims if name.isdecimal() and not self.files.exists(f"{self.root}/{name}/{MANIFEST}")]

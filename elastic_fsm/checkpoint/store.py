@@ -1,147 +1,199 @@
-"""A run's checkpoints: publishing each one atomically, deleting old ones, and restoring the newest good one."""
+"""A run's checkpoints: finding the newest good one, publishing a new one, and deleting those that have expired."""
 
-import logging
+import errno
+import secrets
+import shutil
 import threading
-import uuid
+import time
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
-from elastic_fsm.checkpoint import disk_format
-from elastic_fsm.checkpoint.disk_format import MANIFEST, Folder
-from elastic_fsm.checkpoint.serialization import SerializedSnapshot
-from elastic_fsm.checkpoint.storage import open_storage
+from elastic_fsm.checkpoint import array_store, checkpoint_files, manifest, retention
+from elastic_fsm.checkpoint.description import Description
+from elastic_fsm.checkpoint.file_systems import Bucket, mount_point
+from elastic_fsm.checkpoint.manifest import MANIFEST, Summary
+from elastic_fsm.checkpoint.orbax_layout import ITEM
+from elastic_fsm.checkpoint.storage import TOKEN_PREFIX, Storage
 from elastic_fsm.machine.classification import classify
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
+from elastic_fsm.rpc import storage_messages as wire
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.lock import lock_inode
 
-logger = logging.getLogger("elastic_fsm")
+
+def is_inconclusive(policy: Policy, error: Exception) -> bool:
+    """Whether this error could also happen with good storage and a good checkpoint, so that it shows no damage."""
+    kind = classify(error, policy.errors).kind
+    return isinstance(error, ElasticRuntimeError) or kind in (ErrorKind.TRANSIENT, ErrorKind.OUT_OF_MEMORY)
 
 
 class CheckpointStore:
-    """The checkpoints in a run directory, or in `location` if that is given.
-
-    `stored_step` is the step of the newest checkpoint that the journal records. It lets a restore tell a new run from
-    one whose checkpoints have been deleted.
-    """
-
-    def __init__(self, run_dir: Path, policy: Policy, stored_step: int, location: str | None = None) -> None:
-        self._storage = open_storage(run_dir, location)
-        self._location = location
+    def __init__(self, spec: wire.StorageSpec, policy: Policy) -> None:
+        self._spec = spec
         self._policy = policy
-        self._stored_step = stored_step
+        self._storage = Storage(spec.run_dir, spec.location)
 
-    def write(self, snapshot: SerializedSnapshot, cancelled: threading.Event) -> None:
-        """Writes and publishes a checkpoint, then deletes those beyond `checkpoint.keep`.
-
-        Nothing is published once `cancelled` is set. Each write is staged in a directory of its own, so a cancelled
-        write that is still running cannot corrupt a later write of the same step.
-        """
-        step = snapshot.metadata.progress.step
-        with self._storage.staging_dir() as staged:
-            disk_format.write(snapshot, staged)
-            with self._storage.write_lock:
-                if cancelled.is_set() or not self._publish(staged, self.folder(step), cancelled):
-                    return
-            self._stored_step = step
-            folders = self._newest_first()
-            keep = self._policy.checkpoint.keep
-            if len(folders) > keep:
-                for old in [folder for folder in folders if (folder / MANIFEST).exists()][int(keep) :]:
-                    self._storage.discard(old)
-
-    def folder(self, step: int) -> Folder:
-        return self._storage.root / str(step)
-
-    def read(self, step: int) -> SerializedSnapshot:
-        return disk_format.read(self.folder(step))
-
-    def is_complete(self, num_steps: int | None) -> bool:
-        """Whether the newest checkpoint is of a run that has nothing left to do."""
+    def newest_description(self) -> Description | None:
+        """A quick look that changes nothing. Returns None if anything is wrong, which a restore will then report."""
         try:
-            return disk_format.read_metadata(self._newest_first()[0]).is_complete(num_steps)
-        except Exception:  # the restore will say what is wrong
-            return False
-
-    def restore(self) -> SerializedSnapshot | None:
-        """Returns the newest readable checkpoint, or None if the run has never had one.
-
-        Damaged checkpoints that are newer than it are set aside. If the run had checkpoints and none can be read,
-        raises `ElasticRuntimeError` and moves nothing.
-        """
-        self._check_location()
-        folders = self._newest_first()
-        if not folders and not self._stored_step:
+            folder = self._storage.folder(self._storage.steps()[0])
+            return manifest.decode(self._storage.files.read(f"{folder}/{MANIFEST}"), folder)
+        except Exception:
             return None
-        errors: dict[Folder, Exception] = {}
-        for folder in folders:
+
+    def find(self, task: wire.FindCheckpoint) -> wire.CheckpointFound:
+        """Finds the newest checkpoint whose manifest is good. Whether its arrays are shows when they are read.
+
+        If the run had checkpoints and none is left, raises `ElasticRuntimeError`.
+        """
+        storage = self._storage
+        self._check_location(is_new=not task.stored_step and task.run.inherited_step is None)
+        steps = storage.steps()
+        damaged = dict(task.damaged)
+        source = None
+        for step in (step for step in steps if str(step) not in task.damaged):
+            folder = storage.folder(step)
             try:
-                serialized = disk_format.read(folder)
+                manifest.decode(data := storage.files.read(f"{folder}/{MANIFEST}"), folder)
             except Exception as error:
                 # A passing storage error must not get a good checkpoint set aside. The policy decides on a retry.
-                if self._is_inconclusive(error):
+                if is_inconclusive(self._policy, error):
                     raise
-                errors[folder] = error
+                damaged[str(step)] = summarize(error)
             else:
-                self._fall_back(errors, serialized.metadata.progress.step)
-                return serialized
-        raise self._unreadable(errors) from next(iter(errors.values()), None)
+                self._require_own(task.run, step, manifest.decode_summary(data))
+                source = wire.CheckpointSource(step, folder, zlib.crc32(data), proxy=None)
+                break
+        if source is None and (steps or task.stored_step):
+            raise self._unreadable(damaged, task.stored_step)
+        storage.remove_leftovers()
+        is_behind = source is not None and source.step < task.stored_step
+        rewound = storage.files.names(storage.rewound) if is_behind else []
+        was_rewound = any(name.startswith(f"{task.stored_step}-") for name in rewound)
+        return wire.CheckpointFound(source, damaged, len(steps), self._free_bytes(), was_rewound)
 
-    def _publish(self, staged: Folder, final: Folder, cancelled: threading.Event) -> bool:
-        """Moves a staged checkpoint to its final name, in place of what is there. Returns False if cancelled."""
-        if final.exists():
-            if not (final / MANIFEST).exists():
-                moved = self._set_aside(final)
-                logger.warning("%s has no manifest, and a new checkpoint needs its name; moved it to %s", final, moved)
-            elif self._location and (final / MANIFEST).read_bytes() == (staged / MANIFEST).read_bytes():
-                # An earlier try published this same checkpoint, and failed only in cleaning up.
-                # It may be the only checkpoint left, so it must not be deleted and written again.
-                return True
-            else:
-                self._storage.discard(final)
-        return self._storage.move(staged, final, cancelled)
+    def set_aside_damaged(self, task: wire.SetAsideDamaged) -> wire.TaskDone:
+        self._require_same_place()
+        warnings = [
+            f"the checkpoint of step {step} is damaged ({reason}); falling back to step {task.restored_step}, "
+            f"and keeping it in {self._storage.set_aside(int(step), self._storage.damaged)}"
+            for step, reason in task.damaged.items()
+        ]
+        return wire.TaskDone(tuple(warnings))
 
-    def _check_location(self) -> None:
-        """Checks that the location can be written, so that a wrong one fails now and not at the first checkpoint."""
-        try:
-            if self._location:
-                self._storage.check()
-        except Exception as error:
-            if self._is_inconclusive(error):
-                raise
-            raise ElasticRuntimeError(f"cannot keep checkpoints in {self._location}: {summarize(error)}") from error
+    def begin(self, task: wire.BeginCheckpoint) -> wire.Draft:
+        """Makes a folder for the hosts to write into."""
+        storage = self._storage
+        self._require_same_place()
+        summaries = self._own_summaries(task.run)
+        storage.remove_leftovers()
+        if task.step in summaries and summaries[task.step].snapshot == task.snapshot:
+            # It may be the only checkpoint left, so it must not be deleted and written again.
+            return wire.Draft(storage.folder(task.step), token="", is_published=True)
+        if storage.files.exists(storage.folder(task.step)):
+            storage.set_aside(task.step, storage.damaged)
+        draft = wire.Draft(storage.new_draft(task.step), f"{TOKEN_PREFIX}{secrets.token_hex(8)}")
+        storage.touch(f"{draft.folder}/{draft.token}")
+        return draft
 
-    def _is_inconclusive(self, error: Exception) -> bool:
-        """Whether this error could also happen with good storage and a good checkpoint."""
-        kind = classify(error, self._policy.errors).kind
-        return isinstance(error, ElasticRuntimeError) or kind in (ErrorKind.TRANSIENT, ErrorKind.OUT_OF_MEMORY)
+    def publish(
+        self, task: wire.PublishCheckpoint, described: Description, cancelled: threading.Event
+    ) -> wire.CheckpointPublished:
+        """Nothing is published once `cancelled` is set."""
+        storage, step = self._storage, task.begun.step
+        self._require_same_place()
+        summaries = self._own_summaries(task.begun.run)
+        if not task.draft.is_published:
+            previous = max((earlier for earlier in summaries if earlier < step), default=0)
+            summaries[step] = Summary(
+                run=task.begun.run.started,
+                snapshot=task.begun.snapshot,
+                permanent=retention.is_permanent(self._policy.checkpoint, step, previous),
+                scores=dict(task.scores),
+            )
+            self._require_draft(task.draft, cancelled)
+            self._delete_abandoned_stores(task)
+            data = checkpoint_files.complete(task.draft.folder, described, task.stores, summaries[step])
+            self._require_draft(task.draft, cancelled)
+            storage.files.delete(f"{task.draft.folder}/{task.draft.token}")
+            array_store.write_files(task.draft.folder, {MANIFEST: data})
+            storage.publish(task.draft.folder, step)
+        for expired in retention.expired_steps(self._policy.checkpoint, summaries):
+            if expired < step:
+                storage.discard(expired)
+        return wire.CheckpointPublished(storage.folder(step))
 
-    def _set_aside(self, folder: Folder) -> Folder:
-        """Moves a directory to where damaged checkpoints are kept, and returns its new path."""
-        moved = self._storage.damaged / f"{folder.name}-{uuid.uuid4().hex[:8]}"
-        self._storage.move(folder, moved, threading.Event())
-        return moved
+    def discard_draft(self, task: wire.DiscardDraft) -> wire.TaskDone:
+        self._storage.discard_draft(task.draft.folder)
+        return wire.TaskDone()
 
-    def _fall_back(self, errors: dict[Folder, Exception], restored_step: int) -> None:
-        """Warns of each newer checkpoint that was missing or unreadable, and sets the unreadable ones aside."""
-        if not errors and restored_step < self._stored_step:
-            logger.warning("the checkpoint of step %d is gone; restoring step %d", self._stored_step, restored_step)
-        for folder, error in errors.items():
-            moved = self._set_aside(folder)
-            logger.warning(
-                "the checkpoint of step %s is damaged (%s); falling back to step %d, and keeping it in %s",
-                *(folder.name, summarize(error), restored_step, moved),
+    def _require_draft(self, draft: wire.Draft, cancelled: threading.Event) -> None:
+        if not self._storage.files.exists(f"{draft.folder}/{draft.token}") or cancelled.is_set():
+            raise OSError(errno.ESTALE, f"{draft.folder} was given up or deleted while it was being written")
+
+    def _delete_abandoned_stores(self, task: wire.PublishCheckpoint) -> None:
+        """They are what hosts that were lost had written so far."""
+        item = f"{task.draft.folder}/{ITEM}"
+        for name in set(self._storage.files.names(item)).difference(task.stores):
+            self._storage.files.delete(f"{item}/{name}")
+
+    def _own_summaries(self, run: wire.RunIdentity) -> dict[int, Summary]:
+        """Those of the checkpoints that have good ones, by step. Raises if any is another run's."""
+        summaries = {step: found for step in self._storage.steps() if (found := self._storage.summary(step))}
+        for step, summary in summaries.items():
+            self._require_own(run, step, summary)
+        return summaries
+
+    def _require_own(self, run: wire.RunIdentity, step: int, summary: Summary | None) -> None:
+        if summary is None or summary.run is None or summary.run == run.started:
+            return
+        if run.inherited_step is not None and step > run.inherited_step:
+            launched = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(summary.run))
+            raise ElasticRuntimeError(
+                f"{self._storage.folder(step)} was written by another run, first launched at {launched}; "
+                "give each run a checkpoint_dir of its own, or continue that run from a new run_dir"
             )
 
-    def _unreadable(self, errors: dict[Folder, Exception]) -> ElasticRuntimeError:
-        reasons = [f"step {folder.name}: {summarize(error)}" for folder, error in errors.items()]
-        detail = "\n  ".join(reasons or [f"the journal records one at step {self._stored_step}, which is gone"])
-        others = "run_dir and checkpoint_dir" if self._location else "run_dir"
+    def _check_location(self, is_new: bool) -> None:
+        """Checks that the location can be written, so that a wrong one fails now and not at the first checkpoint."""
+        location = self._spec.location
+        try:
+            if location and is_new and self._spec.mount_point:
+                Path(location).mkdir(parents=True, exist_ok=True)
+            self._require_same_place()
+            if location:
+                self._storage.check()
+        except Exception as error:
+            if is_inconclusive(self._policy, error):
+                raise
+            raise ElasticRuntimeError(f"cannot keep checkpoints in {location}: {summarize(error)}") from error
+
+    def _require_same_place(self) -> None:
+        """Stops a path from being made again on the disk under a mount, or from leading into another run.
+
+        The error is a transient one, since the volume may be mounted again or the directory moved back.
+        """
+        spec = self._spec
+        if spec.lock_inode is not None and lock_inode(Path(spec.run_dir)) != spec.lock_inode:
+            raise OSError(errno.ESTALE, f"the run directory {spec.run_dir} has been moved, deleted or unmounted")
+        if spec.location and spec.mount_point:
+            location = Path(spec.location)
+            if not location.is_dir() or len(mount_point(location)) < len(spec.mount_point):
+                raise OSError(errno.ESTALE, f"the checkpoint_dir {location} has been moved, deleted or unmounted")
+
+    def _free_bytes(self) -> int | None:
+        if isinstance(self._storage.files, Bucket):
+            return None
+        return shutil.disk_usage(self._spec.location or self._spec.run_dir).free
+
+    def _unreadable(self, damaged: Mapping[str, str], stored_step: int) -> ElasticRuntimeError:
+        reasons = [f"step {step}: {damaged[step]}" for step in sorted(damaged, key=int, reverse=True)]
+        detail = "\n  ".join(reasons or [f"the journal records one at step {stored_step}, which is gone"])
+        others = "run_dir and checkpoint_dir" if self._spec.location else "run_dir"
         return ElasticRuntimeError(
             f"this run has saved progress, but no checkpoint in {self._storage.root} can be read:\n  {detail}\n"
             f"Put a good one back, or choose another {others} to start from step 0."
         )
-
-    def _newest_first(self) -> list[Folder]:
-        names = sorted(filter(str.isdecimal, self._storage.names()), key=int, reverse=True)
-        return [self._storage.root / name for name in names]

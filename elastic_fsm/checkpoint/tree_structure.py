@@ -23,12 +23,12 @@ def flatten(state: Any) -> tuple[list[str], list[Any], Any]:
 
 
 def is_prng_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def describe_leaf(leaf: Any) -> str:
     """Describes a leaf as `float32[4, 8]` or `a number`, for comparing states and for error messages."""
-    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return f"{leaf.dtype}{list(leaf.shape)}"
     if isinstance(leaf, int | float):
         return "a number"
@@ -119,6 +119,8 @@ def decode_structure(node: Any, leaves: Sequence[Any], template: Any, strict: bo
             f"{path} is a {node['class']} in the saved state, and init_fn has none like it there; "
             "a class is never stored, so init_fn must return one, even if a step fills it in"
         )
+    if node["kind"] == "node" and all(str(key).isdecimal() and str(key) == str(int(key)) for key in keys):
+        keys = list(map(int, keys))  # as text, JAX would sort a model's layers as 0, 1, 10, 11, 2
     if "keys" in node:
         return dict(zip(keys, children, strict=True))
     return tuple(children) if node["kind"] == "tuple" else children

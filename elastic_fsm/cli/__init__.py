@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from elastic_fsm.cli.checkpoints import checkpoints
 from elastic_fsm.cli.classify import classify
 from elastic_fsm.cli.demo import demo
 from elastic_fsm.cli.export import export
@@ -45,7 +46,23 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[classify, demo, export, generate, graph, heal, lint, policies, replay, report, run, show, simulate, tune],
+    commands=[
+        checkpoints,
+        classify,
+        demo,
+        export,
+        generate,
+        graph,
+        heal,
+        lint,
+        policies,
+        replay,
+        report,
+        run,
+        show,
+        simulate,
+        tune,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="elastic-fsm")

@@ -1,4 +1,4 @@
-"""The agent on the supervisor's own host. It writes the checkpoints and, on a single machine, runs every worker."""
+"""The agent on the supervisor's own host. It publishes the checkpoints and, on a single machine, runs every worker."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from elastic_fsm.agent.processes import kill_group, kill_group_when_closed, new_pipe
 from elastic_fsm.cluster.agents import attach, spawn_agent
 from elastic_fsm.cluster.gpus import count_gpus, share_out_gpus
+from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc import handshake
@@ -22,11 +23,8 @@ from elastic_fsm.rpc.helper_messages import AgentSpec, FileKept, FilesReleased, 
 from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.runtime.background import off_loop
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.supervisor.agent_client import AgentClient
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership, WorkerSlot
-
-WRITER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}  # a checkpoint writer must leave the accelerators to the workers
 
 _HOST_NAME = "this host"
 _LOOPBACK = "127.0.0.1"
@@ -136,7 +134,6 @@ class LocalCluster(LocalAgent):
             host=_LOOPBACK,
             listens=False,
             worker_environment={},
-            writer_environment=WRITER_ENVIRONMENT,
             is_local=True,
             compile_cache=str(self._compile_cache),
             worker_module=worker_module,

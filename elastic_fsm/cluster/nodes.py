@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from elastic_fsm.cluster import hosts as grouping
 from elastic_fsm.cluster.agents import attach
 from elastic_fsm.cluster.hosts import Host, NodeProvider
-from elastic_fsm.cluster.local import WRITER_ENVIRONMENT, LocalAgent
+from elastic_fsm.cluster.local import LocalAgent
+from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.serialization import pack_policy
 from elastic_fsm.rpc import handshake
@@ -21,7 +22,6 @@ from elastic_fsm.runtime.background import in_background, off_loop
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.supervisor.agent_client import AgentClient
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership, WorkerSlot
 
@@ -47,7 +47,7 @@ class _NodeGroup:
 
 
 class NodeCluster:
-    """One agent and one worker on each node. Checkpoints are written by an agent on the supervisor's own host."""
+    """One agent and one worker on each node. Checkpoints are published by an agent on the supervisor's own host."""
 
     def __init__(
         self, provider: NodeProvider, job: JobSpec, policy: Policy, label: str | None, variables: Collection[str]
@@ -69,13 +69,11 @@ class NodeCluster:
             host=provider.own_address,
             listens=True,
             worker_environment=environment,
-            writer_environment=None,
         )
-        storage_spec = replace(
-            self._spec, worker_environment=None, writer_environment=WRITER_ENVIRONMENT, is_local=True
-        )
+        storage_spec = replace(self._spec, worker_environment=None, is_local=True)
         self._storage_agent = LocalAgent(storage_spec, policy, job.environment)
         self._groups: dict[int, _NodeGroup] = {}  # by the index of their slice
+        self._leftover_nodes: dict[str, _Node] = {}  # by host: of broken slices, and kept for the shards that they hold
         self._starting: dict[tuple[str, ...], int | None] = {}  # groups, by their hosts, with the index kept for each
         self._failed_at: dict[str, float] = {}  # by host, since the provider is slow to learn that one has died
         self._hosts: Sequence[Host] = ()
@@ -104,9 +102,11 @@ class NodeCluster:
 
     async def release(self) -> None:
         await self._storage_agent.release()
-        for group in self._groups.values():
-            for node in group.nodes:
-                node.release()
+        for node in self._nodes():
+            node.release()
+
+    def _nodes(self) -> list[_Node]:
+        return [*(node for group in self._groups.values() for node in group.nodes), *self._leftover_nodes.values()]
 
     async def _keep_scanning(self) -> None:
         while True:
@@ -115,12 +115,13 @@ class NodeCluster:
                 await self._scan()
 
     async def _scan(self) -> None:
-        in_use = [node for group in self._groups.values() for node in group.nodes]
+        in_use = self._nodes()
         self._hosts = await off_loop(self._provider.hosts)
         alive = {host.id for host in self._hosts}
         for node in in_use:
             if node.host.id not in alive:
                 node.agent.disconnect("the cluster reports it dead")
+        self._dismiss_unless_needed(list(self._leftover_nodes.values()))
         self._label = self._label or grouping.choose_label(self._hosts)
         candidates = grouping.group_hosts(self._hosts, self._label)
         self._nodes_per_slice = self._nodes_per_slice or max(map(len, candidates.values()), default=None)
@@ -152,7 +153,7 @@ class NodeCluster:
         kept_index, free = self._starting.pop(ids), self._free_indices()
         is_whole = len(nodes) == len(hosts) and not any(node.agent.lost.done() for node in nodes)
         if not (is_whole and free) or any(group.name == name for group in self._groups.values()):
-            _dismiss(nodes)
+            self._dismiss_unless_needed(nodes)
             return
         index = kept_index if kept_index is not None and kept_index in free else min(free)
         self._groups[index] = _NodeGroup(name, nodes)
@@ -161,6 +162,8 @@ class NodeCluster:
         self._tasks.spawn(self._dismiss_once_broken(index))
 
     async def _start_node(self, host: Host) -> _Node | None:
+        if node := self._leftover_nodes.pop(host.id, None):
+            return node
         slices, release = self._policy.slices, None
         try:
             spec = replace(self._spec, host=host.ip)
@@ -179,16 +182,20 @@ class NodeCluster:
         return _Node(host, self._membership.add_agent(str(host), AsyncChannel(channel), ready), release)
 
     async def _dismiss_once_broken(self, index: int) -> None:
-        """A slice that loses one node is lost whole, and its other nodes are given back."""
+        """A slice that loses one node is lost whole."""
         nodes = self._groups[index].nodes
         await asyncio.wait([node.agent.lost for node in nodes], return_when=asyncio.FIRST_COMPLETED)
         self._failed_at |= {node.host.id: time.monotonic() for node in nodes if node.agent.lost.done()}
         del self._groups[index]
-        _dismiss(nodes)
+        self._dismiss_unless_needed(nodes)
 
-
-def _dismiss(nodes: Sequence[_Node]) -> None:
-    for node in nodes:
-        if not node.agent.lost.done():
-            node.agent.disconnect("its slice is no longer whole")
-        in_background(node.release)
+    def _dismiss_unless_needed(self, nodes: Sequence[_Node]) -> None:
+        """Gives back nodes that are in no slice, except while they hold a part of a snapshot."""
+        for node in nodes:
+            if node.agent.files:
+                self._leftover_nodes[node.host.id] = node
+                continue
+            self._leftover_nodes.pop(node.host.id, None)
+            if not node.agent.lost.done():
+                node.agent.disconnect("its slice is no longer whole")
+            in_background(node.release)

@@ -69,7 +69,7 @@ class Stepped(Event):
 
 @value
 class Committed(Event):
-    """A whole snapshot is in host memory."""
+    """A whole snapshot is in host memory, with its replicas."""
 
     attempt: int
     step: int
@@ -79,6 +79,13 @@ class Committed(Event):
 @value
 class Stored(Event):
     """A whole checkpoint is on disk. It names no attempt, since it counts whichever attempt began it."""
+
+    step: int
+
+
+@value
+class Rewound(Event):
+    """The newer checkpoints have been taken away, so the run goes on from this step as if it had got no further."""
 
     step: int
 

@@ -61,6 +61,8 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
         case events.Stored(step=step):
             budget = replace(state.budget, stored_step=step)
             return _commit(replace(state, budget=budget, failed_writes=0, write_again_at=NEVER), step), None
+        case events.Rewound(step=step):
+            return replace(state, budget=replace(state.budget, best_step=step, stored_step=step)), None
         case events.WriteFailed():
             return _write_failed(policy, state, event)
         case events.DataEnded(step=step):

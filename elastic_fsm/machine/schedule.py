@@ -9,6 +9,9 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, Interval
 from elastic_fsm.policy.vocabulary import State
 
+SMALL_STATE_BYTES = 16 * 2**20
+"""Up to this size, the steps wait for each commit and no snapshot is put off, since that costs next to nothing."""
+
 
 def next_poll(policy: Policy, state: MachineState, last_poll: float | None) -> float:
     """The time of the first poll after `last_poll`, which is None until this phase has had one."""
@@ -51,3 +54,8 @@ def next_save(every: Interval, last: Progress) -> tuple[float, float]:
     # Counted saves fall on multiples, so that a recovery does not shift the checkpoints' numbers.
     step = NEVER if every.steps == NEVER else (last.step // every.steps + 1) * every.steps
     return step, last.seconds + every.seconds
+
+
+def snapshot_generations(state_bytes: int) -> int:
+    """How many snapshots may be in memory: the newest, the next and, of a small state, one that is being written."""
+    return 3 if state_bytes <= SMALL_STATE_BYTES else 2

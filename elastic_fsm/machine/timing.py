@@ -28,6 +28,8 @@ _HEARTBEATS_A_SECOND = 400  # of all workers together
 _LONG_SILENCE = 5.0
 _CHECKS_PER_LIMIT = 10
 _LEASES_FOR_A_SILENT_SUPERVISOR = 60
+SAVES_WAITED_FOR = 4
+"""A wait for a free buffer may outlast a commit and two writes, each of which has `timeouts.save` to itself."""
 
 
 def heartbeat_interval(policy: Policy, workers: int) -> float:
@@ -72,6 +74,11 @@ def interrupt_delay(has_hung: bool, time_left: float) -> float:
 def salvage_interrupt_delay(step_seconds: float, timeout: float) -> float:
     """As `interrupt_delay`, for an ending that wants a snapshot of that step."""
     return min(max(STEP_GRACE_SECONDS, 3 * step_seconds), timeout / 2)
+
+
+def peer_answer_timeout(policy: Policy) -> float:
+    """With no supervisor: how long an ending waits for a peer to answer, before it writes without that peer."""
+    return min(policy.slices.lease, policy.timeouts.drain / 4)
 
 
 def salvage_timeout(close: Close, time_left: float) -> float:

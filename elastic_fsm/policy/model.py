@@ -61,12 +61,22 @@ class Timeouts:
 @dataclass(frozen=True)
 class Snapshot:
     every: Interval
+    copies: int
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    by: str  # a name given to `ctx.log`; empty if no checkpoint is kept for its value
+    mode: str  # "min" or "max"
+    count: int
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     every: Interval
     keep: float
+    keep_every: Interval  # always in steps
+    keep_best: KeepBest
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Durations, save intervals and slice counts, as a policy spells them."""
+"""Durations, sizes, save intervals and slice counts, as a policy and the messages about it spell them."""
 
 import math
 import re
@@ -39,6 +39,14 @@ def format_duration(seconds: float) -> str:
         amount, rest = divmod(rest, int(_UNITS[unit]))
         text += f"{amount}{unit}" if amount else ""
     return text
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} TiB"
 
 
 @dataclass(frozen=True)

@@ -3,34 +3,13 @@
 from collections.abc import Mapping
 
 from elastic_fsm.rpc.codec import Message, record
-from elastic_fsm.rpc.process_messages import AttemptSpec, WriterSpec
-
-
-@record
-class Address:
-    host: str
-    port: int
-
-
-@record
-class FileSource:
-    name: str
-    holder: Address | None  # the agent to fetch it from; None if the receiving agent has it
-
-
-# The first message on a connection to an agent.
+from elastic_fsm.rpc.file_messages import Address
+from elastic_fsm.rpc.process_messages import AttemptSpec
 
 
 @record
 class Attach(Message):
-    """From the supervisor. The answer is `AgentReady`."""
-
-
-@record
-class GetFile(Message):
-    """From another agent. The answer is not a message, but the file's size in 8 bytes and then the file."""
-
-    name: str
+    """The supervisor's first message on its connection. The answer is `AgentReady`."""
 
 
 # Supervisor to agent.
@@ -57,8 +36,11 @@ class StartWorkers(Message):
 
 @record
 class StartWriter(Message):
+    """Start a checkpoint writer, and give it its task with those of these files that this host has."""
+
     process: int
-    spec: WriterSpec
+    names: tuple[str, ...]
+    task: Message
 
 
 @record
@@ -71,10 +53,10 @@ class Send(Message):
 
 @record
 class Deliver(Message):
-    """Get these files, and pass them on with the message. If that fails, answer `DeliveryFailed`."""
+    """As `Send`, with those of these files that this host has."""
 
-    process: int
-    sources: tuple[FileSource, ...]
+    processes: tuple[int, ...]
+    names: tuple[str, ...]
     message: Message
 
 
@@ -101,7 +83,8 @@ class Preload(Message):
 class Fetch(Message):
     """Copy a file from another agent, and keep it. The answer is `Fetched`."""
 
-    source: FileSource
+    name: str
+    holder: Address
 
 
 @record
@@ -167,12 +150,6 @@ class ProcessExited(Message):
     process: int
     code: int  # negative for a signal
     lost_with_fork_server: bool = False
-
-
-@record
-class DeliveryFailed(Message):
-    process: int
-    error: str
 
 
 @record

@@ -11,14 +11,13 @@ from elastic_fsm.rpc.shared_file import SharedFile
 
 @record
 class AgentSpec(Message):
-    """An agent's first message. Each environment is what its fork server adds to the agent's own."""
+    """An agent's first message."""
 
     token: str
     policy: Mapping[str, Any]  # packed
     host: str
     listens: bool  # on `host`, for the supervisor and other agents
-    worker_environment: Mapping[str, str] | None  # None if it runs no workers
-    writer_environment: Mapping[str, str] | None  # None if it writes no checkpoints
+    worker_environment: Mapping[str, str] | None  # added to the agent's own; None if it runs no workers
     is_local: bool = False  # on the supervisor's host; otherwise it works in a private copy of its directory
     compile_cache: str = ""  # for a local agent's workers; any other agent makes a temporary one
     worker_module: str = "elastic_fsm.agent.worker"  # its `main` is what each worker runs

@@ -1,15 +1,13 @@
-"""Messages between the supervisor and a worker or a checkpoint writer. The host's agent relays them."""
+"""Messages between the supervisor and a worker. The host's agent relays them."""
 
 from collections.abc import Mapping
 from dataclasses import field
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.blame import ErrorTrait
-from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.rpc.codec import Message, record
-from elastic_fsm.rpc.shared_file import SharedFile
 
 # What a process is started with.
 
@@ -26,6 +24,7 @@ class AttemptSpec:
     coordinator_host: str
     coordinator_port: int
     cpu_devices: int | None  # for each worker; None leaves the count to the script
+    run_dir: str
 
     @property
     def workers(self) -> int:
@@ -43,42 +42,13 @@ class WorkerSpec(Message):
     variables: Mapping[str, str]  # to add to the environment
     host: str  # the address to listen on
     compile_cache: str
+    token: str  # for reading other hosts' shards
 
 
 @record
 class WriterSpec(Message):
-    run_dir: str
-    location: str | None  # of the checkpoints, if they are not in the run directory
-    stored_step: int  # the newest checkpoint that the journal knows of
-
-
-# Files, which go no further than the agent. The supervisor knows them only by name.
-
-
-@record
-class FileInfo:
-    """Describes one file of a snapshot."""
-
-    name: str
-    size: int
-    contents: frozenset[str]  # a snapshot is whole while each of its content names is in some file
-
-
-@record
-class KeepFiles(Message):
-    """Process to agent: keep these files under these names, then pass `message` on."""
-
-    names: tuple[str, ...]
-    files: tuple[SharedFile, ...]
-    message: Message
-
-
-@record
-class WithFiles(Message):
-    """Agent to process: a message of the supervisor's, with the files that it is about."""
-
-    files: tuple[SharedFile, ...]
-    message: Message
+    host: str  # the address to listen on
+    token: str
 
 
 # Worker to supervisor.
@@ -112,7 +82,7 @@ class EventPosted(WorkerReport):
 
 @record
 class ErrorRaised(WorkerReport):
-    """An exception, classified. A checkpoint writer sends it too."""
+    """An exception, classified."""
 
     kind: Trigger
     message: str
@@ -124,26 +94,11 @@ class ErrorRaised(WorkerReport):
 
 @record
 class TimeLimitSet(WorkerReport):
-    """The work from now on must finish within this time. None says that this worker only waits for others."""
+    """The work from now on must finish within this time. None says that the machine times it."""
 
     seconds: float | None
     description: str = ""
-
-
-@record
-class SnapshotTaken(WorkerReport):
-    """The first file is all of this worker's shards. A second is those that only its slice has, for another to keep."""
-
-    at: Progress
-    digest: str  # of the values that may differ between workers
-    files: tuple[FileInfo, ...]
-
-
-@record
-class CheckpointDue(WorkerReport):
-    """From rank 0: write the snapshot that was just committed. The answer is `CheckpointBegun`."""
-
-    at: Progress
+    waits_for_peers: bool = False
 
 
 @record
@@ -167,12 +122,8 @@ class ScriptFailed(WorkerReport):
 
 
 @record
-class Restore(Message):
-    """Comes with the files of the snapshot to restore; with none, the job starts from `init_fn`."""
-
-    digests: tuple[str, ...]  # by process index, or one for all
+class BeginAttempt(Message):
     saved_at: int | None  # the step at which the last attempt stopped and saved, if it did
-    last_checkpoint: Progress
     data_end: int | None
 
 
@@ -189,16 +140,6 @@ class StartStepping(Message):
 @record
 class StopStepping(Message):
     """Stop after this step, without a save."""
-
-
-@record
-class SnapshotCommitted(Message):
-    may_reuse: bool  # whether the buffers of the snapshot before it may be overwritten
-
-
-@record
-class CheckpointBegun(Message):
-    """No earlier write is in the way of the checkpoint that is due, so the steps can go on."""
 
 
 @record
@@ -219,30 +160,3 @@ class TransitionTaken(Message):
 @record
 class EndAttempt(Message):
     outcome: Outcome | None  # None if the run goes on in new workers
-
-
-# Between the supervisor and a checkpoint writer.
-
-
-@record
-class WriteCheckpoint(Message):
-    """Comes with the snapshot's files."""
-
-    digests: tuple[str, ...]
-
-
-@record
-class CheckpointWritten(Message):
-    pass
-
-
-@record
-class ReadCheckpoint(Message):
-    """Read the newest whole checkpoint into a file in memory."""
-
-
-@record
-class CheckpointRead(Message):
-    step: int
-    digest: str
-    file: FileInfo | None  # None if there has never been a checkpoint

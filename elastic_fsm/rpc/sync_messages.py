@@ -9,9 +9,10 @@ class SyncRequest(IntEnum):
     """What the processes do at the agreed step. A higher request includes the lower ones."""
 
     NOTHING = 0
-    SNAPSHOT = 1
-    CHECKPOINT = 2
-    STOP = 3
+    READY = 1  # note that there is a free buffer, so that the next counted snapshot is not put off
+    SNAPSHOT = 2
+    CHECKPOINT = 3
+    STOP = 4
 
 
 @record

@@ -1,14 +1,16 @@
 """Threads for work that may never return. Unlike a thread pool's, they cannot keep the process from exiting."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -16,6 +18,8 @@ MAX_BACKLOG_BYTES = 64 * 2**20
 STALL_SECONDS = 3.0
 """A write that takes this long counts as stuck, and is no longer waited for."""
 FLUSH_SECONDS = 10.0
+LOW_PRIORITY = 10
+"""The niceness of work that goes on behind the steps."""
 
 _BYTES_PER_WRITE = 256  # roughly what a queued write costs beyond its data
 
@@ -39,6 +43,32 @@ def in_background(work: Callable[[], _Result]) -> Future[_Result]:
 
     threading.Thread(target=run, name="elastic-fsm background", daemon=True).start()
     return future
+
+
+def lower_thread_priority() -> None:
+    if sys.platform == "linux":  # elsewhere, niceness belongs to the whole process
+        os.nice(LOW_PRIORITY)
+
+
+def in_parallel(jobs: Sequence[Callable[[], object]], threads: int) -> None:
+    """Does the jobs on up to that many threads, this one among them. After an error, it begins no more of them."""
+    waiting = collections.deque(jobs)
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    job = waiting.popleft()
+                except IndexError:
+                    return
+                job()
+        finally:
+            waiting.clear()
+
+    helpers = [in_background(work) for _ in range(min(threads, len(jobs)) - 1)]
+    work()
+    for helper in helpers:
+        helper.result()
 
 
 async def off_loop(work: Callable[[], _Result]) -> _Result:

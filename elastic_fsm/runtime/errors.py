@@ -1,5 +1,7 @@
 """The exceptions with which a run ends."""
 
+from elastic_fsm.rpc.storage_messages import TaskFailed
+
 
 class ElasticRuntimeError(RuntimeError):
     """The run cannot go on: the policy's retries or time are used up, or its run directory cannot be used."""
@@ -7,3 +9,11 @@ class ElasticRuntimeError(RuntimeError):
 
 class Preempted(SystemExit):
     """A signal told the run to stop. Call again with the same run directory to continue it."""
+
+
+class StorageError(ElasticRuntimeError):
+    """A snapshot or a checkpoint could not be written or read. `failure` has the cause, already classified."""
+
+    def __init__(self, failure: TaskFailed) -> None:
+        super().__init__(failure.message)
+        self.failure = failure

@@ -16,7 +16,7 @@ from elastic_fsm.runtime.probe_runner import ProbeRunner
 
 
 class CheckpointFlusher(Protocol):
-    """The part of a snapshot store that gets its newest snapshot onto disk, without the training thread's help."""
+    """Gets the newest snapshot onto disk, without the training thread's help."""
 
     def begin_write(self) -> None: ...
     def write_again(self) -> None: ...
@@ -45,13 +45,13 @@ class InProcessExecutor:
         commands: CommandQueue,
         event_queue: EventSink,
         probe_runner: ProbeRunner,
-        snapshot_store: CheckpointFlusher | None = None,
+        flusher: CheckpointFlusher | None = None,
     ) -> None:
         self._command_loop = command_loop
         self._commands = commands
         self._event_queue = event_queue
         self._probe_runner = probe_runner
-        self._snapshot_store = snapshot_store or _NoCheckpoints()
+        self._flusher = flusher or _NoCheckpoints()
         self._hung = False  # the last decision was about a hang, so the step will not end by itself
         self._saving = False  # the last command was a `Save`
         self._timer: threading.Timer | None = None  # the one pending interrupt or fallback write
@@ -72,7 +72,7 @@ class InProcessExecutor:
             case Poll():
                 self._probe_runner.start_poll(action)
             case Write():
-                self._snapshot_store.write_again()
+                self._flusher.write_again()
             case Abort():
                 self._stop_attempt(action.attempt, time_left)
                 self._commands.put(action)
@@ -89,7 +89,7 @@ class InProcessExecutor:
         """Releases the training thread after the driver has stopped, even if the driver never sent `Close`."""
         self._cancel_timer()
         self._commands.put(Close(0, salvage=False, timeout=0))
-        self._snapshot_store.close()
+        self._flusher.close()
 
     def _cancel_timer(self) -> None:
         if self._timer:
@@ -97,7 +97,7 @@ class InProcessExecutor:
 
     def _plan_fallback_write(self, time_left: float) -> None:
         """If the step is slow to finish, writes the previous snapshot while there is still time to."""
-        self._after(timing.fallback_write_delay(time_left), self._snapshot_store.begin_write)
+        self._after(timing.fallback_write_delay(time_left), self._flusher.begin_write)
 
     def _stop_attempt(self, attempt: int, time_left: float) -> None:
         """Interrupts the attempt: at once if it hangs, else after a grace period."""
@@ -121,9 +121,9 @@ class InProcessExecutor:
     def _finish_closing(self, salvage: bool, timeout: float) -> None:
         """Waits for the training thread to stop, writes the newest snapshot to disk, and posts `Closed`."""
         if not salvage:
-            self._snapshot_store.begin_write()
+            self._flusher.begin_write()
         self._command_loop.stopped.wait(min(timeout, threading.TIMEOUT_MAX))
-        self._snapshot_store.flush()
+        self._flusher.flush()
         self._event_queue.post(events.Closed())
 
     def _interrupt_after(self, seconds: float, attempt: int, unless: type = Abort) -> None:

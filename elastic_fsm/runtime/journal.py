@@ -8,10 +8,11 @@ import dataclasses
 import functools
 import json
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.state import Budget, Decision, MachineState
@@ -80,6 +81,8 @@ class History:
     step: int = 0  # the last step recorded, saved or not
     saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
     data_end: int | None = None  # where the data ran out, if the last launch left the replay up to there to this one
+    inherited_step: int | None = None  # the step at which the run's first attempt began, once one has
+    checkpoint_dir: str | None = None  # of the last launch
 
     @property
     def stored_step(self) -> int:
@@ -100,11 +103,11 @@ class History:
 
 
 @contextlib.contextmanager
-def open_run_dir(run_dir: Path) -> Iterator[tuple[History, "Journal"]]:
+def open_run_dir(run_dir: Path, checkpoint_dir: str | None = None) -> Iterator[tuple[History, "Journal"]]:
     """Locks the run directory for the length of the block. Yields its history, and its journal open for appending."""
     with lock_run_dir(run_dir):
         history = read_history(run_dir / FILE_NAME)
-        with contextlib.closing(Journal(run_dir / FILE_NAME)) as journal_writer:
+        with contextlib.closing(Journal(run_dir / FILE_NAME, checkpoint_dir)) as journal_writer:
             yield history, journal_writer
 
 
@@ -114,12 +117,24 @@ def read_history(path: Path) -> History:
     for entry in JournalReader(path):
         saved_at = None if entry.state is State.RUNNING else history.saved_at
         saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
-        data_end = history.data_end
+        data_end, inherited_step, checkpoint_dir = history.data_end, history.inherited_step, history.checkpoint_dir
         if isinstance(entry.input, events.DataEnded):
             data_end = entry.input.step
         elif isinstance(entry.input, events.Started):
             data_end = entry.input.data_end
-        history = History(entry.budget, entry.outcome, bool(entry.slices), entry.step, saved_at, data_end)
+            checkpoint_dir = entry.line.get("checkpoint_dir")
+        elif isinstance(entry.input, events.Resumed) and inherited_step is None:
+            inherited_step = entry.input.step
+        history = History(
+            budget=entry.budget,
+            outcome=entry.outcome,
+            mid_attempt=bool(entry.slices),
+            step=entry.step,
+            saved_at=saved_at,
+            data_end=data_end,
+            inherited_step=inherited_step,
+            checkpoint_dir=checkpoint_dir,
+        )
     # After any other ending, the user may have added data.
     return history if history.outcome is Outcome.RESTART else dataclasses.replace(history, data_end=None)
 
@@ -176,6 +191,8 @@ class JournalReader:
                 has_newline = raw.endswith(b"\n")
                 if line is None and not has_newline and len(raw) < MAX_LINE_BYTES:
                     return
+                if line and _has_flipped_version(line, file):
+                    line = None
                 entry = self._read(line) if raw.strip() and (line or has_newline) else None
                 self._offset += len(raw)
                 self._number += has_newline
@@ -199,6 +216,21 @@ class JournalReader:
         return None
 
 
+def _has_flipped_version(line: Line, file: BinaryIO) -> bool:
+    """Whether the version is ours with one bit flipped. A later release would have given the next line the same."""
+    if not differs_by_one_bit(line["version"], VERSION):
+        return False
+    position = file.tell()
+    following = _parse(file.readline(MAX_LINE_BYTES))
+    file.seek(position)
+    return following is None or following["version"] != line["version"]
+
+
+def differs_by_one_bit(found: object, version: int) -> bool:
+    """Whether one flipped bit in a file turns the one-digit `version` into `found`."""
+    return type(found) is int and 0 <= found <= 9 and (found ^ version).bit_count() == 1
+
+
 def _parse(raw: bytes) -> Line | None:
     try:
         line = json.loads(raw)
@@ -210,17 +242,27 @@ def _parse(raw: bytes) -> Line | None:
 class Journal:
     """Appends lines to the journal from a thread of its own. A line that cannot be written is dropped."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, checkpoint_dir: str | None = None) -> None:
+        """`checkpoint_dir` is recorded at each launch, for the commands that are given only the run directory."""
         self._path = path
+        self._checkpoint_dir = checkpoint_dir
         self._file = path.open("a+b", buffering=0)
         self._failing = False
+        self._lines_appended = 0
+        self._last_to_sync = 0  # the number of the newest line that is to be synced
         self._repair_last_line()
         self._writer = BackgroundWriter("the journal")
 
     def append(self, line: Line) -> None:
         """Never blocks, even if the run directory does."""
+        if self._checkpoint_dir and "policy" in line:
+            line = line | {"checkpoint_dir": self._checkpoint_dir}
         data = json.dumps(line, default=sorted).encode() + b"\n"
+        self._lines_appended += 1
         self._writer.submit(functools.partial(self._write, data), len(data))
+        if "to" in line or line.get("event") == "stored":
+            self._writer.submit(functools.partial(self._sync, self._lines_appended), 0)
+            self._last_to_sync = self._lines_appended
 
     def close(self) -> None:
         self._writer.submit(self._file.close, 0)
@@ -239,6 +281,11 @@ class Journal:
             self._failing = True
             with contextlib.suppress(OSError):
                 self._file.seek(self._file.truncate(end))
+
+    def _sync(self, line_number: int) -> None:
+        """GCS FUSE uploads a file only when it is synced. One sync serves all the transitions that wait for it."""
+        if line_number >= self._last_to_sync:
+            os.fsync(self._file.fileno())
 
     def _repair_last_line(self) -> None:
         """Makes the file end at a line boundary, so that the next line does not join what a crash left."""

@@ -23,6 +23,9 @@ class Listener:
     def on_commit(self, step: int) -> None:
         """Called when the first `step` steps are saved."""
 
+    def on_checkpoint(self, step: int, path: str) -> None:
+        """Called when the checkpoint of `step` is whole on disk. `path` is its directory or its URL."""
+
     def on_rollback(self, step: int) -> None:
         """Called when the steps from `step` on will run again. Discard what they logged before."""
 

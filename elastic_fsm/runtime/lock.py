@@ -64,6 +64,14 @@ def is_locked(run_dir: Path) -> bool:
     return False
 
 
+def lock_inode(run_dir: Path) -> int | None:
+    """Tells this run directory from another at the same path. No other file can get the number of one that is open."""
+    try:
+        return (run_dir / "lock").stat().st_ino
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def _in_use(run_dir: Path, holder: str) -> ElasticRuntimeError:
     return ElasticRuntimeError(
         f"{run_dir} is locked: it is in use by another run ({holder}); stop that run, or choose another run_dir"

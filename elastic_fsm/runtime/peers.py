@@ -28,7 +28,7 @@ class PeerChannels:
                 host, port, token = share(None)
                 self.to_leader = _blocking_channel(handshake.connect(host, port, token, CONNECT_SECONDS))
                 return
-            host = _own_address(coordinator_host)
+            host = own_address(coordinator_host)
             with socket.create_server((host, 0), family=handshake.address_family(host), backlog=count) as server:
                 _, _, token = share([*server.getsockname()[:2], handshake.new_token()])
                 self.to_leader, own = map(Channel, socket.socketpair())
@@ -62,7 +62,7 @@ class PeerChannels:
                 channel.connection.shutdown(socket.SHUT_RDWR)
 
 
-def _own_address(coordinator_host: str) -> str:
+def own_address(coordinator_host: str) -> str:
     """This host's address on the coordinator's network. On a TPU, process 0 need not be the coordinator."""
     family, *_, address = socket.getaddrinfo(coordinator_host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:

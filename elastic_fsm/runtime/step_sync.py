@@ -25,15 +25,23 @@ class StepSync(Protocol):
     def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
         """What every process does before this step. `wanted` is what this process's own clock calls for."""
 
+    def ask_for_checkpoint(self, step: int) -> None:
+        """Call it before `step` is reached. The checkpoint is of that step if every process asks, else soon after."""
+
 
 class SingleProcessSync:
     horizon = NEVER
 
     def __init__(self, commands: CommandQueue) -> None:
         self._commands = commands
+        self._asked_for = SyncRequest.NOTHING
 
     def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
+        wanted, self._asked_for = max(wanted, self._asked_for), SyncRequest.NOTHING
         return SyncRequest.STOP if self._commands.pending else wanted
+
+    def ask_for_checkpoint(self, step: int) -> None:
+        self._asked_for = SyncRequest.CHECKPOINT
 
 
 @dataclass
@@ -58,14 +66,18 @@ class SyncFollower:
         self._latest = _SyncPoint()
         self._asked_for = SyncRequest.NOTHING
         self._is_stopped = False
+        self._checkpoint_at = NEVER  # the step at which this process waits for the checkpoint that it has asked for
+        self._exchange_begun = threading.Condition()
 
     def on_message(self, message: HoldSteps | SyncAt) -> None:
         """Call it on a thread that is never busy, since all processes wait for the answer."""
         if isinstance(message, HoldSteps):
-            earlier, self._latest = self._latest, _SyncPoint()
-            self._sync_points.append(self._latest)
-            self._commands.interrupt.is_set = True  # before the step is read, so that it moves by one at most
-            self._send(StepBound(max(self._read_step() + 1, earlier.step)))
+            with self._exchange_begun:
+                earlier, self._latest = self._latest, _SyncPoint()
+                self._sync_points.append(self._latest)
+                self._commands.interrupt.is_set = True  # before the step is read, so that it moves by one at most
+                self._send(StepBound(max(int(min(self._read_step() + 1, self._checkpoint_at)), earlier.step)))
+                self._exchange_begun.notify()
         else:
             self._latest.step = message.step
             self._latest.request = message.request
@@ -76,14 +88,21 @@ class SyncFollower:
         self._is_stopped = True
         self._commands.interrupt.is_set = True
         self._latest.is_settled.set()  # a `SyncAt` may never come now
+        with self._exchange_begun:
+            self._exchange_begun.notify()
+
+    def ask_for_checkpoint(self, step: int) -> None:
+        self._checkpoint_at = min(step, self._checkpoint_at)
 
     def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
+        if step >= self._checkpoint_at:
+            self._wait_for_exchange()
         if self._is_stopped:
             return SyncRequest.STOP
         if self._commands.pending:
             wanted = SyncRequest.STOP
-        elif not self._keeps_time:
-            wanted = SyncRequest.NOTHING
+        elif not self._keeps_time or self._asked_for or self._sync_points:
+            wanted = SyncRequest.NOTHING  # the save that is being agreed on may be all that the clock calls for
         if wanted > self._asked_for:
             self._asked_for = wanted
             self._send(SyncWanted(wanted))
@@ -97,7 +116,16 @@ class SyncFollower:
         self._sync_points.popleft()
         self.horizon = NEVER
         self._asked_for = SyncRequest.NOTHING
+        if sync_point.request >= SyncRequest.CHECKPOINT:
+            self._checkpoint_at = NEVER
         return sync_point.request
+
+    def _wait_for_exchange(self) -> None:
+        # Under the lock, so that the request cannot arrive after the exchange that it caused, and start another.
+        with self._exchange_begun:
+            if not self._sync_points:
+                self._send(SyncWanted(SyncRequest.CHECKPOINT))
+                self._exchange_begun.wait_for(lambda: self._sync_points or self._is_stopped)
 
 
 class SyncLeader:

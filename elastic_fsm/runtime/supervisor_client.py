@@ -32,6 +32,7 @@ class SupervisorClient:
         self.policy = policy
         self.attempt = spec.attempt
         self.rank = spec.rank
+        self.token = spec.token
         self.list_imports = list_imports  # names the modules that later workers may start with
         self.read_progress: Callable[[], tuple[int, ...] | None] = lambda: None
         self.cause: BaseException | None = None  # the newest error that was reported
@@ -49,7 +50,7 @@ class SupervisorClient:
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
         if isinstance(event, events.Faulted):
             self.report_error(event, cause)
-        elif not isinstance(event, events.Committed):  # the supervisor is the one that commits
+        elif not isinstance(event, events.Committed | events.Stored):  # these came from the supervisor
             self.report(wire.EventPosted(event))
 
     def deliver(self, event: events.Event | None = None) -> None:
@@ -63,7 +64,10 @@ class SupervisorClient:
         self.report(replace(report, traceback="", exit_code=code) if isinstance(code, int) else report)
 
     def watch(self, limit: TimeLimit | None) -> None:
-        self.report(wire.TimeLimitSet(limit.seconds, limit.description) if limit else wire.TimeLimitSet(None))
+        if limit:
+            self.report(wire.TimeLimitSet(limit.seconds, limit.description, limit.waits_for_peers))
+        else:
+            self.report(wire.TimeLimitSet(None))
 
     def on_signal(self, name: str) -> None:
         """For a signal handler, which may have interrupted a send. The heartbeat thread reports the notice."""

@@ -20,6 +20,7 @@ class TimeLimit:
     attempt: int
     seconds: float
     description: str  # for messages, such as "timeouts.step is 10m"
+    waits_for_peers: bool = False  # if so, a supervisor goes by the limits of the workers that are still at work
 
 
 class Watchdog:

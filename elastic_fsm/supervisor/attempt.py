@@ -6,24 +6,26 @@ A result counts once every rank has reported it. A failure is reported once, wit
 import asyncio
 import functools
 import logging
-from collections.abc import Sequence
 from enum import Enum, auto
 
+from elastic_fsm.coordinator.hosts import Participant
+from elastic_fsm.coordinator.saves import AttemptSaves
 from elastic_fsm.machine import blame, events
 from elastic_fsm.machine.actions import Resume
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.rpc import process_messages as wire
-from elastic_fsm.rpc.agent_messages import Deliver, Preload
+from elastic_fsm.rpc.agent_messages import Preload
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.snapshot_messages import SnapshotMessage
 from elastic_fsm.rpc.sync_messages import StepBound, SyncRequest, SyncWanted
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
+from elastic_fsm.runtime.error_to_event import describe_fault
+from elastic_fsm.runtime.errors import StorageError
 from elastic_fsm.runtime.step_sync import SyncLeader
-from elastic_fsm.supervisor.checkpoints import StorageError
 from elastic_fsm.supervisor.errors import WorkerError
 from elastic_fsm.supervisor.failure_detector import FailureDetector
-from elastic_fsm.supervisor.snapshots import CommittedSnapshot, ShardFile, next_slice
 from elastic_fsm.supervisor.state import SupervisorState
 from elastic_fsm.supervisor.worker_group import WorkerGroup, WorkerHandle
 
@@ -49,14 +51,16 @@ class SupervisedAttempt:
         self._tasks = BackgroundTasks(state.report_own_error)
         self._detector = FailureDetector(state, self.group, self._on_diagnosis)
         self._sync_leader = SyncLeader(len(self.group.workers), self.group.broadcast)
-        self._restored: asyncio.Future[int] = loop.create_future()
+        participants = [Participant(worker.process, worker.slice) for worker in self.group.workers]
+        self._saves = AttemptSaves(state.coordinator, self.number, participants, self, state.report_own_error)
         self._noticed: set[int] = set()
         self._first_finish: int | None = None  # the step at which a worker first reported the last step
         self._to_disk = False  # whether the save that stops the attempt must reach the disk
         for worker in self.group.workers:
             worker.process.on_message = functools.partial(self._on_message, worker)
             worker.process.on_disconnect = functools.partial(self._on_disconnect, worker)
-        self._tasks.spawn(self._restore(resume))
+        self.group.broadcast(wire.BeginAttempt(state.saved_at, resume.data_end))
+        self._tasks.spawn(self._restore())
 
     @property
     def has_finished(self) -> bool:
@@ -68,7 +72,7 @@ class SupervisedAttempt:
         if self.phase is Phase.RESTORING:
             self.phase = Phase.STEPPING
             self._state.saved_at = None
-            self._set_limit_of_all("first_step")
+            self._detector.set_limit(self.group.workers, self._detector.policy_limit("first_step"))
             self.group.broadcast(wire.StartStepping())
 
     def save(self, to_disk: bool) -> None:
@@ -87,13 +91,14 @@ class SupervisedAttempt:
     def end(self) -> None:
         self.phase = Phase.OVER
         self._tasks.cancel()
+        self._saves.end()
         self._detector.stop()
 
     def replace_noticed_slices(self) -> None:
         state, noticed = self._state, self._noticed
         self._noticed = set()
         if noticed and not state.snapshots.survives_loss_of(noticed):
-            state.tasks.spawn(state.checkpoints.write_newest())  # their hosts may last long enough for that
+            state.checkpoints.write_soon()  # their hosts may last long enough for that
         state.health.heal(noticed)
 
     # The workers' reports.
@@ -121,22 +126,15 @@ class SupervisedAttempt:
                 self._sync_leader.on_message(message)
             case wire.TimeLimitSet() if self.phase is Phase.STEPPING:
                 limit = None if message.seconds is None else (message.seconds, message.description)
-                self._detector.set_limit([worker], limit)
-            case wire.SnapshotTaken():
-                self._detector.set_limit([worker], None)
-                if reports := self.group.collect(worker, message):
-                    self._set_limit_of_all("save")
-                    self._tasks.spawn(self._commit(reports))
+                self._detector.set_limit([worker], limit, message.waits_for_peers)
+            case SnapshotMessage():
+                self._saves.on_message(worker.rank, message)
             case wire.EventPosted():
                 self._on_event(worker, message.event)
             case wire.ErrorRaised():
                 self._detector.on_error(worker, message)
             case wire.Joined():
                 self._on_joined(worker, message)
-            case wire.CheckpointDue():
-                self._state.last_checkpoint = message.at
-                self._detector.set_limit([worker], self._detector.write_limit())
-                self._state.tasks.spawn(self._write_as_scheduled())
             case wire.ImportsListed():
                 self._state.membership.set_preload(Preload(message.modules))
 
@@ -152,7 +150,7 @@ class SupervisedAttempt:
             self._state.num_steps = joined.num_steps
             self._state.health.prober = worker.process if joined.has_probe else None
         if self.group.collect(worker, joined):
-            ranks = tuple(each.rank for each in self._by_process_index(self.group.workers))
+            ranks = tuple(each.rank for each in sorted(self.group.workers, key=lambda each: each.process_index or 0))
             self.group.broadcast(wire.AllJoined(() if ranks == tuple(range(len(ranks))) else ranks))
 
     def _on_event(self, worker: WorkerHandle, event: events.Event) -> None:
@@ -171,7 +169,6 @@ class SupervisedAttempt:
                 state.post(replace(event, ruled_out=state.health.ruled_out), None)
             case events.Resumed() if self.group.collect(worker, event):
                 state.step = event.step
-                self._restored.set_result(event.step)
                 self._tasks.spawn(self._report_resumed(event))
             case events.Stepped() if reports := self.group.collect(worker, event):
                 self._on_first_step(reports[0])
@@ -189,6 +186,7 @@ class SupervisedAttempt:
         state.has_stepped = True
         self._detector.has_stepped = True
         state.post(event, None)
+        self._saves.repair_replicas()
         state.health.report_progress(self.group.slices, committed=False)
         if state.membership.preload is None:
             self.group.workers[0].process.send(wire.ListImports())
@@ -225,39 +223,28 @@ class SupervisedAttempt:
     def _is_failed_start(self, down: frozenset[int] | set[int]) -> bool:
         return not self._detector.has_stepped and self._noticed.isdisjoint(down)
 
-    # Restoring and saving.
+    # Restoring and saving. The first four methods are those of `SaveObserver`.
 
-    async def _restore(self, resume: Resume) -> None:
-        state = self._state
-        if (snapshot := await state.snapshots.choose_for_restore()) is None:
-            try:
-                snapshot = await state.checkpoints.read_newest()
-            except StorageError as error:
-                state.post(events.Faulted(self.number, error.kind, str(error), error.rule), error)
-                return
-            state.last_checkpoint = Progress(snapshot.step if snapshot else 0)
-            source = "disk"
-        else:
-            source = "memory"
-        if snapshot:
-            repeated = f"; repeating {lost} of the steps" if (lost := state.step - snapshot.step) > 0 else ""
-            logger.info("restoring step %d from %s%s", snapshot.step, source, repeated)
-        restore = wire.Restore(
-            snapshot.digests if snapshot else (), state.saved_at, state.last_checkpoint, resume.data_end
-        )
-        if snapshot is None:
-            self.group.broadcast(restore)
-            return
-        if state.snapshots.readable(snapshot) is None:
-            self._report_transient("the host that had read the checkpoint was lost")
-            return
-        with state.snapshots.using(snapshot):
-            for worker in self.group.workers:
-                agent = worker.process.agent
-                sources = state.snapshots.sources(snapshot.files_for(worker.slice), agent)
-                agent.send(Deliver(worker.process.number, sources, restore))
-            await state.snapshots.replicate(self.group.slices)
-            await asyncio.shield(self._restored)
+    def on_restoring(self, step: int, source: str) -> None:
+        repeated = f"; repeating {lost} of the steps" if (lost := self._state.step - step) > 0 else ""
+        logger.info("restoring step %d from %s%s", step, source, repeated)
+
+    def on_commit(self, at: Progress) -> None:
+        self._state.health.report_progress(self.group.slices, committed=True)
+        self._state.post(events.Committed(self.number, at.step, at.seconds), None)
+
+    def on_commit_failed(self, reason: str) -> None:
+        """Through the detector, since the loss of a host would explain it."""
+        self._detector.on_error(self.group.workers[0], wire.ErrorRaised(Trigger.TRANSIENT, reason))
+
+    def on_uneven_snapshot(self, steps: list[int]) -> None:
+        self._on_diagnosis(blame.diagnose_uneven_stop(steps), None)
+
+    async def _restore(self) -> None:
+        try:
+            await self._saves.restore()
+        except StorageError as error:
+            self._state.post(describe_fault(self._state.policy, error, self.number), error)
 
     async def _report_resumed(self, resumed: events.Resumed) -> None:
         state = self._state
@@ -266,59 +253,9 @@ class SupervisedAttempt:
             state.post(events.Polled(self.number, State.RESUMING, state.health.healthy(self.group.slices)), None)
         state.post(resumed, None)
 
-    async def _commit(self, reports: Sequence[wire.SnapshotTaken]) -> None:
-        """A snapshot counts only once its second copies have reached the slices that keep them."""
-        state, workers, at = self._state, self.group.workers, reports[0].at
-        if any(report.at.step != at.step for report in reports):
-            self._on_diagnosis(blame.diagnose_uneven_stop([report.at.step for report in reports]), None)
-            return
-        files, copies = [], []
-        for worker, report in zip(workers, reports, strict=True):
-            own, *for_others = (ShardFile(info, worker.process.agent.name, worker.slice) for info in report.files)
-            holder = next_slice(worker.slice, self.group.slices)
-            files.append(own)
-            copies += [(file, holder, worker.rank) for file in for_others]
-        try:
-            files += await asyncio.gather(*(state.snapshots.copy(*copy) for copy in copies))
-        except ConnectionError as error:
-            self._report_transient(f"the snapshot could not be copied to another slice: {error}")
-            return
-        digests = tuple(reports[worker.rank].digest for worker in self._by_process_index(workers))
-        contents = frozenset().union(*(file.info.contents for file in files))
-        snapshot = CommittedSnapshot(at.step, digests if len(set(digests)) > 1 else digests[:1], contents, files)
-        if state.snapshots.readable(snapshot) is None:  # hosts were lost just now, which the detector reports
-            return
-        may_reuse = state.snapshots.commit(snapshot)
-        state.health.report_progress(self.group.slices, committed=True)
-        state.post(events.Committed(self.number, at.step, at.seconds), None)
-        self._set_limit_of_all("step")
-        self.group.broadcast(wire.SnapshotCommitted(may_reuse))
-        if state.write_next_commit:
-            state.write_next_commit = False
-            state.tasks.spawn(state.checkpoints.write_newest())
-
-    async def _write_as_scheduled(self) -> None:
-        """Rank 0 waits for the answer, so that checkpoints cannot fall due faster than they are written."""
-        state = self._state
-        await state.checkpoints.wait_for_running_write()
-        if not state.checkpoints.awaits_retry:  # the retry will write whatever is the newest then
-            state.tasks.spawn(state.checkpoints.write_newest())
-        self.group.workers[0].process.send(wire.CheckpointBegun())
-
     async def _finish_save(self) -> None:
         state = self._state
         if self._to_disk and (newest := state.snapshots.newest):
-            state.tasks.spawn(state.checkpoints.write_newest())  # it goes on even if the attempt ends first
+            state.checkpoints.write_soon()  # it goes on even if the attempt ends first
             await state.checkpoints.wait_until_on_disk(newest.step)
         state.post(events.Drained(self.number, saved=True), None)
-
-    def _report_transient(self, message: str) -> None:
-        """Through the detector, since the loss of a host would explain it."""
-        self._detector.on_error(self.group.workers[0], wire.ErrorRaised(Trigger.TRANSIENT, message))
-
-    def _set_limit_of_all(self, key: str) -> None:
-        self._detector.set_limit(self.group.workers, self._detector.policy_limit(key))
-
-    @staticmethod
-    def _by_process_index(workers: Sequence[WorkerHandle]) -> list[WorkerHandle]:
-        return sorted(workers, key=lambda worker: worker.process_index or 0)

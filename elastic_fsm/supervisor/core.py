@@ -7,19 +7,20 @@ import asyncio
 import collections
 from collections.abc import Callable
 
+from elastic_fsm.coordinator.agent_client import OutputSink
+from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
+from elastic_fsm.coordinator.registry import SnapshotRegistry
 from elastic_fsm.machine import events, timing
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome
+from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime import endings
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.journal import History, Line
-from elastic_fsm.supervisor.agent_client import OutputSink
-from elastic_fsm.supervisor.checkpoints import CheckpointCoordinator
 from elastic_fsm.supervisor.executor import SupervisorExecutor
 from elastic_fsm.supervisor.health import SliceHealth
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership
-from elastic_fsm.supervisor.snapshots import SnapshotRegistry
 from elastic_fsm.supervisor.state import SupervisorState
 
 
@@ -30,7 +31,7 @@ class Supervisor:
         policy: Policy,
         *,
         history: History,
-        may_have_checkpoints: bool,
+        storage: StorageSpec,
         now: Callable[[], float],
         record: Callable[[Line], None],
         output: OutputSink,
@@ -39,7 +40,13 @@ class Supervisor:
         self.membership = Membership(policy, job.slices, output)
         snapshots = SnapshotRegistry(self.membership)
         checkpoints = CheckpointCoordinator(
-            policy, job, self.membership, snapshots, self.post, history.stored_step, may_have_checkpoints
+            policy,
+            storage,
+            history,
+            self.membership,
+            snapshots,
+            self.post,
+            lambda: self.driver.state.budget.first_start,
         )
         self.state = SupervisorState(
             policy=policy,
@@ -81,6 +88,7 @@ class Supervisor:
                 if driver.seconds_until_due() < -timing.PAUSE_SECONDS and not self._events:
                     await self._sleep(timing.PAUSE_SECONDS)
         state.tasks.cancel()
+        state.checkpoints.tasks.cancel()
         error = endings.ending_error(state.policy, driver.state, driver.verdict, driver.cause)
         if error:
             endings.warn_of_unsaved_steps(self.executor.step, state.checkpoints.stored_step)

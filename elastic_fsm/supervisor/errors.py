@@ -4,7 +4,7 @@ import textwrap
 
 
 class WorkerError(Exception):
-    """Carries the text of a worker's or a checkpoint writer's exception, which itself is never unpickled."""
+    """Carries the text of a worker's exception, which itself is never unpickled."""
 
     def __init__(
         self, message: str, traceback: str = "", rank: int | None = None, exit_code: int | None = None

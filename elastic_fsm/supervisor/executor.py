@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from elastic_fsm.coordinator.agent_client import ProcessExit
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Resume, Run, Save, Write
 from elastic_fsm.machine.narration import name_slices
@@ -13,13 +14,14 @@ from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.process_messages import TransitionTaken
-from elastic_fsm.supervisor.agent_client import ProcessExit
+from elastic_fsm.rpc.snapshot_messages import CheckpointStored
 from elastic_fsm.supervisor.attempt import Phase, SupervisedAttempt
 from elastic_fsm.supervisor.state import SupervisorState
 from elastic_fsm.supervisor.worker_group import WorkerHandle
 
-MAX_UNDELIVERED_TRANSITIONS = 100
+MAX_UNDELIVERED_NEWS = 100
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -30,15 +32,14 @@ class SupervisorExecutor:
         self._machine_state = machine_state
         self._attempt: SupervisedAttempt | None = None
         self._decision: Decision | None = None  # the newest, which explains the actions that follow it
-        self._undelivered_transitions: collections.deque[Transition] = collections.deque(
-            maxlen=MAX_UNDELIVERED_TRANSITIONS
-        )
+        self._undelivered_news: collections.deque[Message] = collections.deque(maxlen=MAX_UNDELIVERED_NEWS)
         self._starting: asyncio.Task[None] | None = None
         self._teardown: asyncio.Task[None] | None = None
         self._fallback_write: asyncio.Task[None] | None = None
         self._early_poll: asyncio.Handle | None = None
         state.membership.on_slice_added = state.health.on_slice_added
         state.health.on_healed = lambda index: state.post(events.Replaced(frozenset({index})), None)
+        state.checkpoints.on_stored = self._on_stored
         state.health.on_change = self._poll_soon
 
     @property
@@ -64,23 +65,14 @@ class SupervisorExecutor:
                 self._plan_fallback_write(time_left)
                 attempt.save(action.to_disk)
             case Write():
-                state.checkpoints.awaits_retry = False
-                state.write_next_commit = state.snapshots.newest is None
-                state.tasks.spawn(state.checkpoints.write_newest())
+                state.checkpoints.write_again()
             case Abort():
                 state.tasks.spawn(self._report_aborted(action.attempt, self._tear_down(None, time_left)))
             case Close():
                 state.tasks.spawn(self._close(action, time_left))
 
     def tell_listeners(self, transition: Transition) -> None:
-        """The listeners are in the workers. What happens between attempts waits for the next one's, or for the end."""
-
-        def send() -> None:
-            if self._attempt and (self._attempt.phase is not Phase.OVER or transition.outcome):
-                self._deliver_transitions(self._attempt)
-
-        self._undelivered_transitions.append(transition)
-        asyncio.get_running_loop().call_soon(send)  # after the decision's actions, which may end the attempt
+        self._tell_listeners(TransitionTaken(transition), is_last=transition.outcome is not None)
 
     async def wait_for_scripts(self, timeout: float) -> int:
         """Waits for what the scripts do after the run is complete, and gives the job's exit code."""
@@ -137,11 +129,25 @@ class SupervisorExecutor:
             state.post(events.Faulted(resume.attempt, Trigger.SLICE_DOWN, message, healthy=healthy), None)
             return
         self._attempt = SupervisedAttempt(state, resume)
-        self._deliver_transitions(self._attempt)
+        self._deliver_news(self._attempt)
 
-    def _deliver_transitions(self, attempt: SupervisedAttempt) -> None:
-        while self._undelivered_transitions:
-            attempt.group.broadcast(TransitionTaken(self._undelivered_transitions.popleft()))
+    def _on_stored(self, stored: CheckpointStored) -> None:
+        self._state.post(events.Stored(stored.step), None)
+        self._tell_listeners(stored)
+
+    def _tell_listeners(self, news: Message, is_last: bool = False) -> None:
+        """The listeners are in the workers. What happens between attempts waits for the next one's, or for the end."""
+
+        def send() -> None:
+            if self._attempt and (self._attempt.phase is not Phase.OVER or is_last):
+                self._deliver_news(self._attempt)
+
+        self._undelivered_news.append(news)
+        asyncio.get_running_loop().call_soon(send)  # after the decision's actions, which may end the attempt
+
+    def _deliver_news(self, attempt: SupervisedAttempt) -> None:
+        while self._undelivered_news:
+            attempt.group.broadcast(self._undelivered_news.popleft())
 
     def _tear_down(self, outcome: Outcome | None, time_left: float) -> asyncio.Task[None]:
         """Ends the newest attempt. The task is done once its workers have exited, or have been given up on."""
@@ -190,7 +196,7 @@ class SupervisorExecutor:
         async def write_unless_stopped() -> None:
             await asyncio.sleep(timing.fallback_write_delay(time_left))
             if self._attempt and not self._attempt.stopped.done():
-                self._state.tasks.spawn(self._state.checkpoints.write_newest())
+                self._state.checkpoints.write_soon()
 
         if self._fallback_write:
             self._fallback_write.cancel()

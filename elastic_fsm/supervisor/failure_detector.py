@@ -31,8 +31,8 @@ class FailureDetector:
         self._on_diagnosis = on_diagnosis
         self._tasks = BackgroundTasks(state.report_own_error)
         self._failures: list[tuple[WorkerHandle, ErrorRaised | None]] = []  # in order of arrival; None is a death
-        self._limits: dict[WorkerHandle, _Limit | None] = {}
-        self._limit_counts = collections.Counter[_Limit | None]()  # so that a change does not cost a pass over all
+        self._limits: dict[WorkerHandle, tuple[bool, _Limit]] = {}  # with whether the worker is at work
+        self._limit_counts = collections.Counter[tuple[bool, _Limit]]()  # so that a change needs no pass over all
         self._clock_generation = 0  # goes up whenever the hang clock is restarted
         self._timer: asyncio.TimerHandle | None = None
 
@@ -46,25 +46,28 @@ class FailureDetector:
     def on_death(self, worker: WorkerHandle) -> None:
         self._add_failure(worker, None)
 
-    def set_limit(self, workers: Iterable[WorkerHandle], limit: _Limit | None) -> None:
-        """Restarts the hang clock. The longest limit counts: all wait for, say, the one rank that evaluates."""
+    def set_limit(self, workers: Iterable[WorkerHandle], limit: _Limit | None, waits_for_peers: bool = False) -> None:
+        """Restarts the hang clock. The longest limit counts: all wait for, say, the one rank that evaluates.
+
+        The limit of a worker that only waits for its peers counts when all of them do.
+        """
+        entry = not waits_for_peers, limit or self._write_limit()
         for worker in workers:
             if worker in self._limits:
                 self._limit_counts[self._limits[worker]] -= 1
-            self._limits[worker] = limit
-            self._limit_counts[limit] += 1
+            self._limits[worker] = entry
+            self._limit_counts[entry] += 1
         self._limit_counts = +self._limit_counts  # drops the limits that no worker has
         self.stop_hang_clock()
-        # Workers set no limit only while they wait for a save.
-        longest = max(filter(None, self._limit_counts), default=None) or self.policy_limit("save")
+        _, longest = max(self._limit_counts)
         self._schedule_check(longest, progress=None, stalled_for=0.0)
 
     def policy_limit(self, key: str) -> _Limit:
         policy = self._state.policy
         return getattr(policy.timeouts, key), policy.cite(f"timeouts.{key}")
 
-    def write_limit(self) -> _Limit:
-        """For a worker that waits for a write. That write's own timeout, and its clean-up, must come first."""
+    def _write_limit(self) -> _Limit:
+        """For a worker that has set no limit, as it waits for a save. That save's own timeout must come first."""
         seconds, description = self.policy_limit("save")
         return seconds + self._state.policy.timeouts.drain, description
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
+from elastic_fsm.coordinator.agent_client import RemoteProcess
 from elastic_fsm.machine import blame, healing
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.healing import HealStage
@@ -13,7 +14,6 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.rpc.process_messages import RunProbe
 from elastic_fsm.runtime.healing_log import log_changes
-from elastic_fsm.supervisor.agent_client import RemoteProcess
 from elastic_fsm.supervisor.membership import Membership
 
 logger = logging.getLogger("elastic_fsm")

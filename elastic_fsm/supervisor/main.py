@@ -7,6 +7,7 @@ import resource
 from collections.abc import Coroutine
 from typing import Any, Protocol, TypeVar
 
+from elastic_fsm.checkpoint.storage import storage_spec
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
@@ -43,7 +44,7 @@ def supervise(job: JobSpec, policy: Policy, cluster: Cluster) -> None:
     """Returns once the work is complete and every script has ended. Otherwise raises as `run_with_policy` does."""
     require_sound(policy).sizes(job.slices)  # refuses a policy that this job can never satisfy
     allow_many_open_files()
-    with journal.open_run_dir(job.run_dir) as (history, journal_writer):
+    with journal.open_run_dir(job.run_dir, job.checkpoint_dir) as (history, journal_writer):
         terminal = background.BackgroundWriter("the terminal")
         logs = JobLogs(job.run_dir, terminal)
         with contextlib.closing(logs), logging_in_background(terminal, logs.keep_record):
@@ -64,12 +65,11 @@ async def _supervise(
 ) -> BaseException | None:
     """Gives the ending and does not raise it, because asyncio would take a `SystemExit` for its own."""
     loop = asyncio.get_running_loop()
-    has_checkpoints = bool(history.stored_step or job.checkpoint_dir) or (job.run_dir / "checkpoints").exists()
     supervisor = Supervisor(
         job,
         policy,
         history=history,
-        may_have_checkpoints=has_checkpoints,
+        storage=storage_spec(job.run_dir, job.checkpoint_dir),
         now=steady_unix_time(),
         record=journal_writer.append,
         output=logs.write,

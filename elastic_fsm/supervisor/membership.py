@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from elastic_fsm.coordinator.agent_client import AgentClient, OutputSink
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.agent_messages import AgentReady, Preload, Shutdown
 from elastic_fsm.rpc.channel import Link
-from elastic_fsm.supervisor.agent_client import AgentClient, OutputSink
 
 _SHUTDOWN_SECONDS = 5.0
 
@@ -43,7 +43,7 @@ class Membership:
         return self._all_slices.difference(self.slices)
 
     def add_agent(self, name: str, link: Link, ready: AgentReady, has_storage: bool = False) -> AgentClient:
-        """`has_storage` marks the one agent that reads and writes the checkpoints."""
+        """`has_storage` marks the one agent that finds and publishes the checkpoints."""
         agent = self.agents[name] = AgentClient(name, link, ready, self._policy, self._output)
         agent.on_loss = functools.partial(self._remove, agent, has_storage)
         if name in self._lost_hosts:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from elastic_fsm.coordinator.agent_client import AgentClient, RemoteProcess, send_to_agents
+from elastic_fsm.coordinator.rank_reports import RankReports
 from elastic_fsm.machine.actions import Resume
 from elastic_fsm.machine.timing import Teardown
 from elastic_fsm.policy.quantities import format_duration
@@ -15,7 +17,6 @@ from elastic_fsm.rpc.agent_messages import DumpStacks, Kill, Send, StartWorkers,
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.process_messages import AttemptSpec, EndAttempt, StopStepping
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.supervisor.agent_client import AgentClient, RemoteProcess, send_to_agents
 from elastic_fsm.supervisor.state import SupervisorState
 
 _MEGASCALE_PORT = "8081"
@@ -51,7 +52,6 @@ class WorkerGroup:
         self.slices = resume.slices
         self.workers: list[WorkerHandle] = []
         self._state = state
-        self._reports: dict[type, dict[int, Any]] = collections.defaultdict(dict)
         self.spec = spec = _attempt_spec(state, resume)
         placements: dict[AgentClient, list[WorkerPlacement]] = collections.defaultdict(list)
         for position, index in enumerate(resume.slices):
@@ -63,6 +63,7 @@ class WorkerGroup:
                 variables = _multislice_variables(spec, position) if slot.is_tpu and len(spec.slices) > 1 else {}
                 placements[slot.agent].append(WorkerPlacement(process.number, rank, slot.gpus, variables))
         self.agents = list(placements)
+        self._reports = RankReports(len(self.workers))
         for agent, workers in placements.items():
             agent.send(StartWorkers(spec, tuple(workers)))
 
@@ -75,12 +76,7 @@ class WorkerGroup:
 
     def collect(self, worker: WorkerHandle, report: _Report) -> list[_Report] | None:
         """The reports of this class from all ranks, in order, if this one was the last. Otherwise None."""
-        reports = self._reports[type(report)]
-        reports[worker.rank] = report
-        if len(reports) < len(self.workers):
-            return None
-        del self._reports[type(report)]
-        return [reports[rank] for rank in range(len(self.workers))]
+        return self._reports.collect(worker.rank, report)
 
     async def tear_down(self, plan: Teardown, outcome: Outcome | None, probe_worker: RemoteProcess | None) -> None:
         """Ends the workers that are still alive, except `probe_worker`. Returns within the plan's timeouts."""
@@ -129,6 +125,7 @@ def _attempt_spec(state: SupervisorState, resume: Resume) -> AttemptSpec:
         coordinator_host=first_slice[0].agent.host,
         coordinator_port=first_slice[0].agent.free_port,
         cpu_devices=devices and devices // len(first_slice),
+        run_dir=str(state.job.run_dir),
     )
 
 

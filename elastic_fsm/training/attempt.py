@@ -8,9 +8,9 @@ import jax
 
 from elastic_fsm.checkpoint import snapshot, tree_structure
 from elastic_fsm.checkpoint.layout import ActiveMesh
-from elastic_fsm.machine import events
-from elastic_fsm.machine.schedule import Progress, next_save
-from elastic_fsm.policy.quantities import NEVER, Interval, format_duration
+from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.rpc.sync_messages import SyncRequest
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.watchdog import TimeLimit
@@ -19,12 +19,13 @@ from elastic_fsm.training.inflight import InflightLimiter
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.metrics import LoggedValues
 from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.save_schedule import SaveSchedule
 
 
 class Attempt:
     """One stretch of training on a fixed set of slices, from a restore until the next fault, resize or ending.
 
-    It also implements `StepControls`, the methods behind `ctx.finish`, `ctx.allow` and `ctx.log`.
+    It also implements `StepControls`, the methods behind `ctx.finish`, `ctx.log` and the like.
     """
 
     def __init__(self, run: RunContext, number: int, slices: tuple[int, ...], mesh: jax.sharding.Mesh) -> None:
@@ -38,14 +39,14 @@ class Attempt:
             mesh=mesh,
             data=None,
             _controls=self,
+            run_dir=run.run_dir,
         )
         self.state: Any = None
         self.limiter = InflightLimiter(None)
-        self.logged_values = LoggedValues(run.listeners, number)
+        self.logged_values = LoggedValues(run.listeners, number, run.policy.checkpoint.keep_best.by)
         self._run = run
         self._finished = False  # `ctx.finish()` was called, or the restored state is already complete
         self._has_special_limit = True  # for the first step, and for one that called `ctx.allow`
-        self._checkpoint_interval = run.policy.checkpoint.every if run.snapshot_store.has_disk else Interval()
 
     def begin(self, start: restore.InitialState, data_end: int | None) -> None:
         """Adopts the restored or fresh state. Call it before `run` or `save`.
@@ -60,18 +61,25 @@ class Attempt:
         self._seconds = start.metadata.progress.seconds  # time spent stepping, which timed saves go by
         self._finished = start.metadata.is_complete(self._run.job.num_steps)
         self.limiter = InflightLimiter(self.state)
+        self._schedule = SaveSchedule(self._run.policy, self._run.snapshot_store, start.metadata.progress)
 
     @property
     def work_left(self) -> bool:
         return not self._finished
 
-    def snapshot_initial_state(self) -> None:
-        """Snapshots a state that is fresh from `init_fn`, so that a retry does not call `init_fn` again.
-
-        A second call could return the same objects, which the steps have since changed or donated.
-        """
-        if self._run.snapshot_store.wants_start:
+    def prepare_snapshots(self) -> None:
+        """Readies the snapshot store for this state. Call it once the data is open."""
+        run = self._run
+        if self._finished:
+            return
+        steps_left = None if run.job.num_steps is None else int(run.job.num_steps) - self.ctx.step
+        with jax.set_mesh(None):
+            run.snapshot_store.prepare(self._flatten(), steps_left)
+        # A second call of `init_fn` could return the same objects, which the steps have since changed or donated.
+        if run.retries_in_process and not (run.snapshot_store.has_saved or run.policy.snapshot.every.never):
             self._take_snapshot()
+            if run.snapshot_store.is_small:
+                run.snapshot_store.wait_for_commit()
 
     def release(self) -> None:
         """Frees the attempt's device memory at once, even if the user still holds `ctx`."""
@@ -93,6 +101,12 @@ class Attempt:
     def log(self, values: dict[str, Any]) -> None:
         self.logged_values.add(self.ctx.step, values)
 
+    def checkpoint(self) -> None:
+        if not self._run.snapshot_store.has_disk:
+            raise ValueError("ctx.checkpoint needs a run_dir to write to")
+        self._run.step_sync.ask_for_checkpoint(self.ctx.step + 1)
+        self._run.commands.interrupt.is_set = True
+
     def notice(self, index: int) -> None:
         self._run.event_queue.deliver(events.Noticed(frozenset({index})))
 
@@ -110,22 +124,21 @@ class Attempt:
         num_steps = NEVER if run.job.num_steps is None else run.job.num_steps
         last = min(num_steps, self._data_end)
         self._apply_timeout("first_step")
-        self._plan_saves()
         with jax.set_mesh(ctx.mesh):
             while not self._finished and ctx.step < last:
                 if commands.interrupt.is_set:
                     commands.interrupt.is_set = False
                     # A signal sets the flag before the machine has decided on it, so wait for that decision.
                     run.event_queue.deliver()
-                # Clocks differ between processes, so they must agree on a timed save. Step counts do not differ.
-                request = step_sync.agree(ctx.step, self._due(self._seconds, self._due_seconds))
+                request = step_sync.agree(ctx.step, self._schedule.wanted(Progress(ctx.step, self._seconds)))
                 if request is SyncRequest.STOP:
                     return
-                if self._save_as_scheduled(max(request, self._due(ctx.step, self._due_steps))):
+                if request := self._schedule.decide(ctx.step, request):
+                    self._save_as_scheduled(request)
                     continue
                 first = ctx.step
                 started = time.monotonic()
-                next_check = min(first + self.limiter.stride, *self._due_steps, step_sync.horizon, last)
+                next_check = min(first + self.limiter.stride, self._schedule.next_step(first), step_sync.horizon, last)
                 self._step_until(int(max(first + 1, next_check)))
                 self._after_steps(ctx.step - first)
                 self._seconds += time.monotonic() - started
@@ -141,7 +154,8 @@ class Attempt:
         if not snapshot_store.has_disk and (self._finished or self.ctx.step == self._run.job.num_steps):
             self._wait_for_devices()  # the result is the state itself; nothing would ever read a copy
         else:
-            self._commit()
+            self._snapshot()
+            self._wait_for_commit()
         self._run.watchdog.watch(None)  # from here on, the state machine times the save
         if to_disk:
             snapshot_store.write_and_wait(give_up=lambda: self._run.commands.pending)
@@ -151,7 +165,8 @@ class Attempt:
         if (num_steps := self._run.job.num_steps) is None:
             self._finished = True
             return
-        self._commit()  # every ending writes the newest snapshot to disk
+        self._snapshot()  # every ending writes the newest snapshot to disk
+        self._wait_for_commit()
         raise ElasticRuntimeError(
             f"the data ran out after {self.ctx.step} of {num_steps} steps; repeat the data, or lower num_steps"
         )
@@ -174,7 +189,7 @@ class Attempt:
         self.state = state
 
     def _after_steps(self, steps: int) -> None:
-        """After a burst: lets the devices catch up, passes on logged values, and gives up an overdue write."""
+        """After a burst: lets the devices catch up, and passes on logged values."""
         self.limiter.after_steps(self.state, steps)
         if self._has_special_limit:
             self._wait_for_devices()
@@ -182,7 +197,6 @@ class Attempt:
             self._has_special_limit = False
             self._apply_timeout("step")
         self.logged_values.deliver(wait=False)
-        self._run.snapshot_store.check_deadline()
 
     def _wait_for_devices(self) -> None:
         """Waits until the devices have finished every step so far, and raises any error from those steps."""
@@ -190,60 +204,53 @@ class Attempt:
         jax.block_until_ready([leaf for leaf in jax.tree.leaves(self.state) if isinstance(leaf, jax.Array)])
         self.logged_values.deliver(wait=True)
 
-    def _plan_saves(self) -> None:
-        """Works out at which step and at which time the next snapshot and the next checkpoint are due."""
-        snapshot_due = next_save(self._run.policy.snapshot.every, self._metadata.progress)
-        checkpoint_due = next_save(self._checkpoint_interval, self._run.snapshot_store.last_checkpoint)
-        self._due_steps, self._due_seconds = zip(snapshot_due, checkpoint_due, strict=True)
+    def _save_as_scheduled(self, request: SyncRequest) -> None:
+        if request >= SyncRequest.SNAPSHOT:
+            self._snapshot(is_checkpoint=request is SyncRequest.CHECKPOINT)
+            if self._run.snapshot_store.is_small:
+                self._wait_for_commit()
+            self._schedule.plan_from(self._metadata.progress)
+            self._apply_timeout("step")
 
-    def _due(self, reached: float, due_at: tuple[float, ...]) -> SyncRequest:
-        """Returns the save that is due at `reached` steps or seconds. `due_at` is (next snapshot, next checkpoint)."""
-        if reached < min(due_at) or self.ctx.step == self._metadata.progress.step:
-            return SyncRequest.NOTHING
-        return SyncRequest.CHECKPOINT if reached >= due_at[1] else SyncRequest.SNAPSHOT
-
-    def _save_as_scheduled(self, request: SyncRequest) -> bool:
-        """Saves as requested, and returns whether it did. A snapshot that would wait for a write is put off."""
-        if not request or (request is SyncRequest.SNAPSHOT and self._run.snapshot_store.would_wait):
-            return False
-        self._commit()
-        if request is SyncRequest.CHECKPOINT:
-            self._run.watchdog.watch(None)  # the wait for an earlier write has that write's own limit
-            self._run.snapshot_store.write_as_scheduled()
-        self._plan_saves()
-        self._apply_timeout("step")
-        return True
-
-    def _commit(self) -> None:
-        """Snapshots the current step and reports it as committed."""
-        run = self._run
-        ctx = self.ctx
+    def _snapshot(self, is_checkpoint: bool = False) -> None:
+        """Snapshots the current step, unless it is saved already."""
+        snapshot_store = self._run.snapshot_store
         started = time.monotonic()
         self._wait_for_devices()
         self._seconds += time.monotonic() - started
+        is_new = not snapshot_store.holds(self.ctx.step)
+        if is_new and not snapshot_store.has_room():
+            self._apply_timeout("save", times=timing.SAVES_WAITED_FOR, waits_for_peers=True)
+            snapshot_store.wait_for_room()
         self._apply_timeout("save")
-        if not run.snapshot_store.holds(ctx.step):
+        if is_checkpoint:
+            snapshot_store.ask_for_checkpoint(Progress(self.ctx.step, self._seconds))
+        if is_new:
             self._take_snapshot()
-            run.listeners.dispatch("on_commit", ctx.step)
-            run.event_queue.deliver(events.Committed(ctx.attempt, ctx.step, self._seconds))
+
+    def _wait_for_commit(self) -> None:
+        self._apply_timeout("save", waits_for_peers=True)
+        self._run.snapshot_store.wait_for_commit()
 
     def _take_snapshot(self) -> None:
         run = self._run
-        ctx = self.ctx
         self._metadata = replace(
             self._metadata,
-            progress=Progress(ctx.step, self._seconds),
-            position=restore.data_position(ctx),
-            finished_within=(run.job.num_steps or ctx.step) if self._finished else None,
+            progress=Progress(self.ctx.step, self._seconds),
+            position=restore.data_position(self.ctx),
+            finished_within=(run.job.num_steps or self.ctx.step) if self._finished else None,
         )
-        active_mesh = ActiveMesh(ctx.mesh, ctx.devices)
         with jax.set_mesh(None):
-            flattened = snapshot.flatten_state(self.state, self._metadata, self._layout, active_mesh)
-            run.snapshot_store.take(flattened)
-        self._layout = flattened.layout
+            run.snapshot_store.take(self._flatten(), self.logged_values.scores)
 
-    def _apply_timeout(self, key: str) -> None:
+    def _flatten(self) -> snapshot.StateSnapshot:
+        active_mesh = ActiveMesh(self.ctx.mesh, self.ctx.devices)
+        flattened = snapshot.flatten_state(self.state, self._metadata, self._layout, active_mesh)
+        self._layout = flattened.layout
+        return flattened
+
+    def _apply_timeout(self, key: str, times: int = 1, waits_for_peers: bool = False) -> None:
         """Restarts the watchdog's clock under the policy's `timeouts.<key>`."""
         policy = self._run.policy
-        seconds = getattr(policy.timeouts, key)
-        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, policy.cite(f"timeouts.{key}")))
+        seconds = getattr(policy.timeouts, key) * times
+        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, policy.cite(f"timeouts.{key}"), waits_for_peers))

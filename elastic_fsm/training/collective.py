@@ -1,26 +1,15 @@
-"""Saves for a job of several processes with no supervisor: process 0 gathers the state, and writes it."""
+"""Exchanges small values between the processes of a job that another launcher started, before its first step."""
 
 import json
-import threading
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
 
-from elastic_fsm.checkpoint import json_values, serialization
-from elastic_fsm.checkpoint.layout import may_differ
-from elastic_fsm.checkpoint.serialization import SerializedSnapshot
-from elastic_fsm.checkpoint.snapshot import StateSnapshot
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.training.snapshot_store import LocalSnapshotStore
-
-if TYPE_CHECKING:
-    from elastic_fsm.checkpoint.store import CheckpointStore
 
 
 def gather(value: Any) -> list[Any]:
@@ -45,55 +34,3 @@ def from_leader(work: Callable[[], Any]) -> Any:
         gather([None, summarize(error)])
         raise
     return gather([result, None])[0][0]
-
-
-class CollectiveSaves(LocalSnapshotStore):
-    """Every process makes the same calls at the same steps. All but process 0 keep only a snapshot's step."""
-
-    @property
-    def wants_start(self) -> bool:
-        return False  # only a new process ever restores
-
-    @property
-    def would_wait(self) -> bool:
-        return False  # only process 0 knows, and none may skip what the others begin
-
-    def _read(self, checkpoints: "CheckpointStore") -> SerializedSnapshot | None:
-        found: list[SerializedSnapshot | None] = []
-
-        def choose() -> int | None:
-            found.append(newest := checkpoints.restore())
-            return newest.metadata.progress.step if newest else None
-
-        step = from_leader(choose)
-        return found[0] if found else None if step is None else checkpoints.read(step)
-
-    def _capture(self, flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
-        leads, leaves, own = jax.process_index() == 0, [], {}
-        for leaf in flattened.leaves:
-            value = leaf.value
-            if isinstance(value, jax.Array) and not may_differ(value):
-                whole = _replicated(value).addressable_data(0).block_until_ready()  # one leaf at a time
-                value = np.array(whole) if leads else None
-            elif not callable(value):
-                value = np.array(value) if may_differ(value) else value
-                own[leaf.path] = json_values.encode(value)
-            leaves.append(replace(leaf, value=value))
-        by_process = gather({"position": flattened.metadata.position, "leaves": own})
-        metadata, leaves = serialization.join(flattened.metadata, leaves, by_process)
-        return replace(flattened, metadata=metadata, leaves=leaves)
-
-    def _put_on_disk(self, checkpoints: "CheckpointStore", snapshot: StateSnapshot, cancelled: threading.Event) -> None:
-        if jax.process_index() == 0:
-            super()._put_on_disk(checkpoints, snapshot, cancelled)
-
-
-def _replicated(array: jax.Array) -> jax.Array:
-    if array.is_fully_replicated:
-        return array
-    assert isinstance(array.sharding, NamedSharding)
-    return jax.jit(_identity, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec()))(array)  # type: ignore[no-any-return]
-
-
-def _identity(array: jax.Array) -> jax.Array:
-    return array

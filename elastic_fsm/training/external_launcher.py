@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
@@ -24,23 +24,23 @@ from elastic_fsm.machine.state import Budget
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.peer_messages import LastSaveWritten, PeerDataEnded, PeerLeaving, PeerLost, PeerSignalled
+from elastic_fsm.rpc.process_messages import WriterSpec
 from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncWanted
 from elastic_fsm.runtime import endings, journal
 from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
-from elastic_fsm.runtime.peers import PeerChannels
+from elastic_fsm.runtime.peers import PeerChannels, own_address
 from elastic_fsm.runtime.step_sync import StepSync, SyncFollower, SyncLeader
 from elastic_fsm.training import collective, jax_patches
+from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
 from elastic_fsm.training.job import Context, Result, TrainingJob
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.single_process import SingleProcessRun
-from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 from elastic_fsm.training.training_commands import Worker
-
-if TYPE_CHECKING:
-    from elastic_fsm.checkpoint.store import CheckpointStore
 
 LINGER_SECONDS = 3.0
 """JAX aborts every process soon after process 0 has gone, so that one lets the others exit first."""
@@ -84,12 +84,12 @@ class LaunchedRun(SingleProcessRun):
         return self._worker.step if self._worker.progress() else 0
 
     def _open_run_dir(
-        self, run_dir: Path, stack: contextlib.ExitStack
+        self, run_dir: Path, location: str | None, stack: contextlib.ExitStack
     ) -> tuple[journal.History, journal.Journal | None]:
         journal_writers = []
 
         def open_here() -> dict[str, Any]:
-            history, journal_writer = stack.enter_context(journal.open_run_dir(run_dir))
+            history, journal_writer = stack.enter_context(journal.open_run_dir(run_dir, location))
             journal_writers.append(journal_writer)
             return asdict(history)
 
@@ -103,14 +103,23 @@ class LaunchedRun(SingleProcessRun):
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         return lambda busy: frozenset(self._topology.slices)  # a channel that breaks tells of a loss
 
-    def _make_snapshot_store(self, checkpoints: "CheckpointStore | None") -> LocalSnapshotStore:
-        return collective.CollectiveSaves(self._policy, checkpoints, self._event_queue)
+    def _in_process_0(self, work: Callable[[], Any]) -> Any:
+        return collective.from_leader(work)
+
+    def _writer_spec(self) -> WriterSpec:
+        return WriterSpec(own_address(jax_patches.coordinator_host()), _share(handshake.new_token()))
+
+    def _find_peers(self) -> list[Peer]:
+        slices = self._topology.slices
+        slice_of = {device.process_index: index for index, devices in slices.items() for device in devices}
+        addresses = collective.gather(vars(self._host.listen()))
+        return [Peer(slice_of[process], Address(**fields)) for process, fields in enumerate(addresses)]
 
     def _make_step_sync(self) -> StepSync:
         return self._sync_follower
 
     def _make_executor(self, run: RunContext) -> InProcessExecutor:
-        return _LaunchedExecutor(run, self._snapshot_store, self._worker, self._report_loss, self._broken)
+        return _LaunchedExecutor(run, self._host, self._worker, self._report_loss, self._broken)
 
     def _serve(self) -> Result:
         self._peers.listen(self._on_message_at_leader, self._on_message)
@@ -187,12 +196,12 @@ class _LaunchedExecutor(InProcessExecutor):
     def __init__(
         self,
         run: RunContext,
-        snapshot_store: LocalSnapshotStore,
+        host: EmbeddedHost,
         worker: Worker,
         report_loss: Callable[[], None],
         broken: threading.Event,
     ) -> None:
-        super().__init__(worker, run.commands, run.event_queue, run.probe_runner, snapshot_store)
+        super().__init__(worker, run.commands, run.event_queue, run.probe_runner, host)
         self._report_loss, self._broken = report_loss, broken
 
     def carry_out(self, action: Action, time_left: float) -> None:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from elastic_fsm.policy.quantities import parse_duration
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import jax
 
 
@@ -24,6 +26,9 @@ class StepControls(Protocol):
 
     def log(self, values: dict[str, Any]) -> None:
         """Queues values for the listeners."""
+
+    def checkpoint(self) -> None:
+        """Has a checkpoint written after the current step."""
 
     def notice(self, index: int) -> None:
         """Reports a preemption notice for this slice, and waits until the state machine has handled it."""
@@ -41,6 +46,8 @@ class Context:
         devices: The devices of the active slices.
         mesh: The mesh over those devices.
         data: The iterator from `data=`, at the position of this step; otherwise None.
+        run_dir: The run directory, or None if the run has none.
+        restoring: True while `init_fn` is called only for the structure of its state, whose values are then restored.
     """
 
     step: int
@@ -51,10 +58,16 @@ class Context:
     mesh: jax.sharding.Mesh
     data: Any
     _controls: StepControls
+    run_dir: Path | None = None
+    restoring: bool = False
 
     def finish(self) -> None:
         """Makes this step the last. The run then saves and completes."""
         self._controls.finish()
+
+    def checkpoint(self) -> None:
+        """Has the state that this step returns written as a checkpoint. `Listener.on_checkpoint` says when it is."""
+        self._controls.checkpoint()
 
     def allow(self, duration: str | float) -> None:
         """Gives this step that long from now, in place of its usual timeout: `"45m"`, `"never"` or seconds."""
@@ -96,10 +109,15 @@ class TrainingJob:
     mesh: Callable[[Any], jax.sharding.Mesh] | None
     shardings: Callable[[jax.sharding.Mesh, Any], Any] | None
     on_attempt: Callable[[Context], object] | None
+    allow_new_leaves: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name != "num_steps" and not callable(value) and (value is not None or name == "step_fn"):
+            if (
+                name not in ("num_steps", "allow_new_leaves")
+                and not callable(value)
+                and (value is not None or name == "step_fn")
+            ):
                 raise TypeError(f"{name} must be a function, not {type(value).__name__}")
         if self.num_steps is not None:
             require_count("num_steps", self.num_steps, minimum=0)

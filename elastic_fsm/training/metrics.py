@@ -1,6 +1,7 @@
 """Holds what steps give to `ctx.log` until the devices have computed it."""
 
 import collections
+import math
 from typing import Any
 
 import jax
@@ -16,14 +17,17 @@ _copy = jax.jit(jnp.copy)
 class LoggedValues:
     """One attempt's queue of `ctx.log` calls. It passes them to the listeners without blocking the step loop."""
 
-    def __init__(self, listeners: ListenerDispatcher, attempt: int) -> None:
+    def __init__(self, listeners: ListenerDispatcher, attempt: int, score_name: str = "") -> None:
+        """`score_name` names the value that `checkpoint.keep_best` goes by."""
+        self.scores: dict[str, float] = {}  # that value's newest reading, if it is finite
+        self._score_name = score_name
         self._listeners = listeners
         self._attempt = attempt
         self._pending: collections.deque[tuple[int, list[str], list[Any], Any]] = collections.deque()
 
     def add(self, step: int, values: dict[str, Any]) -> None:
-        """Queues copies of the values, if there is any listener."""
-        if self._listeners:
+        """Queues copies of the values, if anything will read them."""
+        if self._listeners or self._score_name in values:
             leaves, treedef = jax.tree.flatten(list(values.values()))
             if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                 raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
@@ -39,9 +43,18 @@ class LoggedValues:
             step, names, leaves, treedef = self._pending[0]
             if not wait and not all(leaf.is_ready() for leaf in leaves if hasattr(leaf, "is_ready")):
                 return
-            values = treedef.unflatten(map(_on_host, leaves))
-            self._listeners.dispatch("on_log", step, self._attempt, dict(zip(names, values, strict=True)))
+            values = dict(zip(names, treedef.unflatten(map(_on_host, leaves)), strict=True))
+            self._listeners.dispatch("on_log", step, self._attempt, values)
             self._pending.popleft()
+            if self._score_name in values:
+                self._note_score(values[self._score_name])
+
+    def _note_score(self, value: Any) -> None:
+        try:
+            score = float(np.asarray(value).item())
+        except (TypeError, ValueError):
+            raise TypeError(f"checkpoint.keep_best goes by {self._score_name}, which must be one number") from None
+        self.scores = {self._score_name: score} if math.isfinite(score) else {}
 
 
 def _private_copy(leaf: Any) -> Any:

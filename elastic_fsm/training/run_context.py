@@ -1,13 +1,10 @@
 """The objects that all the attempts of a run share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from elastic_fsm.checkpoint.resharding import Resharder
-from elastic_fsm.checkpoint.snapshot import StateSnapshot
-from elastic_fsm.checkpoint.tree_structure import Template
-from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.event_queue import EventSink
@@ -16,26 +13,8 @@ from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.step_sync import StepSync
 from elastic_fsm.runtime.watchdog import TimeLimit
 from elastic_fsm.training.job import TrainingJob
+from elastic_fsm.training.snapshot_store import SnapshotStore
 from elastic_fsm.training.topology import Topology
-
-
-class SnapshotStore(Protocol):
-    """Where the step loop saves its state, and restores it from. `LocalSnapshotStore` documents each member."""
-
-    last_checkpoint: Progress
-
-    @property
-    def has_disk(self) -> bool: ...
-    @property
-    def wants_start(self) -> bool: ...
-    @property
-    def would_wait(self) -> bool: ...
-    def load(self, learn_template: Callable[[], Template | None]) -> StateSnapshot | None: ...
-    def holds(self, step: int) -> bool: ...
-    def take(self, flattened: StateSnapshot) -> None: ...
-    def write_as_scheduled(self) -> None: ...
-    def write_and_wait(self, give_up: Callable[[], bool]) -> None: ...
-    def check_deadline(self) -> None: ...
 
 
 class HangDetector(Protocol):
@@ -53,6 +32,8 @@ class RunContext:
 
     job: TrainingJob
     policy: Policy
+    run_dir: Path | None
+    retries_in_process: bool  # otherwise each attempt has new processes
     topology: Topology
     resharder: Resharder
     probe_runner: ProbeRunner

@@ -6,15 +6,19 @@ import logging
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 
 from elastic_fsm.checkpoint.resharding import Resharder
+from elastic_fsm.checkpoint.snapshot import CheckpointMetadata
+from elastic_fsm.checkpoint.storage import storage_spec
+from elastic_fsm.checkpoint.store import CheckpointStore
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
+from elastic_fsm.rpc.process_messages import WriterSpec
 from elastic_fsm.runtime import endings, journal, signals
 from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.driver import Driver
@@ -27,15 +31,12 @@ from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.progress import progress_bar
 from elastic_fsm.runtime.step_sync import SingleProcessSync, StepSync
 from elastic_fsm.runtime.watchdog import TimeLimit, Watchdog, format_stacks
+from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
 from elastic_fsm.training.job import Result, TrainingJob
 from elastic_fsm.training.probe import DeviceProbe, UserProbe
 from elastic_fsm.training.run_context import RunContext
-from elastic_fsm.training.snapshot_store import LocalSnapshotStore
 from elastic_fsm.training.topology import Topology, group_devices
 from elastic_fsm.training.training_commands import Worker
-
-if TYPE_CHECKING:
-    from elastic_fsm.checkpoint.store import CheckpointStore
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -66,24 +67,29 @@ class SingleProcessRun:
             return self._serve()
 
     def _assemble(self, run_dir: Path | None, location: str | None, stack: contextlib.ExitStack) -> None:
-        """Opens the run directory, and connects the parts. Nothing starts yet."""
+        """Opens the run directory, and connects the parts. No step runs yet."""
         job = self._job
         policy = self._policy
         topology = self._topology
         history = journal.History()
         journal_writer = None
-        checkpoints = None
+        storage = None
         if run_dir:
-            from elastic_fsm.checkpoint.store import CheckpointStore  # Orbax takes seconds to import
-
-            history, journal_writer = self._open_run_dir(run_dir, stack)
-            checkpoints = CheckpointStore(run_dir, policy, history.stored_step, location)
+            history, journal_writer = self._open_run_dir(run_dir, location, stack)
+            storage = storage_spec(run_dir, location)
         probe = UserProbe(job.probe, topology.slices, policy.slices.probe_timeout) if job.probe else self._probe()
-        self._snapshot_store = self._make_snapshot_store(checkpoints)
+        self._host = EmbeddedHost(policy, self._writer_spec(), bool(run_dir), self._listeners, self._event_queue)
+        stack.callback(self._host.close)
+        self._snapshot_store = self._host.snapshot_store
+        peers = self._find_peers()
+        if jax.process_index() == 0:
+            self._host.coordinate(peers, storage, history, lambda: self._driver.state.budget.first_start)
         self._watchdog = Watchdog(lambda: self._worker.progress(), self._on_hang)
         run = RunContext(
             job=job,
             policy=policy,
+            run_dir=run_dir,
+            retries_in_process=len(peers) == 1,
             topology=topology,
             resharder=Resharder(topology, self._sizes, job.shardings),
             probe_runner=ProbeRunner(policy, probe, self._event_queue),
@@ -100,26 +106,36 @@ class SingleProcessRun:
         self._driver_thread = DriverThread(
             policy, self._driver, self._event_queue, self._make_executor(run), self._worker
         )
-        work_left = not (checkpoints and checkpoints.is_complete(job.num_steps))
-        self._started = history.started(topology.total, work_left)
+        is_complete = storage and self._in_process_0(lambda: self._is_complete(CheckpointStore(storage, policy)))
+        self._started = history.started(topology.total, work_left=not is_complete)
+
+    def _is_complete(self, checkpoints: CheckpointStore) -> bool:
+        described = checkpoints.newest_description()
+        return described is not None and bool(CheckpointMetadata.from_json(described).is_complete(self._job.num_steps))
+
+    def _in_process_0(self, work: Callable[[], Any]) -> Any:
+        return work()
 
     def _open_run_dir(
-        self, run_dir: Path, stack: contextlib.ExitStack
+        self, run_dir: Path, location: str | None, stack: contextlib.ExitStack
     ) -> tuple[journal.History, journal.Journal | None]:
-        return stack.enter_context(journal.open_run_dir(run_dir))
+        return stack.enter_context(journal.open_run_dir(run_dir, location))
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         """Returns the probe to use if the user gave none."""
         return DeviceProbe(self._topology.slices, self._policy.slices.probe_timeout)
 
-    def _make_snapshot_store(self, checkpoints: "CheckpointStore | None") -> LocalSnapshotStore:
-        return LocalSnapshotStore(self._policy, checkpoints, self._event_queue)
+    def _writer_spec(self) -> WriterSpec:
+        return WriterSpec(host="", token="")  # nothing listens
+
+    def _find_peers(self) -> list[Peer]:
+        return [Peer(slice=0)]
 
     def _make_step_sync(self) -> StepSync:
         return SingleProcessSync(self._commands)
 
     def _make_executor(self, run: RunContext) -> InProcessExecutor:
-        return InProcessExecutor(self._worker, run.commands, run.event_queue, run.probe_runner, self._snapshot_store)
+        return InProcessExecutor(self._worker, run.commands, run.event_queue, run.probe_runner, self._host)
 
     def _serve(self) -> Result:
         """Starts the background threads, trains on this one, and shuts everything down afterwards."""
@@ -143,8 +159,8 @@ class SingleProcessRun:
             endings.warn_of_unsaved_steps(worker.step, on_disk)
         time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
         listeners.close(max(timing.STEP_GRACE_SECONDS, time_left))
-        if self._snapshot_store.is_stuck():
-            endings.exit_despite(self._snapshot_store.is_stuck, endings.exit_code(driver_thread.error))
+        if self._host.is_stuck():
+            endings.exit_despite(self._host.is_stuck, endings.exit_code(driver_thread.error))
         if driver_thread.error is not None:
             raise driver_thread.error
         return Result(state, worker.step)

@@ -1,242 +1,271 @@
-"""Keeps the newest snapshot in this process's memory, and writes checkpoints from it in the background."""
+"""A training process's end of the state path: it takes this process's part of each snapshot, and reads it back.
 
-import logging
-import threading
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+The coordinator does the rest. It runs in the supervisor or, without one, on a thread of process 0.
+"""
 
-from elastic_fsm.checkpoint.serialization import SerializedSnapshot, deserialize
-from elastic_fsm.checkpoint.snapshot import StateSnapshot, capture
-from elastic_fsm.checkpoint.tree_structure import Template
+import contextlib
+import functools
+import queue
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jax
+
+from elastic_fsm.checkpoint import serialization, sources
+from elastic_fsm.checkpoint.chunks import DamageError
+from elastic_fsm.checkpoint.local_shards import LocalShards
+from elastic_fsm.checkpoint.serialization import SavedState
+from elastic_fsm.checkpoint.snapshot import StateSnapshot
+from elastic_fsm.checkpoint.snapshot_buffers import SnapshotBuffers
 from elastic_fsm.machine import events
-from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.machine.schedule import SMALL_STATE_BYTES, Progress, snapshot_generations
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.runtime.error_to_event import describe_fault, summarize
-from elastic_fsm.runtime.event_queue import EventQueue
+from elastic_fsm.rpc import snapshot_messages as wire
+from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.file_messages import KeepFiles, WithFiles
+from elastic_fsm.rpc.server import RangeClient
+from elastic_fsm.rpc.shared_file import SharedFile
+from elastic_fsm.runtime.background import in_background, lower_thread_priority
+from elastic_fsm.runtime.error_to_event import describe_fault, one_line
+from elastic_fsm.runtime.errors import StorageError
+from elastic_fsm.runtime.event_queue import EventSink
+from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.runtime.memory import free_memory
 
-if TYPE_CHECKING:
-    from elastic_fsm.checkpoint.store import CheckpointStore
+_WAIT_SECONDS = 0.05  # off the main thread, only a wait that ends can be interrupted
 
-SMALL_STATE_BYTES = 128 * 2**20
-"""Up to this size, a third copy of the state in host memory costs less than delaying a snapshot."""
-
-_WAIT_SECONDS = 0.05
-
-logger = logging.getLogger("elastic_fsm")
-
-
-@dataclass
-class _CheckpointWrite:
-    """A checkpoint that a background thread is writing."""
-
-    snapshot: StateSnapshot
-    deadline: float
-    done: threading.Event = field(default_factory=threading.Event)
-    cancelled: threading.Event = field(default_factory=threading.Event)
+_Read = TypeVar("_Read")
 
 
-class LocalSnapshotStore:
-    """The `SnapshotStore` of a run with no supervisor.
+@dataclass(frozen=True)
+class _Taken:
+    buffers: SnapshotBuffers
+    outline: StateSnapshot  # has the state's classes and functions, for a restore in this same process
 
-    It holds two copies of the state in host memory. A new snapshot overwrites the buffers of the older one, so a
-    failure in the middle of a copy leaves the newest intact. One checkpoint at most is written at a time.
+
+class SnapshotStore:
+    """Every process makes the same calls at the same steps, on its training thread.
+
+    The coordinator's messages wait in a queue for that thread, so an interrupted step leaves no lock held.
     """
 
-    def __init__(self, policy: Policy, checkpoints: "CheckpointStore | None", event_queue: EventQueue) -> None:
-        self.newest: StateSnapshot | None = None
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        send: Callable[[Message], None],
+        token: str,
+        has_disk: bool,
+        listeners: ListenerDispatcher,
+        event_queue: EventSink,
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`send` leads to the coordinator, through this host's agent. `before_commit` may block the commit."""
+        self.has_disk = has_disk
         self.last_checkpoint = Progress()  # of the newest checkpoint, even if it is still being written
+        self.stored_step = 0  # of the newest checkpoint that is known to be on disk
         self._policy = policy
-        self._checkpoints = checkpoints
+        self._send = send
+        self._token = token
+        self._listeners = listeners
         self._event_queue = event_queue
-        self._lock = threading.Lock()
-        self._spare: StateSnapshot | None = None  # the one before the newest, kept for its buffers
-        self._write: _CheckpointWrite | None = None
-        self._cancelled_writes: list[threading.Event] = []  # each is set once its write's thread has returned
-        self.stored_step: int | None = None  # of the newest checkpoint known to be on disk
-        self._error: Exception | None = None  # of the newest write, if it failed
-        self._awaits_retry = False  # a write has failed, and the state machine has not yet asked for it again
-        self._closed = False
+        self._before_commit = before_commit
+        self._inbox: queue.SimpleQueue[tuple[Message, Mapping[str, SharedFile]]] = queue.SimpleQueue()
+        self._attempt = 0
+        self._saved: Progress | None = None  # of the newest saved state
+        self._uncommitted: int | None = None  # the step of a snapshot that has been taken, and awaits its commit
+        self._held: tuple[int, ...] = ()
+        self._taken: dict[int, _Taken] = {}  # by step
+        self._free: list[SnapshotBuffers] = []
+        self._file_bytes: Mapping[str, int] = {}
+        self._total_bytes = 0
+        self._reporting: Future[None] | None = None
 
-    @property
-    def has_disk(self) -> bool:
-        """Whether the run has anywhere to write checkpoints."""
-        return self._checkpoints is not None
+    def on_message(self, message: Message) -> None:
+        """For the thread that hears from the agent."""
+        files = {}
+        if isinstance(message, WithFiles):
+            files = dict(zip(message.names, message.files, strict=True))
+            message = message.message
+        if isinstance(message, wire.SnapshotCommitted) and message.at.step:
+            self._listeners.dispatch("on_commit", message.at.step)
+            self._event_queue.post(events.Committed(self._attempt, message.at.step, message.at.seconds))
+        elif isinstance(message, wire.CheckpointStored):
+            self._listeners.dispatch("on_checkpoint", message.step, message.path)
+            self._event_queue.post(events.Stored(message.step))
+            self.stored_step = message.step
+        self._inbox.put((message, files))
 
-    @property
-    def wants_start(self) -> bool:
-        """Whether to snapshot the state fresh from `init_fn`: snapshots are on, and nothing is saved yet."""
-        return self.newest is None and self.stored_step is None and not self._policy.snapshot.every.never
+    # Restoring.
 
-    @property
-    def would_wait(self) -> bool:
-        """Whether `take` would first have to wait for a checkpoint write."""
-        return not self._has_room
+    def restore(self, attempt: int, read: Callable[[SavedState | StateSnapshot], _Read]) -> _Read | None:
+        """Calls `read` with the newest saved state, and with older ones for as long as any process finds damage.
 
-    @property
-    def _has_room(self) -> bool:
-        """False while the only buffers for another snapshot are being written to disk."""
-        write = self._write
-        return not write or write.snapshot is not self._spare or write.snapshot.nbytes <= SMALL_STATE_BYTES
-
-    def is_stuck(self) -> bool:
-        """Whether a cancelled write is still blocked on storage, which would stop the process from exiting."""
-        return not all(done.is_set() for done in self._cancelled_writes)
-
-    def load(self, learn_template: Callable[[], Template | None]) -> StateSnapshot | None:
-        """Returns the newest saved state, from memory or else from disk, or None if there is none.
-
-        `learn_template` is called only for a state from disk, which has to be given its classes back.
+        Returns what it gave for the one that counts, or None if nothing is saved. A snapshot that this process took
+        comes with its classes, as a `StateSnapshot`.
         """
-        snapshot = self.newest
-        if snapshot is None and self._checkpoints and (serialized := self._read(self._checkpoints)):
-            name = f"the checkpoint {self._checkpoints.folder(serialized.metadata.progress.step)}"
-            snapshot = deserialize(serialized, learn_template(), name)
-            self.stored_step = snapshot.step
-            self.last_checkpoint = snapshot.metadata.progress
-            self.newest = None if self._policy.snapshot.every.never else snapshot
-        return snapshot
+        self.wait_until_reported()
+        self._send(wire.RestoreWanted(attempt))
+        result = None
+        while True:
+            match self._receive():
+                case wire.Restore() as order, files if order.attempt == attempt:
+                    self._begin(order)
+                    if not (order.snapshot or order.checkpoint):
+                        return None
+                    result = None  # frees the devices for the next read
+                    result = self._read(order, files, read)
+                case wire.RestoreAccepted(accepted), _ if accepted == attempt:
+                    return result
+                case wire.RestoreFailed(failed, failure), _ if failed == attempt:
+                    raise StorageError(failure)
+
+    def _begin(self, order: wire.Restore) -> None:
+        self._attempt = order.attempt
+        self.last_checkpoint = order.last_checkpoint
+        self._saved = None
+        self._uncommitted = None
+        self._file_bytes = {}
+        self._release_all_but(order.held)
+        if order.checkpoint:
+            self.stored_step = order.checkpoint.step
+
+    def _read(
+        self, order: wire.Restore, files: Mapping[str, SharedFile], read: Callable[[SavedState | StateSnapshot], _Read]
+    ) -> _Read | None:
+        try:
+            with contextlib.closing(RangeClient(self._token, self._policy.slices.lease)) as client:
+                if order.snapshot:
+                    saved = sources.open_snapshot(order.snapshot, files, client)
+                else:
+                    assert order.checkpoint
+                    saved = sources.open_checkpoint(order.checkpoint, client, self._policy)
+                saved = serialization.for_this_process(saved)
+                taken = order.snapshot and self._taken.get(order.snapshot.step)
+                result = read(serialization.with_outline(saved, taken.outline) if taken else saved)
+        except DamageError as error:
+            self._send(wire.RestoreRead(damage=one_line(str(error))))
+            return None
+        self._saved = saved.metadata.progress
+        self._send(wire.RestoreRead())
+        return result
+
+    # Saving.
+
+    def prepare(self, flattened: StateSnapshot, steps_left: int | None) -> None:
+        """Before an attempt's first step: tells the coordinator the state's size, and starts to allocate a buffer."""
+        shards = self._measure(flattened)
+        self._send(wire.StateSized(shards.total_bytes, shards.file_bytes.total(), free_memory(), steps_left))
+        self._release_all_but(self._held)
+
+    @property
+    def has_saved(self) -> bool:
+        return self._saved is not None
 
     def holds(self, step: int) -> bool:
-        """Whether the newest saved state is of this step."""
-        newest = self.newest
-        return step == (newest.step if newest else self.stored_step)
+        """Whether the newest saved state is of this step. It may still await its commit."""
+        return self._saved is not None and self._saved.step == step
 
-    def take(self, flattened: StateSnapshot) -> None:
-        """Copies the arrays from the devices. The copy becomes the newest snapshot only once it is complete."""
-        if not self._has_room:
-            self._wait_for_write()
-        with self._lock:
-            reusable = self._spare
-            self._spare = None
-            if self._write and self._write.snapshot is reusable:
-                reusable = None
-        snapshot = self._capture(flattened, reusable)
-        with self._lock:
-            self._spare = self.newest
-            self.newest = snapshot
+    @property
+    def is_small(self) -> bool:
+        """Whether the steps wait for each commit. Every process gives the same answer."""
+        return self._total_bytes <= SMALL_STATE_BYTES
 
-    def begin_write(self) -> None:
-        """Starts writing the newest snapshot as a checkpoint, unless it is on disk or another write is running."""
-        with self._lock:
-            snapshot = self.newest
-            if (
-                self._closed
-                or self._write
-                or not self.has_disk
-                or not snapshot
-                or snapshot.step in (0, self.stored_step)
-            ):
-                return
-            self.last_checkpoint = snapshot.metadata.progress
-            write = _CheckpointWrite(snapshot, deadline=time.monotonic() + self._policy.timeouts.save)
-            self._write = write
-            threading.Thread(target=self._run_write, args=(write,), name="elastic-fsm checkpoint", daemon=True).start()
+    def would_wait(self) -> bool:
+        """Whether a snapshot had better be put off, because `take` would first have to wait for a buffer."""
+        while not self._inbox.empty():
+            self._receive()
+        return not self.is_small and (not self.has_room() or any(each.is_allocating for each in self._free))
 
-    def write_as_scheduled(self) -> None:
-        """Starts writing the newest snapshot, after waiting for the write before it."""
-        self._wait_for_write()
-        if self.newest:
-            self.last_checkpoint = self.newest.metadata.progress
-        if not self._awaits_retry:  # the retry will write whatever is the newest then
-            self.begin_write()
+    def has_room(self) -> bool:
+        return self._uncommitted is None and len(self._held) < snapshot_generations(self._total_bytes)
 
-    def write_again(self) -> None:
-        """The state machine's answer to a failed write."""
-        self._awaits_retry = False
-        self.begin_write()
+    def wait_for_room(self) -> None:
+        while not self.has_room():
+            self._receive()
+
+    def take(self, flattened: StateSnapshot, scores: Mapping[str, float]) -> None:
+        """Copies this process's shards. For a large state, the checksums follow behind the steps."""
+        self.wait_for_room()
+        shards = self._measure(flattened)
+        buffers = self._free.pop() if self._free else SnapshotBuffers()
+        buffers.fill(shards, flattened)
+        self._taken[flattened.step] = _Taken(buffers, shards.outline)
+        self._uncommitted = flattened.step
+        self._saved = flattened.metadata.progress
+        if self.is_small:
+            self._report(buffers, shards, scores)
+        else:
+            self._reporting = in_background(functools.partial(self._report_or_post_error, buffers, shards, scores))
+
+    def wait_for_commit(self) -> None:
+        """Returns once the newest snapshot is committed, and the state machine has heard of it."""
+        while self._uncommitted is not None:
+            self._receive()
+        self._event_queue.deliver()
+
+    def wait_until_reported(self) -> None:
+        """Returns once the coordinator has been sent every snapshot that was taken. Any thread may call it."""
+        if self._reporting:
+            wait([self._reporting])
+
+    def ask_for_checkpoint(self, at: Progress) -> None:
+        """Has the snapshot of this step written once it is committed. Call it before `take`."""
+        self.last_checkpoint = at
+        if jax.process_index() == 0:
+            self._send(wire.CheckpointDue(at))
 
     def write_and_wait(self, give_up: Callable[[], bool]) -> None:
         """Returns once the newest snapshot is on disk, through any retries, or once `give_up()` is true."""
-        self._wait_for_write()
-        self.begin_write()
-        while self.has_disk and self.newest and self.newest.step not in (0, self.stored_step):
-            if write := self._write:
-                write.done.wait(_WAIT_SECONDS)
-                self.check_deadline()
-            elif give_up() or self._closed:
-                return
-            else:
-                time.sleep(_WAIT_SECONDS)
-
-    def check_deadline(self) -> None:
-        """Gives up a write that has taken longer than `timeouts.save`, and reports it as failed."""
-        with self._lock:
-            if self._write and time.monotonic() >= self._write.deadline:
-                step = self._write.snapshot.step
-                limit = self._policy.cite("timeouts.save")
-                self._cancel_write()
-                self._note_failed(TimeoutError(f"the checkpoint of step {step} was not written in time ({limit})"))
-
-    def flush(self) -> None:
-        """At the end of a run, writes the newest snapshot to disk and waits for it. A failure is only logged."""
-        self._wait_for_write()  # it may be of an older snapshot
-        self.begin_write()
-        self._wait_for_write()
-        if error := self._error:
-            logger.error("the run is ending, and its last checkpoint could not be written: %s", summarize(error))
+        if self.has_disk and self._saved:
+            self._send(wire.WriteWanted())
+            while self.stored_step < self._saved.step and not give_up():
+                self._receive()
 
     def close(self) -> None:
-        """Cancels any running write, and frees the snapshots."""
-        with self._lock:
-            if self._write:
-                step = self._write.snapshot.step
-                logger.warning("gave up the checkpoint of step %d: time ran out; earlier ones are intact", step)
-                self._cancel_write()
-            self._closed = True
-            self.newest = None
-            self._spare = None
+        """Frees the buffers at once, even if something still refers to this object."""
+        self._taken = {}
+        self._free = []
 
-    def _wait_for_write(self) -> None:
-        if write := self._write:
-            write.done.wait(min(write.deadline - time.monotonic(), threading.TIMEOUT_MAX))
-            self.check_deadline()
+    def _measure(self, flattened: StateSnapshot) -> LocalShards:
+        shards = LocalShards(flattened, jax.process_index())
+        self._file_bytes = shards.file_bytes
+        self._total_bytes = shards.total_bytes
+        return shards
 
-    def _read(self, checkpoints: "CheckpointStore") -> SerializedSnapshot | None:
-        return checkpoints.restore()
+    def _report(self, buffers: SnapshotBuffers, shards: LocalShards, scores: Mapping[str, float]) -> None:
+        infos, files = zip(*buffers.finish(shards), strict=True)
+        self._before_commit()
+        taken = wire.SnapshotTaken(shards.outline.metadata.progress, jax.process_index(), infos, scores)
+        self._send(KeepFiles(tuple(info.name for info in infos), files, taken))
 
-    def _capture(self, flattened: StateSnapshot, reusable: StateSnapshot | None) -> StateSnapshot:
-        return capture(flattened, reusable)
-
-    def _put_on_disk(self, checkpoints: "CheckpointStore", snapshot: StateSnapshot, cancelled: threading.Event) -> None:
-        checkpoints.write(SerializedSnapshot.of(snapshot), cancelled)
-
-    def _cancel_write(self) -> None:
-        assert self._write
-        self._write.cancelled.set()
-        self._cancelled_writes.append(self._write.done)
-        self._write = None
-
-    def _run_write(self, write: _CheckpointWrite) -> None:
-        """The body of the writing thread. The result of a write that was cancelled is ignored."""
-        assert self._checkpoints
-        failure = None
+    def _report_or_post_error(self, buffers: SnapshotBuffers, shards: LocalShards, scores: Mapping[str, float]) -> None:
         try:
-            self._put_on_disk(self._checkpoints, write.snapshot, write.cancelled)
+            lower_thread_priority()
+            self._report(buffers, shards, scores)
         except Exception as error:
-            failure = error
-        with self._lock:
-            if self._write is write:
-                self._write = None
-                if failure is None:
-                    self._note_stored(write.snapshot)
-                else:
-                    self._note_failed(failure)
-        write.done.set()
+            self._event_queue.post(describe_fault(self._policy, error, self._attempt), error)
 
-    def _note_failed(self, error: Exception) -> None:
-        self._error = error
-        self._awaits_retry = True
-        fault = describe_fault(self._policy, error, attempt=None)
-        self._event_queue.post(events.WriteFailed(fault.kind, fault.message, fault.rule), error)
+    def _receive(self) -> tuple[Message, Mapping[str, SharedFile]] | None:
+        """Waits a moment for the coordinator's next message, and notes which buffers it frees."""
+        try:
+            message, files = self._inbox.get(timeout=_WAIT_SECONDS)
+        except queue.Empty:
+            return None
+        if isinstance(message, wire.SnapshotCommitted):
+            self._uncommitted = None
+        if isinstance(message, wire.SnapshotCommitted | wire.SnapshotsReleased):
+            self._release_all_but(message.held)
+        return message, files
 
-    def _note_stored(self, snapshot: StateSnapshot) -> None:
-        self._error = None
-        self._awaits_retry = False
-        self.stored_step = snapshot.step
-        self._event_queue.post(events.Stored(snapshot.step))
-        if self._policy.snapshot.every.never and self.newest is snapshot:
-            # With snapshots turned off, the copy was only needed for this write.
-            self.newest = None
-            self._spare = None
+    def _release_all_but(self, held: tuple[int, ...]) -> None:
+        self._held = held
+        for step in self._taken.keys() - {*held, self._uncommitted}:
+            self._free.append(self._taken.pop(step).buffers)
+        if self._policy.snapshot.every.never:  # memory is then used only while a checkpoint is written
+            self._free.clear()
+        elif self._file_bytes and not self._free and self.has_room() and not self.is_small:
+            self._free.append(SnapshotBuffers())
+            self._free[0].allocate_in_background(self._file_bytes)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.file_messages import WithFiles
+from elastic_fsm.rpc.snapshot_messages import SnapshotMessage
 from elastic_fsm.rpc.sync_messages import HoldSteps, SyncAt, SyncRequest
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.commands import CommandQueue
@@ -26,9 +29,12 @@ from elastic_fsm.runtime.supervisor_client import SupervisorClient
 from elastic_fsm.training.job import Result, TrainingJob
 from elastic_fsm.training.probe import UserProbe, begin_check
 from elastic_fsm.training.run_context import RunContext
-from elastic_fsm.training.shared_snapshots import SharedSnapshotStore
+from elastic_fsm.training.snapshot_store import SnapshotStore
 from elastic_fsm.training.topology import Topology
 from elastic_fsm.training.training_commands import Worker
+
+LISTENER_SECONDS = 2.0
+"""How long a commit waits for the listeners. What they have not heard by the worker's death is lost."""
 
 
 def run_supervised(job: TrainingJob, listeners: Iterable[Listener], client: SupervisorClient) -> Result:
@@ -45,13 +51,21 @@ class _SupervisedRun:
         self._listeners = listeners
         self._client = client
         self._commands = CommandQueue()
-        self._snapshot_store = SharedSnapshotStore(client, listeners)
+        self._snapshot_store = SnapshotStore(
+            client.policy,
+            send=client.channel.send,
+            token=client.token,
+            has_disk=True,
+            listeners=listeners,
+            event_queue=client,
+            before_commit=lambda: listeners.flush(LISTENER_SECONDS),
+        )
         self._sync_follower = SyncFollower(self._commands, client.channel.send, self._step, keeps_time=client.rank == 0)
         everyone, policy = range(client.attempt.total_slices), client.policy
         probe = UserProbe(job.probe or (lambda: everyone), everyone, policy.slices.probe_timeout)
         self._probe_runner = ProbeRunner(policy, probe, client)
         self._all_joined: Future[wire.AllJoined | None] = Future()  # None if the attempt ended first
-        self._restore: Future[wire.Restore | None] = Future()
+        self._begun: Future[wire.BeginAttempt | None] = Future()
         self._worker: Worker | None = None
         self._outcome: Outcome | None = None
 
@@ -66,6 +80,7 @@ class _SupervisedRun:
         # The script may have replaced the handlers that the worker started with.
         with signals.report_signals(policy.preemption.signals, client.on_signal):
             state = self._train(device_check)
+        self._snapshot_store.close()
         client.has_ended = True
         client.has_completed = self._outcome is Outcome.COMPLETED
         self._listeners.close(policy.timeouts.save)
@@ -80,11 +95,10 @@ class _SupervisedRun:
     def _train(self, device_check: Future[Any]) -> Any:
         """Returns the state once the supervisor has ended the attempt."""
         attempt = self._client.attempt
-        if self._passes(device_check) and (joined := self._all_joined.result()) and (restore := self._restore.result()):
+        if self._passes(device_check) and (joined := self._all_joined.result()) and (begun := self._begun.result()):
             ranks = joined.rank_of_process or range(attempt.workers)
             slice_of_process = [attempt.slice_of(rank) for rank in ranks]
-            self._snapshot_store.slice_of_process = slice_of_process
-            self._worker = Worker(self._build_context(slice_of_process), step=0, saved_at=restore.saved_at)
+            self._worker = Worker(self._build_context(slice_of_process), step=0, saved_at=begun.saved_at)
             self._client.read_progress = self._worker.progress
             return self._worker.serve()
         while not isinstance(self._commands.get(), Close):
@@ -114,6 +128,8 @@ class _SupervisedRun:
         return RunContext(
             job=self._job,
             policy=policy,
+            run_dir=Path(client.attempt.run_dir),
+            retries_in_process=False,
             topology=topology,
             resharder=Resharder(topology, policy.sizes(topology.total), self._job.shardings),
             probe_runner=self._probe_runner,
@@ -136,12 +152,10 @@ class _SupervisedRun:
     def _on_message(self, message: Message) -> None:
         attempt = self._client.attempt.number
         match message:
-            case wire.WithFiles():
-                self._snapshot_store.files_to_restore = message.files
-                self._on_message(message.message)
-            case wire.Restore() if not self._restore.done():
+            case WithFiles() | SnapshotMessage():
                 self._snapshot_store.on_message(message)
-                self._restore.set_result(message)
+            case wire.BeginAttempt() if not self._begun.done():
+                self._begun.set_result(message)
                 self._commands.put(Resume(attempt, self._client.attempt.slices, message.data_end))
             case wire.AllJoined() if not self._all_joined.done():
                 self._all_joined.set_result(message)
@@ -151,8 +165,6 @@ class _SupervisedRun:
                 self._sync_follower.on_message(message)
                 if isinstance(message, SyncAt) and message.request is SyncRequest.STOP:
                     self._commands.put(Save(attempt, to_disk=False))  # the supervisor has the checkpoint written
-            case wire.SnapshotCommitted() | wire.CheckpointBegun():
-                self._snapshot_store.on_message(message)
             case wire.RunProbe():
                 self._probe_runner.start_poll(Poll(attempt, State.RUNNING, ()))
             case wire.TransitionTaken():
@@ -165,6 +177,6 @@ class _SupervisedRun:
                 self._outcome = message.outcome
                 self._sync_follower.stop()
                 self._commands.put(Close(attempt, salvage=False, timeout=0))
-                for awaited in (self._all_joined, self._restore):
+                for awaited in (self._all_joined, self._begun):
                     if not awaited.done():
                         awaited.set_result(None)

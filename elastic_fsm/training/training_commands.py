@@ -100,8 +100,8 @@ class Worker(CommandLoop):
         if ctx.step != self.saved_at:
             run.listeners.dispatch("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
-            self._restorer.open_data(ctx, start.metadata)
-            attempt.snapshot_initial_state()
+            self._restorer.open_data(ctx, start)
+            attempt.prepare_snapshots()
             if run.job.on_attempt:
                 run.job.on_attempt(ctx)
         self._attempt = attempt

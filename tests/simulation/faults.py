@@ -1,7 +1,8 @@
 """What can go wrong. Each function injects one fault, and says how many retries it may cost."""
 
 from elastic_fsm.machine import events
-from simulation.workers import SIGKILL, FakeWriter
+from simulation.storage import FakeWriter
+from simulation.workers import SIGKILL
 
 SIGSEGV = -11
 
@@ -40,6 +41,8 @@ def hang_with_heartbeat(world):
     if worker := _pick_worker(world):
         worker.is_stuck = True
         world.may_be_avoided.add(worker.slice)
+        if sum(peer.is_stuck for peer in worker.collective.workers.values()) > 1:  # a sound rank may be the odd one out
+            world.may_be_avoided.update(worker.spec.slices)
     return 1
 
 
@@ -110,6 +113,7 @@ def freeze_fork_server(world):
         host.freeze_fork_server()
         if not world.is_calm:  # it may freeze just after its answer, and leave killed workers unreaped
             world.may_be_avoided.update(host.slices)
+            world.may_be_blamed.update(host.slices)
     return 0
 
 

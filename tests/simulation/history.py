@@ -95,9 +95,8 @@ def _has_pending_faults(world):
     """Those that wait for their moment, and may strike in a later episode."""
     hosts = world.hosts.values()
     is_network_bad = any(not host.link or host.link.drop_next or host.link.is_cut for host in hosts)
-    return (
-        is_network_bad or any(host.frozen_fork_server for host in hosts) or world.storage.delays or world.busy_devices
-    )
+    is_storage_slow = world.storage.delays or world.storage.busy_until > world.loop.now
+    return is_network_bad or is_storage_slow or any(host.frozen_fork_server for host in hosts) or world.busy_devices
 
 
 def wait(world, seconds, until=lambda: False):

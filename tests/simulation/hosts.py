@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from elastic_fsm.machine import timing
 from elastic_fsm.rpc import agent_messages as wire
-from elastic_fsm.rpc.process_messages import Heartbeat, WithFiles
-from simulation.workers import SIGKILL, FakeWorker, FakeWriter
+from elastic_fsm.rpc.file_messages import WithFiles
+from elastic_fsm.rpc.process_messages import Heartbeat
+from simulation.storage import FakeWriter
+from simulation.workers import SIGKILL, FakeWorker
 
 LATENCY = 0.001
 SIGVTALRM = -26
@@ -73,7 +75,7 @@ class FakeHost:
 
     def start_agent(self):
         self.link, self.processes, self.frozen_fork_server = FakeLink(self), {}, None
-        return wire.AgentReady(self.name, 1, 1, tuple(self.files))
+        return wire.AgentReady(self.name, None if self.world.scenario.is_one_host else 1, 1, tuple(self.files))
 
     def stop_agent(self, keeps_memory):
         """Its processes die with it."""
@@ -143,13 +145,16 @@ class FakeHost:
                 for name in message.names:
                     self.files.pop(name, None)
             case wire.Fetch():
-                self._get([message.source], link, lambda files: self._keep(message.source.name, files))
+                seconds, file = self.read_from(message.holder, message.name)
+                self.world.loop.after(seconds, lambda: link is self.link and self._keep(message.name, file))
             case wire.Deliver():
-                self._get(message.sources, link, lambda files: self._deliver(message, files))
+                for number in message.processes:
+                    self._give(number, self._attach(message.names, message.message))
             case wire.StartWorkers():
                 self._start_workers(message)
             case wire.StartWriter():
                 self.processes[message.process] = FakeWriter(self, message.process)
+                self._give(message.process, self._attach(message.names, message.task))
             case wire.Kill() | wire.DumpStacks():
                 for process in filter(None, map(self.processes.get, message.processes)):
                     process.die(SIGKILL if isinstance(message, wire.Kill) else SIGVTALRM)
@@ -176,34 +181,30 @@ class FakeHost:
         if (process := self.processes.get(number)) and process.is_alive and not process.is_frozen:
             process.on_message(message)
 
-    def _get(self, sources, link, then):
-        """Calls `then` with the files, or with None if one cannot be had."""
-        files, seconds = [], 0.0
+    def _attach(self, names, message):
+        held = tuple(name for name in names if name in self.files)
+        return WithFiles(held, tuple(self.files[name] for name in held), message)
+
+    def read_from(self, address, name):
+        """Returns how long it takes to get another host's file, and the file, or None if it cannot be had."""
+        holder = self.world.hosts[address.host]
+        if holder.link and (holder.link.is_cut or self.link.is_cut):
+            return self.world.policy.slices.lease, None
+        return (0.02, holder.files[name]) if holder.link and name in holder.files else (LATENCY, None)
+
+    def read_snapshot(self, sources, local):
+        """Returns how long it takes to read one copy of each content, and those, or None if one cannot be had."""
+        files, seconds = {}, 0.0
         for source in sources:
-            if file := self.files.get(source.name):
-                files.append(file)
-                continue
-            holder = self.world.hosts[source.holder.host] if source.holder else self
-            if holder.link and (holder.link.is_cut or link.is_cut):
-                files, seconds = None, self.world.policy.slices.lease
-                break
-            if not holder.link or source.name not in holder.files:
-                files, seconds = None, LATENCY
-                break
-            files.append(replace(holder.files[source.name]))
-            seconds += 0.02
-        if seconds:
-            self.world.loop.after(seconds, lambda: link is self.link and then(files))
-        else:
-            then(files)
+            if source.info.content not in files:
+                took, file = self.read_from(source.holder, source.info.name) if source.holder else (0.0, None)
+                seconds = max(seconds, took)
+                if file := file or local.get(source.info.name):
+                    files[source.info.content] = file
+        return seconds, list(files.values()) if files.keys() == {source.info.content for source in sources} else None
 
-    def _keep(self, name, files):
-        if files:
-            self.files[name] = replace(files[0], slice=self.slices[0])
-        self.send(wire.Fetched(name, None if files else "connection refused"))
-
-    def _deliver(self, request, files):
-        if files:
-            self._give(request.process, WithFiles(tuple(files), request.message))
-        else:
-            self.send(wire.DeliveryFailed(request.process, "connection refused"))
+    def _keep(self, name, file):
+        if file:
+            assert not self.files.get(name), "a file was sent to a host that had it"
+            self.files[name] = replace(file, slice=self.slices[0])
+        self.send(wire.Fetched(name, None if file else "connection refused"))

@@ -1,13 +1,15 @@
-"""Fake workers and checkpoint writers. They speak the real protocol, and fail as JAX's processes were seen to."""
+"""Fake workers. They speak the real protocol, and fail as JAX's processes were seen to."""
 
 import collections
 from dataclasses import dataclass
 
-from elastic_fsm.machine import events
+from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.blame import ErrorTrait
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.rpc import process_messages as wire
+from elastic_fsm.rpc import snapshot_messages as saves
+from elastic_fsm.rpc.file_messages import FileInfo, WithFiles
 from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncRequest, SyncWanted
 
 STEP_SECONDS = 1.0
@@ -17,27 +19,31 @@ SIGABRT, SIGKILL = -6, -9
 ECC_ERROR = (Trigger.SLICE_DOWN, "uncorrectable ECC error encountered", "gpu-hardware")
 PEER_ERROR = (Trigger.SLICE_DOWN, "Gloo all-reduce failed: Connection reset by peer", "lost-connection")
 BUSY_ERROR = (Trigger.FATAL, "/dev/vfio/0: resource busy", "installation", frozenset({ErrorTrait.NO_DEVICES}))
+READ_ERROR = (Trigger.TRANSIENT, "ConnectionError: could not get a shard from the host that holds it", "network")
 
 
 @dataclass
 class FakeFile:
-    info: wire.FileInfo
+    info: FileInfo
     step: int
-    slice: int | None  # whose memory it counts as
+    slice: int  # whose memory it is in
     is_overwritten: bool = False
 
 
-def require_whole(files):
-    """Gives the snapshot's step. Each name of its contents says how many there are in all."""
+def require_intact(files):
+    """Gives the snapshot's step."""
     assert len({file.step for file in files}) == 1, "the files are of different snapshots"
     assert not any(file.is_overwritten for file in files), "a file was overwritten while it was needed"
-    assert is_whole(files), "a part of the snapshot is missing"
     return files[0].step
 
 
 def is_whole(files):
-    names = {name for file in files for name in file.info.contents}
-    return bool(names) and len(names) == int(min(names).rpartition(" ")[2])
+    return are_all_shards({file.info.content for file in files if not file.info.is_header})
+
+
+def are_all_shards(contents):
+    """The name of each says how many there are in all."""
+    return bool(contents) and len(contents) == int(min(contents).rpartition(" ")[2])
 
 
 class FakeProcess:
@@ -108,10 +114,11 @@ class FakeWorker(FakeProcess):
         self.slice = self.spec.slice_of(rank)
         self.step = self.restored = self.held = None
         self.is_in_step = self.is_stuck = self.is_running = self.has_joined = self.all_joined = False
-        self.awaits = None  # the class of the message that it cannot go on without
+        self.awaits = None  # what it cannot go on without
         self.inbox = []  # until its script has called run_with_policy
         self.sync_points = collections.deque()
-        self.newest, self.reusable, self.then = [], [], None
+        self.buffers, self.held_steps = {}, ()
+        self.uncommitted = self.read_step = self.then = None
         self.after(0.02, self.start)
 
     def report(self, report):
@@ -155,13 +162,17 @@ class FakeWorker(FakeProcess):
             self.inbox.append(message)
             return
         match message:
-            case wire.SnapshotCommitted():
-                self.on_committed(message)
-            case wire.WithFiles():
-                self.restored = require_whole(message.files)
-                self.resume()
-            case wire.Restore():
-                self.restored = 0
+            case saves.SnapshotCommitted():
+                self.uncommitted = None
+                self.on_buffers_released(message.held)
+            case saves.SnapshotsReleased():
+                self.on_buffers_released(message.held)
+            case WithFiles():
+                self.restore(message.message, dict(zip(message.names, message.files, strict=True)))
+            case saves.Restore():
+                self.restore(message, {})
+            case saves.RestoreAccepted():
+                self.restored = self.read_step
                 self.resume()
             case wire.AllJoined():
                 ranks = message.rank_of_process or range(self.spec.workers)
@@ -178,10 +189,6 @@ class FakeWorker(FakeProcess):
                 self.host.relay(self, StepBound(max((self.step or 0) + 1, earlier or 0)))
             case SyncAt() if self.sync_points:
                 self.sync_points[-1][:] = message.step, message.request
-                self.go_on()
-            case wire.CheckpointBegun():
-                self.awaits = None
-                self.set_limit("step")
                 self.go_on()
             case wire.RunProbe():
                 self.post(events.Polled(self.spec.number, None, frozenset(range(self.spec.total_slices))))
@@ -200,14 +207,33 @@ class FakeWorker(FakeProcess):
                 self.is_running = False
                 self.after(0.02, self.report, wire.ReadyToExit())
 
+    def restore(self, order, local):
+        self.held_steps = order.held
+        if order.checkpoint:
+            self.after(0.3, self.finish_reading, order.checkpoint.step)
+        elif order.snapshot:
+            seconds, files = self.host.read_snapshot(order.snapshot.files, local)
+            if files:
+                assert is_whole(files), "a part of the snapshot is missing"
+                self.after(seconds, self.finish_reading, require_intact(files))
+            else:
+                self.after(seconds, self.raise_error, *READ_ERROR)
+        else:
+            self.restored = 0
+            self.resume()
+
+    def finish_reading(self, step):
+        self.read_step = step
+        self.host.relay(self, saves.RestoreRead())
+
     def resume(self):
         if self.all_joined and self.restored is not None:
             self.step = self.first_step = self.restored
             self.held = self.restored or None
             self.post(events.Resumed(self.spec.number, self.step))
 
-    def set_limit(self, key):
-        self.report(wire.TimeLimitSet(getattr(self.world.policy.timeouts, key), key))
+    def set_limit(self, key, times=1, waits_for_peers=False):
+        self.report(wire.TimeLimitSet(times * getattr(self.world.policy.timeouts, key), key, waits_for_peers))
 
     def go_on(self):
         """Decides what to do between two steps."""
@@ -249,64 +275,52 @@ class FakeWorker(FakeProcess):
 
     def save(self, then):
         self.after_save = then
-        if self.held == self.step:
-            self.finish_save()
+        if self.held != self.step and not self.has_room():
+            self.awaits = "a free buffer"
+            self.set_limit("save", timing.SAVES_WAITED_FOR, waits_for_peers=True)
             return
-        for file in self.reusable:
-            file.is_overwritten = True
-        spec, world = self.spec, self.world
-        own = f"shard {self.rank} of {spec.workers}" if world.scenario.is_sharded else "all of 1"
-        place = spec.slices.index(self.slice)
-        holders = [self.slice, spec.slices[(place + 1) % len(spec.slices)]][: len(spec.slices)]
-        self.taken = [FakeFile(wire.FileInfo(world.new_name(), 1, frozenset({own})), self.step, at) for at in holders]
-        self.awaits = wire.SnapshotCommitted
         self.set_limit("save")
-        report = wire.SnapshotTaken(Progress(self.step, self.step), "same", tuple(file.info for file in self.taken))
-        report.progress = (self.step,)
-        self.host.relay(self, report, self.taken)
+        if then == "checkpoint" and self.rank == 0:
+            self.host.relay(self, saves.CheckpointDue(Progress(self.step, self.step)))
+        if self.held != self.step:
+            self.take()
+        if self.uncommitted is not None and (then == "stop" or not self.world.scenario.is_large):
+            self.awaits = "the commit"
+            self.set_limit("save", waits_for_peers=True)
+        else:
+            self.finish_save()
 
-    def on_committed(self, message):
-        self.awaits, self.held = None, self.step
-        self.reusable, self.newest = self.newest if message.may_reuse else [], self.taken
-        self.finish_save()
+    def has_room(self):
+        return self.uncommitted is None and len(self.held_steps) < (2 if self.world.scenario.is_large else 3)
+
+    def take(self):
+        for step in self.buffers.keys() - set(self.held_steps):
+            self.buffers.pop(step).is_overwritten = True
+        world = self.world
+        own = f"shard {self.rank} of {self.spec.workers}" if world.scenario.is_sharded else "all of 1"
+        infos = (FileInfo(world.new_name(), "header", 1, 0, 0), FileInfo(world.new_name(), own, 2**30, 1, 0))
+        files = [FakeFile(info, self.step, self.slice) for info in infos]
+        self.buffers[self.step] = files[1]
+        self.held = self.uncommitted = self.step
+        taken = saves.SnapshotTaken(
+            Progress(self.step, self.step), self.collective.process_indices[self.rank], infos, {}
+        )
+        self.after(0.3 * world.scenario.is_large, self.host.relay, self, taken, files)
+
+    def on_buffers_released(self, held_steps):
+        self.held_steps = held_steps
+        if self.awaits == "a free buffer" and self.has_room():
+            self.awaits = None
+            self.save(self.after_save)
+        elif self.awaits == "the commit" and self.uncommitted is None:
+            self.awaits = None
+            self.finish_save()
 
     def finish_save(self):
         if self.after_save == "stop":
             self.is_running = False
             self.report(wire.TimeLimitSet(None))
             self.post(events.Drained(self.spec.number, saved=True))
-        elif self.after_save == "checkpoint" and self.rank == 0:
-            self.awaits = wire.CheckpointBegun
-            self.report(wire.CheckpointDue(Progress(self.step, self.step)))
         else:
             self.set_limit("step")
             self.go_on()
-
-
-class FakeWriter(FakeProcess):
-    def on_message(self, message):
-        storage = self.world.storage
-        if isinstance(message, wire.ReadCheckpoint):
-            self.after(0.3, self.read)
-        elif storage.failures:
-            storage.failures -= 1
-            error = wire.ErrorRaised(Trigger.TRANSIENT, "503 Service Unavailable", "storage-outage")
-            self.after(1.0, self.answer, error)
-        else:
-            seconds = storage.delays.pop() if storage.delays else 0.3
-            self.after(seconds, self.write, message.files)
-
-    def read(self):
-        if (step := self.world.storage.step) is None:
-            self.answer(wire.CheckpointRead(0, "", None))
-            return
-        file = FakeFile(wire.FileInfo(self.world.new_name(), 1, frozenset({"all of 1"})), step, None)
-        self.answer(wire.CheckpointRead(step, "same", file.info), [file])
-
-    def write(self, files):
-        self.world.storage.step = require_whole(files)
-        self.answer(wire.CheckpointWritten())
-
-    def answer(self, message, files=()):
-        self.host.relay(self, message, files)
-        self.die(0)

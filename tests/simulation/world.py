@@ -2,18 +2,20 @@
 
 import functools
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from elastic_fsm import load_policy
 from elastic_fsm.machine import events
 from elastic_fsm.policy.loader import override
 from elastic_fsm.rpc.agent_messages import ProcessExited
+from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime.journal import History
 from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import WorkerSlot
 from simulation.hosts import FakeHost
+from simulation.storage import FakeStorage
 from simulation.workers import Collective, is_whole
 
 MAX_RETRIES = 12
@@ -31,6 +33,8 @@ class Scenario:
     has_probe: bool = False
     has_timed_saves: bool = False
     checkpoint_every: int = 6
+    is_large: bool = False  # the steps go on while a snapshot is committed
+    has_shared_storage: bool = True
 
     @classmethod
     def draw(cls, chance):
@@ -46,6 +50,8 @@ class Scenario:
             has_probe=chance.random() < 0.2,
             has_timed_saves=chance.random() < 0.3,
             checkpoint_every=chance.choice([4, 6, 20]),
+            is_large=chance.random() < 0.5,
+            has_shared_storage=chance.random() < 0.7,
         )
 
 
@@ -58,13 +64,6 @@ def _policy(name, most):
         "healing": {"backoff": {"max": "4s"}, "quarantine": {"duration": "8s"}, "blame": {"avoid_for": "12s"}},
     }
     return override(load_policy(name), changes, "the simulation")
-
-
-@dataclass
-class FakeStorage:
-    step: int | None = None  # of the newest checkpoint
-    failures: float = 0  # how many of the next writes fail
-    delays: list = field(default_factory=list)  # of the next writes
 
 
 class World:
@@ -115,7 +114,7 @@ class World:
             JobSpec((), Path(), self.scenario.slices, environment={}),
             self.policy,
             history=self._history,
-            may_have_checkpoints=self.storage.step is not None,
+            storage=StorageSpec("run", None),
             now=self.loop.time,
             record=self._check_line,
             output=lambda name, data, stream: None,
@@ -198,16 +197,21 @@ class World:
         self.commits += 1
         self.committed_step = step
         held = [(host, file) for host in self.hosts.values() for file in host.files.values()]
-        # A file that a worker wrote for another slice counts only once it is there.
-        self.copies = [(host, file) for host, file in held if file.step == step and file.slice in host.slices]
-        self.copies = [copy for copy in self.copies if copy[1].info.name in copy[0].agent.files]
+        self.copies = [(host, file) for host, file in held if file.step == step and file.info.name in host.agent.files]
         self.memory_suspect &= self.bad_gpus
         active = self.machine.active
-        if len(active) > 1 and not self.may_be_blamed:
-            for index in active:
-                rest = [file for _, file in self.copies if file.slice != index]
-                assert is_whole(rest), f"a committed snapshot would not survive the loss of slice {index}"
-        assert len(held) <= 8 * self.scenario.slices * self.scenario.workers_per_slice + 8, "files are leaking"
+        if self.scenario.is_one_host:  # its slices share their memory, so a replica needs no copy
+            after = dict(zip(active, active[1:] + active[:1], strict=True))
+            self.copies += [
+                (host, replace(file, slice=after.get(file.slice, file.slice))) for host, file in self.copies
+            ]
+        elif not self.may_be_blamed:
+            domains = [self.slots[index] for index in active]
+            domains = domains if len(active) > 1 else [[host] for host in domains[0]]
+            for lost in domains if len(domains) > 1 else ():
+                rest = [file for host, file in self.copies if host not in lost]
+                assert is_whole(rest), f"a committed snapshot would not survive the loss of {lost[0].name}"
+        assert len(held) <= 12 * self.scenario.slices * self.scenario.workers_per_slice + 8, "files are leaking"
 
     def survivors_are_whole(self):
         return is_whole([file for _, file in self.copies if file.slice not in self.memory_suspect])

@@ -1,4 +1,4 @@
-"""The supervisor's end of the channel to one agent, with a proxy for each process on that agent's host."""
+"""The coordinator's end of the channel to one agent, with a proxy for each process on that agent's host."""
 
 import asyncio
 import itertools
@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from elastic_fsm.machine.blame import LostWith
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.rpc import agent_messages as wire
 from elastic_fsm.rpc.channel import Link
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.lease import Lease
-from elastic_fsm.rpc.process_messages import ErrorRaised
 
 OutputSink = Callable[[str, bytes, str | None], None]
 """Takes a process's name, whole lines of its output, and the stream to show them on (None to only keep them)."""
@@ -82,10 +81,13 @@ def send_to_agents(processes: Iterable[RemoteProcess], build: Callable[[tuple[in
 class AgentClient:
     """An agent that stays silent for `slices.lease` is lost, and its processes with it."""
 
-    def __init__(self, name: str, link: Link, ready: wire.AgentReady, policy: Policy, output: OutputSink) -> None:
+    def __init__(
+        self, name: str, link: Link, ready: wire.AgentReady, policy: Policy, output: OutputSink, has_lease: bool = True
+    ) -> None:
+        """An agent inside a training process has no lease, since a step may keep its thread from running."""
         self.name = name  # of the host; an agent that is restarted there has the same
         self.host = ready.host
-        self.address = None if ready.port is None else wire.Address(ready.host, ready.port)
+        self.address = None if ready.port is None else Address(ready.host, ready.port)
         self.free_port = ready.free_port
         self.files = set(ready.files)  # the names of the snapshot files that it holds
         self.output = output
@@ -102,6 +104,8 @@ class AgentClient:
         self._syncs: dict[int, asyncio.Future[None]] = {}  # by the serial of their ping
         silence = f"it has been silent too long; {policy.cite('slices.lease')}"
         self._lease = Lease(policy.slices.lease, lambda: self.disconnect(silence), on_tick=self._ping)
+        if not has_lease:
+            self._lease.cancel()
         link.listen(self._on_message, lambda: self.disconnect("its agent has exited"))
 
     def send(self, message: Message) -> None:
@@ -123,14 +127,14 @@ class AgentClient:
             self._ping()
         return answered
 
-    async def fetch(self, source: wire.FileSource) -> None:
+    async def fetch(self, name: str, holder: Address) -> None:
         """Has the agent copy a file from another, and keep it. Raises `ConnectionError`."""
         if self.lost.done():
             raise ConnectionError(self.lost.result())
-        if source.name not in self._fetches:
-            self._fetches[source.name] = self._loop.create_future()
-            self.send(wire.Fetch(source))
-        if error := await asyncio.shield(self._fetches[source.name]):
+        if name not in self._fetches:
+            self._fetches[name] = self._loop.create_future()
+            self.send(wire.Fetch(name, holder))
+        if error := await asyncio.shield(self._fetches[name]):
             raise ConnectionError(error)
 
     def release(self, names: set[str]) -> None:
@@ -200,9 +204,6 @@ class AgentClient:
             case wire.ProcessStarted():
                 process.pid = message.pid
                 process.heard_at = self.heard_at
-            case wire.DeliveryFailed():
-                text = f"could not fetch the snapshot from another host: {message.error}"
-                process.on_message(ErrorRaised(Trigger.TRANSIENT, text))
             case wire.ProcessDisconnected():
                 process._disconnect()
             case wire.ProcessExited():

@@ -1,0 +1,102 @@
+"""Finds, lists, rewinds and forks checkpoints, given only the path that a user has typed."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from elastic_fsm.checkpoint import array_store, manifest
+from elastic_fsm.checkpoint.chunks import DamageError
+from elastic_fsm.checkpoint.description import Description
+from elastic_fsm.checkpoint.file_systems import copy_file, file_system_of
+from elastic_fsm.checkpoint.manifest import MANIFEST, Summary
+from elastic_fsm.checkpoint.storage import Storage
+from elastic_fsm.runtime import journal
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.lock import lock_run_dir
+
+
+@dataclass(frozen=True)
+class ListedCheckpoint:
+    step: int
+    path: str
+    summary: Summary | None  # None if its manifest is missing or damaged
+
+
+def find_storage(path: str) -> Storage:
+    """`path` is a run directory, or a location. A run's journal says whether its checkpoints are elsewhere."""
+    files = file_system_of(path)
+    if not files.exists(path):
+        raise ElasticRuntimeError(f"{path} does not exist")
+    if not path.startswith("gs://") and files.exists(f"{path}/{journal.FILE_NAME}"):
+        return Storage(path, journal.read_history(Path(path, journal.FILE_NAME)).checkpoint_dir)
+    return Storage(path, None if files.exists(f"{path}/checkpoints") else path)
+
+
+def list_checkpoints(storage: Storage) -> list[ListedCheckpoint]:
+    """Oldest first."""
+    return [ListedCheckpoint(step, storage.folder(step), storage.summary(step)) for step in reversed(storage.steps())]
+
+
+def choose(storage: Storage, step: int | None) -> str:
+    """The folder of that step's checkpoint, or of the newest."""
+    if not (steps := storage.steps()):
+        raise ElasticRuntimeError(f"there is no checkpoint in {storage.root}")
+    if step is not None and step not in steps:
+        known = ", ".join(map(str, reversed(steps[:20])))
+        raise ElasticRuntimeError(f"{storage.root} has no checkpoint of step {step}; its newest are {known}")
+    return storage.folder(steps[0] if step is None else step)
+
+
+@contextlib.contextmanager
+def reading(folder: str) -> Iterator[None]:
+    """Turns what goes wrong with a checkpoint's files into a message for the user."""
+    try:
+        yield
+    except (DamageError, OSError) as error:
+        raise ElasticRuntimeError(f"cannot read the checkpoint {folder}: {error}") from error
+
+
+def describe(folder: str) -> Description:
+    with reading(folder):
+        return manifest.decode(file_system_of(folder).read(f"{folder}/{MANIFEST}"), folder)
+
+
+def rewind(run_dir: Path, step: int) -> list[str]:
+    """Sets aside the checkpoints after `step`, newest first. Returns where they are now."""
+    if not (run_dir / journal.FILE_NAME).exists():
+        raise ElasticRuntimeError(f"{run_dir} is not a run directory: it has no {journal.FILE_NAME}")
+    with lock_run_dir(run_dir):
+        storage = find_storage(str(run_dir))
+        describe(choose(storage, step))
+        return [storage.set_aside(newer, storage.rewound) for newer in storage.steps() if newer > step]
+
+
+def fork(source: str, step: int | None, run_dir: Path) -> str:
+    """Copies a checkpoint into a new run directory, and returns the copy's path."""
+    folder = choose(find_storage(source), step)
+    described = describe(folder)
+    with new_checkpoint(run_dir, described["step"]) as draft, reading(folder):
+        for name in set(file_system_of(folder).files(folder)) - {MANIFEST}:
+            copy_file(f"{folder}/{name}", f"{draft}/{name}")
+        data = file_system_of(folder).read(f"{folder}/{MANIFEST}")  # raises if a live run has deleted it meanwhile
+        if "summary" in described and (summary := manifest.decode_summary(data)):
+            fields = {name: value for name, value in described.items() if name not in ("summary", "version")}
+            data = manifest.encode(replace(summary, run=None), fields)
+        array_store.write_files(draft, {MANIFEST: data})
+    return Storage(str(run_dir), None).folder(described["step"])
+
+
+@contextlib.contextmanager
+def new_checkpoint(run_dir: Path, step: int) -> Iterator[str]:
+    """Yields a folder to write into, which then becomes the first checkpoint of a new run."""
+    storage = Storage(str(run_dir), None)
+    if (run_dir / journal.FILE_NAME).exists() or storage.steps():
+        raise ElasticRuntimeError(f"{run_dir} holds a run already; name a new directory")
+    with lock_run_dir(run_dir):
+        draft = storage.new_draft(step)
+        try:
+            yield draft
+            storage.publish(draft, step)
+        finally:
+            storage.discard_draft(draft)

@@ -1,0 +1,26 @@
+"""Decides which checkpoints are kept, and why."""
+
+from collections.abc import Mapping
+
+from elastic_fsm.checkpoint.manifest import Summary
+from elastic_fsm.policy.model import Checkpoint
+
+
+def is_permanent(rules: Checkpoint, step: int, previous_step: int) -> bool:
+    """Whether this is the first checkpoint at or after a multiple of `keep_every`: after, if writes failed there."""
+    return step // rules.keep_every.steps > previous_step // rules.keep_every.steps
+
+
+def best_steps(rules: Checkpoint, summaries: Mapping[int, Summary]) -> list[int]:
+    """The steps that `keep_best` keeps. Of two with the same value the older wins, since it is nearer the reading."""
+    best = rules.keep_best
+    sign = 1 if best.mode == "min" else -1
+    ranked = sorted((sign * each.scores[best.by], step) for step, each in summaries.items() if best.by in each.scores)
+    return [step for _, step in ranked[: best.count]]
+
+
+def expired_steps(rules: Checkpoint, summaries: Mapping[int, Summary]) -> list[int]:
+    """The steps to delete, of those that have these summaries."""
+    best = best_steps(rules, summaries)
+    older = (step for place, step in enumerate(sorted(summaries, reverse=True)) if place >= rules.keep)
+    return [step for step in older if not summaries[step].permanent and step not in best]

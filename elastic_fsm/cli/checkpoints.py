@@ -1,0 +1,98 @@
+"""`elastic-fsm checkpoints`: lists a run's checkpoints, goes back to one, or starts a new run from one."""
+
+import json
+import time
+from typing import Any
+
+import click
+
+from elastic_fsm.api import checkpoint_location, local_folder
+from elastic_fsm.cli.common import checked, echo_lines
+from elastic_fsm.policy.quantities import format_bytes
+
+_STEP = click.IntRange(min=0)
+
+
+class _StorageCommands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:  # such as a full disk, or no permission
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_StorageCommands)
+def checkpoints() -> None:
+    """List a run's checkpoints, go back to one, or start a new run from one."""
+
+
+@checkpoints.command("list")
+@click.argument("run_dir")
+@click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+def list_(run_dir: str, as_json: bool) -> None:
+    """Show each checkpoint, oldest first. RUN_DIR may also be a checkpoint location. The run may be live."""
+    from elastic_fsm.checkpoint import catalog
+    from elastic_fsm.checkpoint.manifest import Summary
+
+    storage = catalog.find_storage(checked(checkpoint_location, run_dir, "RUN_DIR"))
+    rows = []
+    for found in catalog.list_checkpoints(storage):
+        summary = found.summary or Summary()
+        details = {"time": summary.time, "bytes": summary.nbytes, "permanent": summary.permanent}
+        rows.append(
+            {"step": found.step, "path": found.path, **details, "scores": summary.scores, "damaged": not found.summary}
+        )
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    elif rows:
+        echo_lines([f"{'step':>10}  {'written':19}  {'size':>10}  notes", *map(_format_row, rows)])
+    else:
+        echo_lines([f"there is no checkpoint in {storage.root}"])
+
+
+@checkpoints.command()
+@click.argument("run_dir")
+@click.argument("step", type=_STEP)
+def rewind(run_dir: str, step: int) -> None:
+    """Have the next launch continue from STEP. Newer checkpoints are set aside, not deleted."""
+    from elastic_fsm.checkpoint import catalog
+
+    moved = catalog.rewind(checked(local_folder, run_dir, "RUN_DIR"), step)
+    echo_lines([*(f"set aside {path}" for path in moved), f"the next launch continues from step {step}"])
+
+
+@checkpoints.command()
+@click.argument("run_dir")
+@click.argument("new_run_dir")
+@click.option("--step", type=_STEP, help="The checkpoint to start from; by default, the newest.")
+def fork(run_dir: str, new_run_dir: str, step: int | None) -> None:
+    """Start a new run from a copy of one of this run's checkpoints. The run may be live."""
+    from elastic_fsm.checkpoint import catalog
+
+    source = checked(checkpoint_location, run_dir, "RUN_DIR")
+    copy = catalog.fork(source, step, checked(local_folder, new_run_dir, "NEW_RUN_DIR"))
+    echo_lines([f"wrote {copy}; a launch with the run directory {new_run_dir} continues from it"])
+
+
+@checkpoints.command("import")
+@click.argument("orbax_dir")
+@click.argument("run_dir")
+@click.option("--step", type=_STEP, help="The step to take; by default, the newest.")
+@click.option("--item", help="The item that holds the state, if the step has several.")
+def import_(orbax_dir: str, run_dir: str, step: int | None, item: str | None) -> None:
+    """Start a new run from a plain Orbax checkpoint, at its step."""
+    from elastic_fsm.checkpoint.orbax_import import import_checkpoint
+
+    source = checked(checkpoint_location, orbax_dir, "ORBAX_DIR")
+    folder, step = import_checkpoint(source, step, item, checked(local_folder, run_dir, "RUN_DIR"))
+    echo_lines([f"imported {folder}; a launch with the run directory {run_dir} continues from step {step}"])
+
+
+def _format_row(row: dict[str, Any]) -> str:
+    written = "" if row["time"] is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
+    size = "" if row["bytes"] is None else format_bytes(row["bytes"])
+    notes = [f"{name} {score:.6g}" for name, score in row["scores"].items()]
+    notes += ["kept for good"] * row["permanent"] + ["its manifest is missing or damaged"] * row["damaged"]
+    return f"{row['step']:>10}  {written:19}  {size:>10}  {'; '.join(notes)}".rstrip()

@@ -1,0 +1,176 @@
+"""Takes turns at the run's storage: writes checkpoints one at a time, and finds the one to restore.
+
+A failed write is only reported. The machine decides whether and when it is tried again.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+
+from elastic_fsm.coordinator.checkpoint_write import CheckpointWrite
+from elastic_fsm.coordinator.hosts import Hosts
+from elastic_fsm.coordinator.registry import CommittedSnapshot, SnapshotRegistry
+from elastic_fsm.coordinator.writers import run_task, running_task, transient_error
+from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.rpc import storage_messages as wire
+from elastic_fsm.rpc.snapshot_messages import CheckpointStored
+from elastic_fsm.runtime.background_tasks import BackgroundTasks
+from elastic_fsm.runtime.driver import PostEvent
+from elastic_fsm.runtime.error_to_event import describe_fault
+from elastic_fsm.runtime.errors import StorageError
+from elastic_fsm.runtime.journal import History
+
+logger = logging.getLogger("elastic_fsm")
+
+
+class CheckpointCoordinator:
+    def __init__(
+        self,
+        policy: Policy,
+        storage: wire.StorageSpec,
+        history: History,
+        hosts: Hosts,
+        registry: SnapshotRegistry,
+        post: PostEvent,
+        first_start: Callable[[], float],
+    ) -> None:
+        """`first_start` gives the time of the run's first launch, which marks its checkpoints as its own."""
+        self.stored_step = history.stored_step  # the newest checkpoint that there has been
+        self.last_checkpoint = Progress()  # from which the next scheduled one is counted
+        self.first_found: wire.CheckpointFound | None = None  # what the launch found in the storage
+        self.writing: int | None = None  # the step of the write that is under way
+        self.on_stored: Callable[[CheckpointStored], None] = lambda stored: None
+        self.tasks = BackgroundTasks(lambda error: post(describe_fault(policy, error, attempt=None), error))
+        self._policy = policy
+        self._storage = storage
+        self._inherited_step = history.inherited_step
+        self._hosts = hosts
+        self._registry = registry
+        self._post = post
+        self._first_start = first_start
+        self._on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
+        self._awaits_retry = False  # a write has failed, and the machine has not yet asked for it again
+        self._writes_next_commit = False  # the machine has asked for a write while there was no snapshot to write
+        self._without_access: set[str] = set()
+        self._turn = asyncio.Lock()
+        self._write_ended = asyncio.Event()
+
+    # Writing.
+
+    def write_as_scheduled(self, snapshot: CommittedSnapshot, at: Progress) -> None:
+        """Keeps the snapshot until its turn. The steps wait once they need its buffers, so writes cannot pile up."""
+        self.last_checkpoint = at
+        in_use = contextlib.ExitStack()
+        in_use.enter_context(self._registry.using(snapshot))
+
+        async def write() -> None:
+            with in_use:
+                async with self._turn:
+                    if not self._awaits_retry:  # the retry will write whatever is the newest then
+                        await self._write(snapshot)
+
+        self.tasks.spawn(write())
+
+    def write_soon(self) -> None:
+        self.tasks.spawn(self.write_newest())
+
+    def write_again(self) -> None:
+        """The machine's answer to a failed write."""
+        self._awaits_retry = False
+        self._writes_next_commit = self._registry.newest is None
+        self.write_soon()
+
+    def on_commit(self) -> None:
+        if self._writes_next_commit:
+            self._writes_next_commit = False
+            self.write_soon()
+
+    async def write_newest(self) -> StorageError | None:
+        """Waits for any earlier write, and writes the snapshot that is the newest then. The machine hears of it."""
+        async with self._turn:
+            return await self._write(self._registry.newest) if self._registry.newest else None
+
+    async def wait_until_on_disk(self, step: int) -> None:
+        while self._on_disk < step:
+            await self._write_ended.wait()
+
+    async def _write(self, snapshot: CommittedSnapshot) -> StorageError | None:
+        if snapshot.step <= self._on_disk:
+            return None
+        write = CheckpointWrite(snapshot, self._hosts, self._registry, self._without_access)
+        self.writing = snapshot.step
+        try:
+            with self._registry.using(snapshot):
+                path = await self._within_time_limit(write, snapshot)
+        except StorageError as cause:
+            error = StorageError(replace(cause.failure, message=f"could not write a checkpoint: {cause}"))
+            await self._discard_draft(write)
+            self._awaits_retry = True
+            fault = describe_fault(self._policy, error, attempt=None)
+            self._post(events.WriteFailed(fault.kind, fault.message, fault.rule), error)
+            return error
+        finally:
+            self.writing = None
+            self._write_ended.set()
+            self._write_ended.clear()
+        self._on_disk = snapshot.step
+        self.stored_step = snapshot.step
+        self._awaits_retry = False
+        self.on_stored(CheckpointStored(snapshot.step, path))
+        if self._policy.snapshot.every.never:  # it was taken only for this write
+            self._registry.discard(snapshot)
+        return None
+
+    async def _within_time_limit(self, write: CheckpointWrite, snapshot: CommittedSnapshot) -> str:
+        seconds = self._policy.timeouts.save
+        try:
+            async with asyncio.timeout(None if seconds == NEVER else seconds):
+                return await write.run(wire.BeginCheckpoint(self._storage, self._run(), snapshot.step, snapshot.name))
+        except TimeoutError:
+            limit = self._policy.cite("timeouts.save")
+            raise transient_error(f"step {snapshot.step} was not written in time ({limit})") from None
+
+    async def _discard_draft(self, write: CheckpointWrite) -> None:
+        """Frees the space at once, if the storage still answers. Otherwise the next write or launch does."""
+        if write.draft:
+            with contextlib.suppress(StorageError, TimeoutError):
+                async with asyncio.timeout(timing.GRACE_SECONDS):
+                    task = wire.DiscardDraft(self._storage, write.draft)
+                    await run_task(await self._hosts.storage_agent(), task, wire.TaskDone)
+
+    # Restoring.
+
+    @contextlib.asynccontextmanager
+    async def newest_checkpoint(self, damaged: Mapping[str, str]) -> AsyncIterator[wire.CheckpointFound]:
+        """Finds the newest checkpoint that is not among `damaged`. For the length of the block, it can be read."""
+        async with self._turn:
+            agent = await self._hosts.storage_agent()
+            task = wire.FindCheckpoint(self._storage, self._run(), self.stored_step, damaged, agent.address is not None)
+            async with running_task(agent, task, wire.CheckpointFound) as found:
+                self.first_found = self.first_found or found
+                yield found
+
+    async def accept(self, found: wire.CheckpointFound) -> None:
+        """The run goes on from what was found. Only now are the newer, damaged checkpoints set aside."""
+        step = found.checkpoint.step if found.checkpoint else 0
+        if found.damaged:
+            task = wire.SetAsideDamaged(self._storage, found.damaged, step)
+            for warning in (await run_task(await self._hosts.storage_agent(), task, wire.TaskDone)).warnings:
+                logger.warning("%s", warning)
+        elif step < self.stored_step:
+            if not found.was_rewound:
+                logger.warning("the checkpoint of step %d is gone; restoring step %d", self.stored_step, step)
+            self._post(events.Rewound(step), None)
+        self._on_disk = step
+        self.stored_step = step
+        self.last_checkpoint = Progress(step)
+        if self._inherited_step is None:
+            self._inherited_step = step
+
+    def _run(self) -> wire.RunIdentity:
+        return wire.RunIdentity(self._first_start(), self._inherited_step)

@@ -1,0 +1,163 @@
+"""Keeps track of the committed snapshots that are still needed: which files make up each, and which host holds each.
+
+The agents hold the files, so a snapshot outlives the workers that took it.
+"""
+
+import asyncio
+import collections
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from elastic_fsm.coordinator.agent_client import AgentClient
+from elastic_fsm.coordinator.hosts import Hosts
+from elastic_fsm.machine.narration import name_slices
+from elastic_fsm.rpc.file_messages import FileInfo, FileSource
+
+MAX_SOURCES = 2
+"""How many copies of a file a reader is told of. It turns to the second if the first is damaged or out of reach."""
+
+logger = logging.getLogger("elastic_fsm")
+
+
+@dataclass(frozen=True)
+class ShardFile:
+    """One copy of one of a snapshot's files."""
+
+    info: FileInfo
+    host: str
+    slice: int  # whose memory it counts as
+    origin: tuple[int, int]  # of the worker that wrote it: its slice, and its place among that slice's workers
+
+
+Copies = Mapping[str, list[ShardFile]]
+"""The files that can be had, by their content."""
+
+
+@dataclass(eq=False)
+class CommittedSnapshot:
+    step: int
+    digests: tuple[str, ...]  # the contents of its headers: by process index, or one for all
+    files: list[ShardFile]
+    scores: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.name = self.files[0].info.name
+        self.contents = frozenset(file.info.content for file in self.files)
+
+    def is_whole_in(self, files: Iterable[ShardFile]) -> bool:
+        return self.contents == {file.info.content for file in files}
+
+
+class SnapshotRegistry:
+    def __init__(self, hosts: Hosts) -> None:
+        # It may list files of hosts that are gone: an agent that is restarted can come back with them.
+        self.newest: CommittedSnapshot | None = None
+        self.on_release: Callable[[], None] = lambda: None  # called when `held_steps` has shrunk, except by a commit
+        self._hosts = hosts
+        self._in_use: list[CommittedSnapshot] = []
+
+    @property
+    def held_steps(self) -> tuple[int, ...]:
+        return tuple(sorted({snapshot.step for snapshot in self._held()}))
+
+    def copies(self, snapshot: CommittedSnapshot) -> Copies | None:
+        """The files that connected agents hold, or None if those are not enough to restore the snapshot."""
+        copies = collections.defaultdict(list)
+        for file in filter(self._is_held, snapshot.files):
+            copies[file.info.content].append(file)
+        return copies if copies.keys() == snapshot.contents else None
+
+    def sources(self, copies: Copies, readers: Collection[AgentClient]) -> dict[AgentClient, tuple[FileSource, ...]]:
+        """Where each reader gets each content: from its own host if that has it. Readers are spread over the copies."""
+        local = {(file.host, content): file for content, files in copies.items() for file in files}
+        agents = self._hosts.agents
+        sources = {}
+        for turn, reader in enumerate(readers):
+            chosen = []
+            for content, files in copies.items():
+                own = local.get((reader.name, content))
+                others = [files[(turn + offset) % len(files)] for offset in range(min(len(files), MAX_SOURCES))]
+                chosen += [own, *(file for file in others if file.host != own.host)][:MAX_SOURCES] if own else others
+            sources[reader] = tuple(
+                FileSource(file.info, None if file.host == reader.name else agents[file.host].address)
+                for file in chosen
+            )
+        return sources
+
+    async def choose_for_restore(self) -> CommittedSnapshot | None:
+        """The newest snapshot if it can be read. If not, it is forgotten, since the run goes back past it."""
+        # A host that has died in silence would fail the restore, and so cost a second retry.
+        if holders := [agent for agent in self._hosts.agents.values() if agent.files]:
+            await asyncio.wait([agent.sync() for agent in holders])
+        if newest := self.newest:
+            gone = {file.slice for file in newest.files if not self._is_held(file)}
+            newest.files = list(filter(self._is_held, newest.files))
+            self._forget_unless_whole(gone)
+        self._release_unused()
+        return self.newest
+
+    def commit(self, snapshot: CommittedSnapshot) -> None:
+        self.newest = snapshot
+        self._release_unused()
+
+    def discard_memory_of(self, slices: Collection[int]) -> None:
+        if slices:
+            for snapshot in self._held():
+                snapshot.files = [file for file in snapshot.files if file.slice not in slices]
+            self._forget_unless_whole(slices)
+
+    def discard(self, snapshot: CommittedSnapshot) -> None:
+        if self.newest is snapshot:
+            self.newest = None
+            self._release(snapshot)
+
+    def survives_loss_of(self, slices: Collection[int]) -> bool:
+        if (newest := self.newest) is None or self.copies(newest) is None:
+            return True
+        return newest.is_whole_in(file for file in newest.files if self._is_held(file) and file.slice not in slices)
+
+    @contextlib.contextmanager
+    def using(self, snapshot: CommittedSnapshot) -> Iterator[None]:
+        """Keeps the snapshot's files from being released or overwritten."""
+        self._in_use.append(snapshot)
+        try:
+            yield
+        finally:
+            self._in_use.remove(snapshot)
+            self._release(snapshot)
+
+    def _held(self) -> list[CommittedSnapshot]:
+        return [self.newest, *self._in_use] if self.newest else self._in_use
+
+    def _is_held(self, file: ShardFile) -> bool:
+        agent = self._hosts.agents.get(file.host)
+        return agent is not None and file.info.name in agent.files
+
+    def _forget_unless_whole(self, lost: Collection[int]) -> None:
+        if (newest := self.newest) and not newest.is_whole_in(newest.files):
+            message = "in-memory snapshot of step %d lost with %s; going back to the newest checkpoint on disk"
+            logger.warning(message, newest.step, name_slices(lost))
+            self.discard(newest)
+
+    def _release(self, snapshot: CommittedSnapshot) -> None:
+        if snapshot not in self._held():
+            for host, names in _names_by_host([snapshot]).items():
+                if agent := self._hosts.agents.get(host):
+                    agent.release(names)
+            self.on_release()
+
+    def _release_unused(self) -> None:
+        """Only for moments at which no snapshot is on its way to a commit, since its files would go too."""
+        needed = _names_by_host(self._held())
+        for agent in self._hosts.agents.values():
+            agent.release(agent.files - needed[agent.name])
+
+
+def _names_by_host(snapshots: Iterable[CommittedSnapshot]) -> dict[str, set[str]]:
+    names = collections.defaultdict(set)
+    for snapshot in snapshots:
+        for file in snapshot.files:
+            names[file.host].add(file.info.name)
+    return names

@@ -1,0 +1,126 @@
+"""Messages about saving and restoring, between a worker and the coordinator.
+
+Several name the steps that are `held`: their snapshots are still needed, so their buffers must not be overwritten.
+"""
+
+from collections.abc import Mapping
+
+from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.rpc.codec import Message, record
+from elastic_fsm.rpc.file_messages import FileInfo, FileSource
+from elastic_fsm.rpc.storage_messages import CheckpointSource, TaskFailed
+
+
+@record
+class SnapshotMessage(Message):
+    """The base of this module's messages."""
+
+
+@record
+class SnapshotSource:
+    step: int
+    digests: tuple[str, ...]  # of the values that may differ between processes: by process index, or one for all
+    files: tuple[FileSource, ...]  # for each content, its copies in the order in which to try them
+
+
+# Worker to coordinator.
+
+
+@record
+class RestoreRead(SnapshotMessage):
+    """The worker has read its shards. The answer is `RestoreAccepted` or, if any found damage, another `Restore`."""
+
+    damage: str | None = None
+
+
+@record
+class StateSized(SnapshotMessage):
+    """What the coordinator needs in order to warn of too little memory or disk."""
+
+    total_bytes: int
+    own_bytes: int  # of this worker's shards
+    free_memory: int | None  # on its host
+    steps_left: int | None
+
+
+@record
+class SnapshotTaken(SnapshotMessage):
+    at: Progress
+    process_index: int
+    files: tuple[FileInfo, ...]  # the header first
+    scores: Mapping[str, float]  # the newest logged value that `checkpoint.keep_best` goes by, if there is one
+
+
+@record
+class CheckpointDue(SnapshotMessage):
+    """From process 0: write the snapshot of this step, which it has taken or is about to take."""
+
+    at: Progress
+
+
+@record
+class RestoreWanted(SnapshotMessage):
+    """With no supervisor: this process has begun an attempt."""
+
+    attempt: int
+
+
+@record
+class WriteWanted(SnapshotMessage):
+    """With no supervisor: write the newest snapshot now. Only process 0 is heeded."""
+
+    is_retry: bool = False  # it is the machine's answer to a failed write
+
+
+@record
+class FlushWanted(SnapshotMessage):
+    """With no supervisor: this process is ending. The answer is `FlushEnded`, once its shards are no longer needed."""
+
+
+# Coordinator to worker.
+
+
+@record
+class Restore(SnapshotMessage):
+    """Restore this snapshot, or this checkpoint. With neither, the job starts from `init_fn`."""
+
+    attempt: int
+    last_checkpoint: Progress
+    held: tuple[int, ...]
+    snapshot: SnapshotSource | None = None
+    checkpoint: CheckpointSource | None = None
+
+
+@record
+class RestoreAccepted(SnapshotMessage):
+    attempt: int
+
+
+@record
+class RestoreFailed(SnapshotMessage):
+    """With no supervisor, each process has to raise the error for its own state machine."""
+
+    attempt: int
+    failure: TaskFailed
+
+
+@record
+class SnapshotCommitted(SnapshotMessage):
+    at: Progress
+    held: tuple[int, ...]
+
+
+@record
+class SnapshotsReleased(SnapshotMessage):
+    held: tuple[int, ...]
+
+
+@record
+class CheckpointStored(SnapshotMessage):
+    step: int
+    path: str
+
+
+@record
+class FlushEnded(SnapshotMessage):
+    pass

@@ -1,6 +1,6 @@
 """The supervisor's own processor time with 10, 100 and 1,000 stand-in workers, and how soon it decides on a death.
 
-`scale.py sharded` gives each worker a shard of its own, which every other must be handed at a restore.
+`scale.py sharded` gives each worker a shard of its own, whose place every other must be told at a restore.
 """
 
 import json

@@ -9,6 +9,8 @@ from pathlib import Path
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.rpc import process_messages as wire
+from elastic_fsm.rpc import snapshot_messages as saves
+from elastic_fsm.rpc.file_messages import FileInfo, KeepFiles, WithFiles
 from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncRequest, SyncWanted
 
@@ -35,7 +37,9 @@ def main(channel, policy, spec):
                 snapshot_at = channel.send(SyncWanted(SyncRequest.SNAPSHOT))
             continue
         match message := channel.receive():
-            case wire.Restore() | wire.WithFiles():
+            case WithFiles():
+                channel.send(saves.RestoreRead())
+            case saves.Restore() | saves.RestoreAccepted():
                 post(events.Resumed(attempt, step := 1000 * attempt))
             case wire.StartStepping():
                 step += 1
@@ -44,12 +48,12 @@ def main(channel, policy, spec):
             case HoldSteps():
                 channel.send(StepBound(step + 1))
             case SyncAt():
-                step, own = message.step, ["digest", f"shard {rank}"][: 1 + (layout == "sharded")]
+                step, own = message.step, f"shard {rank}" if layout == "sharded" else "all"
                 set_limit()
-                infos = [wire.FileInfo(secrets.token_hex(8), 0, frozenset(names)) for names in ([*own, "all"], own)]
-                taken = wire.SnapshotTaken(Progress(step), "digest", tuple(infos), progress=(step, step))
-                channel.send(wire.KeepFiles(tuple(info.name for info in infos), (file, file), taken))
-            case wire.SnapshotCommitted():
+                infos = FileInfo(secrets.token_hex(8), "header", 0, 0, 0), FileInfo(secrets.token_hex(8), own, 1, 1, 0)
+                taken = saves.SnapshotTaken(Progress(step), rank, infos, scores={})
+                channel.send(KeepFiles(tuple(info.name for info in infos), (file, file), taken))
+            case saves.SnapshotCommitted():
                 set_limit()
-        if rank == 0 and isinstance(message, wire.StartStepping | wire.SnapshotCommitted):
+        if rank == 0 and isinstance(message, wire.StartStepping | saves.SnapshotCommitted):
             snapshot_at = time.monotonic() + policy.snapshot.every.seconds

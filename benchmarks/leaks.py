@@ -1,5 +1,6 @@
 """Memory, threads and file handles over 1,000 recoveries, with shrinking, growing and checkpoints."""
 
+import ctypes
 import gc
 import statistics
 import tempfile
@@ -13,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from elastic_fsm import run_with_policy
 
 RECOVERIES, STATE_MIB = 1000, 3
+M_ARENA_MAX = -8  # from malloc.h
 
 update = jax.jit(lambda values: values + 1, donate_argnums=0)
 process, samples, attempt = psutil.Process(), [], 0
@@ -35,6 +37,7 @@ def step_fn(state, ctx):
 
 
 if __name__ == "__main__":
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # freed memory in each thread's own arena would look like a leak
     policy = common.policy("replica_resize", snapshot={"every": "1 step"}, checkpoint={"every": "50 steps"})
     with tempfile.TemporaryDirectory() as run_dir:
         options = {"init_fn": init_fn, "num_steps": RECOVERIES + 2, "slices": 4, "run_dir": run_dir}

@@ -37,6 +37,7 @@ EXAMPLES = {
     "long-backoff": "timeouts: {job: 1h}\nretries: {backoff: {max: 2h}}",
     "long-drain": "preemption: {grace: 15s}",
     "never-saved": "snapshot: {every: never}\ncheckpoint: {every: never}",
+    "unnamed-best": "checkpoint: {keep_best: {count: 3}}",
     "unlimited-retries": "retries: {max: never}",
     "false-guard": rows("from: RUNNING, on: hang, guard: retries > 2 and retries < 3, to: FAILED"),
     "shadowed-row": rows(*(f"from: RUNNING, on: hang, guard: retries > {n}, to: FAILED" for n in (0, 1))),

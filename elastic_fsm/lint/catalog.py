@@ -31,6 +31,7 @@ STATIC = {
     "long-backoff": Rule(False, "A backoff is longer than the whole job."),
     "long-drain": Rule(False, "A drain may outlast the grace time."),
     "never-saved": Rule(False, "Nothing is saved on schedule, so each loss throws all the work away."),
+    "unnamed-best": Rule(False, "`keep_best` names no value to go by, so it keeps nothing."),
     "unlimited-retries": Rule(False, "No count and no time limits the retries."),
     "false-guard": Rule(False, "A guard that can never hold."),
     "shadowed-row": Rule(False, "Earlier rows take every case of a row."),

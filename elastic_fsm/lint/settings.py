@@ -17,8 +17,8 @@ def check(policy: Policy) -> Iterator[Finding]:
     for rule, names, result in _conflicts(policy):
         # The user's own line is the one to change.
         first, *others = sorted(names, key=lambda name: policy.settings[name].position.file != policy.file)
-        message = f"{first} is {policy.settings[first].value} and {' and '.join(map(policy.cite, others))}: {result}"
-        yield finding(rule, policy.settings[first].position, message)
+        cited = " and ".join([f"{first} is {policy.settings[first].value}", *map(policy.cite, others)])
+        yield finding(rule, policy.settings[first].position, f"{cited}: {result}")
 
 
 def _conflicts(policy: Policy) -> Iterator[_Conflict]:
@@ -41,6 +41,11 @@ def _conflicts(policy: Policy) -> Iterator[_Conflict]:
     if policy.snapshot.every.never and policy.checkpoint.every.never:
         result = "each loss goes back to the start, and no retry is ever earned back; give one of them an interval"
         yield "never-saved", ("snapshot.every", "checkpoint.every"), result
+    best = policy.checkpoint.keep_best
+    if not best.by and (best.count, best.mode) != (1, "min"):
+        name = "checkpoint.keep_best.count" if best.count != 1 else "checkpoint.keep_best.mode"
+        result = "without `by` it keeps nothing; set that to the name of a value that ctx.log is given"
+        yield "unnamed-best", (name,), result
     if retries.max == retries.total == timeouts.job == NEVER:
         result = "a job that cannot progress holds its cluster for ever; limit one of them"
         yield "unlimited-retries", ("retries.max", "retries.total", "timeouts.job"), result

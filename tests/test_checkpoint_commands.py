@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import EVERYWHERE, bits, init_fn, journal, lost_slice, quick, step_fn
 
 from elastic_fsm import ElasticRuntimeError, load_checkpoint, run_with_policy
+from elastic_fsm.checkpoint.manifest import decode
 from elastic_fsm.cli import main
 
 POLICY = quick(checkpoint={"every": "2 steps", "keep": 4, "keep_every": "4 steps"})
@@ -105,6 +107,65 @@ def test_a_fork_goes_on_by_itself(run_dir, tmp_path):
     assert (taken, bits(state)) == ([4, 5, 6], bits(run(None, 7)[0]))
 
 
+def test_a_checkpoint_that_was_set_aside_can_be_forked(run_dir, tmp_path):
+    command("checkpoints", "rewind", run_dir, 4)
+    command("checkpoints", "fork", next(run_dir.glob("rewound/6-*")), tmp_path / "fork")
+    assert run(tmp_path / "fork", 7)[1] == [6]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_damaged_checkpoint_is_not_forked(run_dir, tmp_path, version):
+    source = run_dir if version == 2 else shutil.copytree(Path(__file__).parent / "data/run_v1", tmp_path / "old")
+    manifest = max(source.glob("checkpoints/*/elastic_fsm.json"))
+    described = decode(manifest.read_bytes(), "")
+    entry = [entry for entry in described["leaves"] if "value" not in entry][-1]
+    entry |= {"crc32s": [0] * len(entry["crc32s"])} if version == 2 else {"crc32": 0}
+    described["crc32"] = zlib.crc32(json.dumps(described, sort_keys=True).encode())
+    manifest.write_text(json.dumps(described))
+    output = command("checkpoints", "fork", source, tmp_path / "fork", code=1)
+    assert (f"{entry['path']} does not match its checksum" in output, listed(tmp_path / "fork")) == (True, [])
+
+
+def test_a_fork_and_an_import_can_be_put_in_a_checkpoint_dir(run_dir, tmp_path):
+    plain_orbax(tmp_path / "orbax", 6, state=load_checkpoint(run_dir))
+    for verb, source in [("fork", run_dir), ("import", tmp_path / "orbax")]:
+        command("checkpoints", verb, source, tmp_path / verb, "--checkpoint-dir", tmp_path / "far" / verb)
+        state, taken = run(tmp_path / verb, 7, checkpoint_dir=tmp_path / "far" / verb)
+        assert (taken, bits(state)) == ([6], bits(run(None, 7)[0]))
+
+
+@pytest.mark.parametrize("location", ["empty", "run/checkpoints"])
+def test_a_launch_does_not_pass_over_a_fork_for_its_checkpoint_dir(run_dir, tmp_path, location):
+    command("checkpoints", "fork", run_dir, tmp_path / "fork", "--step", 2)
+    with pytest.raises(ElasticRuntimeError, match=r"lacks this run's checkpoint, .*fork/checkpoints/2"):
+        run(tmp_path / "fork", 7, checkpoint_dir=tmp_path / location)
+    assert run(tmp_path / "fork", 3)[1] == [2]
+
+
+@pytest.mark.parametrize("wrong", [None, "typo"])
+def test_a_launch_with_the_wrong_checkpoint_dir_is_told_the_right_one(tmp_path, wrong):
+    run(tmp_path / "run", 2, checkpoint_dir=tmp_path / "far")
+    for _ in range(2):
+        with pytest.raises(ElasticRuntimeError, match=f"last ran with the checkpoint_dir {tmp_path}/far"):
+            run(tmp_path / "run", 4, checkpoint_dir=wrong and tmp_path / wrong)
+    assert [row["step"] for row in listed(tmp_path / "run")] == [2]
+
+
+def test_a_run_follows_its_checkpoints_when_they_are_moved(run_dir, tmp_path):
+    shutil.copytree(run_dir / "checkpoints", tmp_path / "far")
+    assert run(run_dir, 7, checkpoint_dir=tmp_path / "far")[1] == [6]
+    (tmp_path / "far").rename(tmp_path / "farther")
+    assert run(run_dir, 8, checkpoint_dir=tmp_path / "farther")[1] == [7]
+    assert listed(run_dir)[-1]["path"] == f"{tmp_path}/farther/8"
+
+
+def test_loading_a_plain_orbax_checkpoint_points_to_import(tmp_path):
+    plain_orbax(tmp_path, 3, state={"w": np.ones(2)})
+    for path in (tmp_path, tmp_path / "3"):
+        with pytest.raises(ElasticRuntimeError, match="checkpoints import"):
+            load_checkpoint(path)
+
+
 def test_a_run_of_format_version_1_is_listed_and_forked(tmp_path):
     source = Path(__file__).parent / "data/run_v1"
     command("checkpoints", "fork", source, tmp_path / "fork")
@@ -116,6 +177,10 @@ def test_a_run_of_format_version_1_is_listed_and_forked(tmp_path):
     ("words", "message"),
     [
         (["list", "nowhere"], "does not exist"),
+        (["list", "run/lock"], "is a file"),
+        (["list", "run/checkpoints/2"], "is one checkpoint"),
+        (["fork", "run", "run/checkpoints/99"], "would pass for one of"),
+        (["fork", "run", "new", "--checkpoint-dir", "run/checkpoints"], "holds checkpoints already"),
         (["rewind", "run", "3"], "has no checkpoint of step 3; its newest are 2, 4, 6"),
         (["rewind", "nowhere", "2"], "is not a run directory"),
         (["fork", "run", "run"], "holds a run already"),

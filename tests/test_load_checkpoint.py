@@ -129,6 +129,24 @@ def test_twelve_nnx_layers_come_back_in_order(tmp_path):
     assert [layer.kernel[...].tolist() for layer in model.layers] == expected
 
 
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_like_the_shapes_of_a_model_with_dropout_it_gives_the_keys_back(tmp_path, impl):
+    def model(seed):
+        return nnx.Dropout(0.5, rngs=nnx.Rngs(jax.random.key(seed, impl=impl)))
+
+    state = save(tmp_path, lambda ctx: nnx.state(model(4)))
+    loaded = load_checkpoint(tmp_path, like=nnx.state(nnx.eval_shape(lambda: model(0))))
+    assert (bits(loaded), loaded["rngs"]["key"].dtype) == (bits(state), state["rngs"]["key"].dtype)
+
+
+def test_a_file_that_is_cut_short_is_reported_with_its_array(saved, tmp_path):
+    run_dir = shutil.copytree(saved[0], tmp_path / "run")
+    for file in run_dir.glob("checkpoints/1/default/ocdbt.process_*/d/*"):
+        file.write_bytes(b"")
+    with pytest.raises(ElasticRuntimeError, match=r"\.b/0 cannot be read"):
+        load_checkpoint(run_dir)
+
+
 def with_ema(ctx):
     return {"model": init_fn(ctx), "ema": jnp.full(3, 5.0)}
 

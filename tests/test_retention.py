@@ -48,6 +48,12 @@ def test_keep_best_keeps_the_best_logged_values_and_never_a_nan(tmp_path, mode, 
     assert run(tmp_path, 6, step, **rules) == kept
 
 
+@pytest.mark.parametrize(("name", "warnings"), [("val_loss", 0), ("val_los", 1)])
+def test_keep_best_by_a_value_that_is_never_logged_gets_one_warning(tmp_path, caplog, name, warnings):
+    run(tmp_path, 3, logging([3, 2, 1]), every="1 step", keep_best={"by": name})
+    assert caplog.text.count("keep_best will not keep") == warnings
+
+
 def test_a_step_asks_for_a_checkpoint_and_a_listener_can_load_it(tmp_path):
     loaded = {}
 
@@ -79,7 +85,13 @@ def test_a_disk_with_no_room_for_the_kept_checkpoints_gets_a_warning(tmp_path, m
     """The state has 200 bytes, and a fourth checkpoint is written before the oldest is deleted."""
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(free))
     run(tmp_path, 1, keep=3)
-    assert ("need room for 4 of 200 B each" in caplog.text) == warns
+    assert ("need 800 B (4 of 200 B each)" in caplog.text) == warns
+
+
+def test_the_warning_about_the_disk_cites_the_setting_that_keeps_most(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(700))
+    run(tmp_path, 4, keep=1, keep_every="1 step")
+    assert "keep fewer (checkpoint.keep_every" in caplog.text
 
 
 @pytest.mark.parametrize(("free", "warns"), [(100, True), (2**20, False)])

@@ -18,6 +18,7 @@ from support import bits, init_fn, journal, quick, step_fn
 
 from elastic_fsm import ElasticRuntimeError, Listener, load_checkpoint, run_with_policy
 from elastic_fsm.api import checkpoint_location
+from elastic_fsm.checkpoint import catalog
 from elastic_fsm.cli import main
 
 URL = "gs://bucket/run"
@@ -143,6 +144,10 @@ class TestBucket:
     def test_a_bad_location_is_refused(self, text):
         with pytest.raises(ValueError, match="as gs://BUCKET/FOLDER"):
             checkpoint_location(text)
+
+    def test_a_fork_is_made_from_one_location_into_another(self, bucket, tmp_path):
+        catalog.fork(URL, 2, tmp_path, "gs://bucket/fork")
+        assert run(tmp_path, "gs://bucket/fork", 4) == [2, 3]
 
     def test_the_lack_of_gcsfs_is_explained(self, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "gcsfs", None)

@@ -112,6 +112,14 @@ class ChunkedArray:
         read_into([(self, index, result := np.empty(extent(index), self.dtype))])
         return result
 
+    def verify(self) -> None:
+        """Reads every chunk and keeps none. Raises `DamageError` if one is not what was written."""
+        if self.whole_crc is not None:
+            self.read(whole([1] * len(self.shape)))  # the reader of the first value checks them all
+        else:
+            everywhere = positions(whole(self.shape), self.chunks)
+            in_parallel([functools.partial(self.read_chunk, position, None) for position in everywhere], READ_THREADS)
+
     def _copy_chunk(self, position: Position, index: Index, target: NDArray[Any]) -> None:
         """Copies what the chunk has of `index` into `target`, which holds that part of the array."""
         in_chunk: list[Any] = []

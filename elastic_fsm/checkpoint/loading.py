@@ -6,38 +6,20 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, Sharding, SingleDeviceSharding
 
-from elastic_fsm.checkpoint import catalog, checkpoint_files, matching, snapshot, tree_structure
-from elastic_fsm.checkpoint.chunks import Bytes, DamageError
-from elastic_fsm.checkpoint.file_systems import file_system_of
+from elastic_fsm.checkpoint import catalog, matching, snapshot, tree_structure
 from elastic_fsm.checkpoint.manifest import MANIFEST
 from elastic_fsm.checkpoint.serialization import SavedState, describe_misfit
 from elastic_fsm.checkpoint.sources import read_checkpoint
 from elastic_fsm.checkpoint.tree_aliases import TreeAliases
-from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 
 def load(path: str, step: int | None, like: Any) -> Any:
-    folder = _find(path, step)
-    read_key = checkpoint_files.key_reader(folder)
-
-    def read(key: str) -> Bytes:
-        try:
-            return read_key(key)
-        except ValueError as error:  # TensorStore's, for a file that is cut short or missing
-            raise DamageError(summarize(error)) from error
-
+    folder = catalog.find_checkpoint(path, step)
     with catalog.reading(folder):
+        read = catalog.key_reader(folder)
         saved = read_checkpoint(folder, read, read(MANIFEST))
         return _as_plain_containers(saved) if like is None else _like(saved, like)
-
-
-def _find(path: str, step: int | None) -> str:
-    if not file_system_of(path).exists(f"{path}/{MANIFEST}"):
-        return catalog.choose(catalog.find_storage(path), step)
-    if step not in (None, found := catalog.describe(path)["step"]):
-        raise ElasticRuntimeError(f"{path} is the checkpoint of step {found}, and not of step {step}")
-    return path
 
 
 def _as_plain_containers(saved: SavedState) -> Any:

@@ -112,8 +112,15 @@ def _converted(leaf: Leaf, wanted: Any) -> Leaf | None:
     if is_prng_key(wanted):
         if leaf.key_impl and leaf.description != describe_leaf(wanted):
             return None
-        leaf = replace(leaf, key_impl=str(jax.random.key_impl(wanted)))
+        leaf = replace(leaf, key_impl=_key_impl(wanted))
         wanted = jax.eval_shape(jax.random.key_data, wanted)
     else:
         leaf = replace(leaf, key_impl=None)
     return leaf if is_array and (value.shape, value.dtype) == (wanted.shape, wanted.dtype) else None
+
+
+def _key_impl(key: jax.Array | jax.ShapeDtypeStruct) -> str:
+    """JAX gives it for an array or a tracer, and not for a shape."""
+    names = []
+    jax.eval_shape(lambda tracer: names.append(str(jax.random.key_impl(tracer))), key)
+    return names[0]

@@ -25,7 +25,9 @@ _METADATA = "_METADATA"
 _LIST_KEY = 1
 
 
-def import_checkpoint(source: str, step: int | None, item: str | None, run_dir: Path) -> tuple[str, int]:
+def import_checkpoint(
+    source: str, step: int | None, item: str | None, run_dir: Path, location: str | None
+) -> tuple[str, int]:
     """Returns the Orbax tree that was read, and the step that the new run begins at."""
     folder, step = _find_step(source, step)
     folder = _find_item(folder, item)
@@ -34,7 +36,7 @@ def import_checkpoint(source: str, step: int | None, item: str | None, run_dir: 
             tree = _open_tree(folder)
             paths, values, _ = tree_structure.flatten(tree)
             described = _describe(step, tree, paths, values)
-            with catalog.new_checkpoint(run_dir, step) as draft:
+            with catalog.new_checkpoint(run_dir, location, step) as draft:
                 stores = checkpoint_files.write_chunks(draft, described, _read_chunks(values))
                 manifest = checkpoint_files.complete(draft, described, stores, Summary())
                 array_store.write_files(draft, {MANIFEST: manifest})

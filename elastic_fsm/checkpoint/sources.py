@@ -33,19 +33,19 @@ def open_checkpoint(source: CheckpointSource, client: RangeClient, policy: Polic
     """An error that says something about the checkpoint, now or when an array is read, is a `DamageError`."""
 
     @contextlib.contextmanager
-    def errors_as_damage() -> Iterator[None]:
+    def errors_as_damage(what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if isinstance(error, DamageError) or is_inconclusive(policy, error):
                 raise
-            raise DamageError(summarize(error)) from error
+            raise DamageError(f"{what} cannot be read: {summarize(error)}") from error
 
     def read(key: str) -> Bytes:
-        with errors_as_damage():
+        with errors_as_damage(key):
             return read_key(key)
 
-    with errors_as_damage():
+    with errors_as_damage("it"):
         read_key, data = _reach(source, client)
         return read_checkpoint(source.folder, read, data)
 

@@ -50,7 +50,7 @@ class CheckpointStore:
         If the run had checkpoints and none is left, raises `ElasticRuntimeError`.
         """
         storage = self._storage
-        self._check_location(is_new=not task.stored_step and task.run.inherited_step is None)
+        self._check_location(task)
         steps = storage.steps()
         damaged = dict(task.damaged)
         source = None
@@ -157,10 +157,12 @@ class CheckpointStore:
                 "give each run a checkpoint_dir of its own, or continue that run from a new run_dir"
             )
 
-    def _check_location(self, is_new: bool) -> None:
+    def _check_location(self, task: wire.FindCheckpoint) -> None:
         """Checks that the location can be written, so that a wrong one fails now and not at the first checkpoint."""
         location = self._spec.location
+        is_new = not task.stored_step and task.run.inherited_step is None
         try:
+            self._require_none_passed_over(task, is_new)
             if location and is_new and self._spec.mount_point:
                 Path(location).mkdir(parents=True, exist_ok=True)
             self._require_same_place()
@@ -170,6 +172,23 @@ class CheckpointStore:
             if is_inconclusive(self._policy, error):
                 raise
             raise ElasticRuntimeError(f"cannot keep checkpoints in {location}: {summarize(error)}") from error
+
+    def _require_none_passed_over(self, task: wire.FindCheckpoint, is_new: bool) -> None:
+        """Raises if a forgotten or wrong `checkpoint_dir` would leave the run's checkpoints unused."""
+        storage = self._storage
+        if task.stored_step and task.last_location not in (None, storage.root) and not storage.steps():
+            raise ElasticRuntimeError(
+                f"this run has saved progress, but there is no checkpoint in {storage.root}; "
+                f"it last ran with the checkpoint_dir {task.last_location}"
+            )
+        default = Storage(self._spec.run_dir, None)
+        if self._spec.location and task.last_location is None and (own := default.steps()):
+            steps = storage.steps()
+            if not steps or (is_new and steps[0] != own[0]):
+                raise ElasticRuntimeError(
+                    f"the checkpoint_dir {storage.root} lacks this run's checkpoint, {default.folder(own[0])}; leave "
+                    "checkpoint_dir out, or put the checkpoint there (fork and import do, with --checkpoint-dir)"
+                )
 
     def _require_same_place(self) -> None:
         """Stops a path from being made again on the disk under a mount, or from leading into another run.

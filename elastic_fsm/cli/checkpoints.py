@@ -11,6 +11,7 @@ from elastic_fsm.cli.common import checked, echo_lines
 from elastic_fsm.policy.quantities import format_bytes
 
 _STEP = click.IntRange(min=0)
+_checkpoint_dir = click.option("--checkpoint-dir", help="The new run's checkpoint_dir, if it is to have one.")
 
 
 class _StorageCommands(click.Group):
@@ -67,13 +68,14 @@ def rewind(run_dir: str, step: int) -> None:
 @click.argument("run_dir")
 @click.argument("new_run_dir")
 @click.option("--step", type=_STEP, help="The checkpoint to start from; by default, the newest.")
-def fork(run_dir: str, new_run_dir: str, step: int | None) -> None:
+@_checkpoint_dir
+def fork(run_dir: str, new_run_dir: str, step: int | None, checkpoint_dir: str | None) -> None:
     """Start a new run from a copy of one of this run's checkpoints. The run may be live."""
     from elastic_fsm.checkpoint import catalog
 
     source = checked(checkpoint_location, run_dir, "RUN_DIR")
-    copy = catalog.fork(source, step, checked(local_folder, new_run_dir, "NEW_RUN_DIR"))
-    echo_lines([f"wrote {copy}; a launch with the run directory {new_run_dir} continues from it"])
+    copy = catalog.fork(source, step, checked(local_folder, new_run_dir, "NEW_RUN_DIR"), _location(checkpoint_dir))
+    echo_lines([f"wrote {copy}; {_next_launch(new_run_dir, checkpoint_dir)} continues from it"])
 
 
 @checkpoints.command("import")
@@ -81,13 +83,23 @@ def fork(run_dir: str, new_run_dir: str, step: int | None) -> None:
 @click.argument("run_dir")
 @click.option("--step", type=_STEP, help="The step to take; by default, the newest.")
 @click.option("--item", help="The item that holds the state, if the step has several.")
-def import_(orbax_dir: str, run_dir: str, step: int | None, item: str | None) -> None:
+@_checkpoint_dir
+def import_(orbax_dir: str, run_dir: str, step: int | None, item: str | None, checkpoint_dir: str | None) -> None:
     """Start a new run from a plain Orbax checkpoint, at its step."""
     from elastic_fsm.checkpoint.orbax_import import import_checkpoint
 
     source = checked(checkpoint_location, orbax_dir, "ORBAX_DIR")
-    folder, step = import_checkpoint(source, step, item, checked(local_folder, run_dir, "RUN_DIR"))
-    echo_lines([f"imported {folder}; a launch with the run directory {run_dir} continues from step {step}"])
+    new_run_dir = checked(local_folder, run_dir, "RUN_DIR")
+    folder, step = import_checkpoint(source, step, item, new_run_dir, _location(checkpoint_dir))
+    echo_lines([f"imported {folder}; {_next_launch(run_dir, checkpoint_dir)} continues from step {step}"])
+
+
+def _location(checkpoint_dir: str | None) -> str | None:
+    return None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
+
+
+def _next_launch(run_dir: str, checkpoint_dir: str | None) -> str:
+    return f"a launch with the run directory {run_dir} and {'that' if checkpoint_dir else 'no'} checkpoint_dir"
 
 
 def _format_row(row: dict[str, Any]) -> str:

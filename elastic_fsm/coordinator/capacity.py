@@ -25,9 +25,10 @@ def memory_warnings(
     for worker, size in zip(workers, sizes, strict=True):
         needed = generations * (own[worker.agent.name] + replicas // len(own))
         if size.free_memory is not None and needed > size.free_memory:
+            advice = "use more hosts, lower snapshot.copies," if replicas else "use more hosts,"
             yield (
                 f"snapshots will need {format_bytes(needed)} of memory on {worker.agent.name}, which has "
-                f"{format_bytes(size.free_memory)} free; use more hosts, or lower snapshot.copies or turn snapshots off"
+                f"{format_bytes(size.free_memory)} free; {advice} or set snapshot.every to never"
             )
             return
 
@@ -36,15 +37,18 @@ def disk_warnings(policy: Policy, size: StateSized, found: CheckpointFound) -> I
     """With no `num_steps`, it counts only the checkpoints that are known to be kept."""
     rules, steps = policy.checkpoint, size.steps_left or 0
     permanent = steps // rules.keep_every.steps
-    kept = (2 if rules.keep == NEVER else rules.keep) + permanent + (rules.keep_best.count if rules.keep_best.by else 0)
+    best = rules.keep_best.count if rules.keep_best.by else 0
+    kept = (2 if rules.keep == NEVER else rules.keep) + permanent + best
     if rules.keep == NEVER:
         kept = max(kept, steps // rules.every.steps + found.count)
     to_come = kept + 1 - min(found.count, rules.keep)  # one more is written before the oldest is deleted
     if size.steps_left is not None and rules.every.seconds == NEVER:
         to_come = min(to_come, steps // rules.every.steps + permanent + 1)
     if found.free_bytes is not None and to_come * size.total_bytes > found.free_bytes:
+        counts = {"keep": rules.keep, "keep_every": permanent, "keep_best.count": best}
+        keeps_most = max(counts, key=counts.__getitem__)
         yield (
-            f"the checkpoints to come need room for {to_come:.0f} of {format_bytes(size.total_bytes)} each, and the "
-            f"disk has {format_bytes(found.free_bytes)} free; keep fewer ({policy.cite('checkpoint.keep')}), "
-            "or choose another checkpoint_dir"
+            f"the checkpoints to come need {format_bytes(int(to_come) * size.total_bytes)} ({to_come:.0f} of "
+            f"{format_bytes(size.total_bytes)} each), and the disk has {format_bytes(found.free_bytes)} free; "
+            f"keep fewer ({policy.cite(f'checkpoint.{keeps_most}')}), or choose another checkpoint_dir"
         )

@@ -49,6 +49,7 @@ class CheckpointCoordinator:
         self._policy = policy
         self._storage = storage
         self._inherited_step = history.inherited_step
+        self._last_location = history.checkpoint_dir
         self._hosts = hosts
         self._registry = registry
         self._post = post
@@ -56,6 +57,7 @@ class CheckpointCoordinator:
         self._on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
         self._awaits_retry = False  # a write has failed, and the machine has not yet asked for it again
         self._writes_next_commit = False  # the machine has asked for a write while there was no snapshot to write
+        self._expects_score = bool(policy.checkpoint.keep_best.by)  # until this launch's first checkpoint
         self._without_access: set[str] = set()
         self._turn = asyncio.Lock()
         self._write_ended = asyncio.Event()
@@ -122,6 +124,13 @@ class CheckpointCoordinator:
         self.stored_step = snapshot.step
         self._awaits_retry = False
         self.on_stored(CheckpointStored(snapshot.step, path))
+        if self._expects_score and not snapshot.scores:
+            logger.warning(
+                "keep_best will not keep the checkpoint of step %d: ctx.log has had no finite value of that name (%s)",
+                snapshot.step,
+                self._policy.cite("checkpoint.keep_best.by"),
+            )
+        self._expects_score = False
         if self._policy.snapshot.every.never:  # it was taken only for this write
             self._registry.discard(snapshot)
         return None
@@ -150,7 +159,10 @@ class CheckpointCoordinator:
         """Finds the newest checkpoint that is not among `damaged`. For the length of the block, it can be read."""
         async with self._turn:
             agent = await self._hosts.storage_agent()
-            task = wire.FindCheckpoint(self._storage, self._run(), self.stored_step, damaged, agent.address is not None)
+            serves = agent.address is not None
+            task = wire.FindCheckpoint(
+                self._storage, self._run(), self.stored_step, damaged, serves, self._last_location
+            )
             async with running_task(agent, task, wire.CheckpointFound) as found:
                 self.first_found = self.first_found or found
                 yield found
@@ -169,6 +181,7 @@ class CheckpointCoordinator:
         self._on_disk = step
         self.stored_step = step
         self.last_checkpoint = Progress(step)
+        self._last_location = self._storage.location
         if self._inherited_step is None:
             self._inherited_step = step
 

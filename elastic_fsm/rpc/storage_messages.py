@@ -54,6 +54,7 @@ class FindCheckpoint(Message):
     stored_step: int  # of the newest checkpoint that the journal knows of
     damaged: Mapping[str, str]  # the steps to pass over, each with what is wrong
     serves: bool
+    last_location: str | None = None  # the `checkpoint_dir` that the journal records
 
 
 @record

@@ -82,7 +82,7 @@ class History:
     saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
     data_end: int | None = None  # where the data ran out, if the last launch left the replay up to there to this one
     inherited_step: int | None = None  # the step at which the run's first attempt began, once one has
-    checkpoint_dir: str | None = None  # of the last launch
+    checkpoint_dir: str | None = None  # of the last launch that began an attempt, so not a mistyped one
 
     @property
     def stored_step(self) -> int:
@@ -114,6 +114,7 @@ def open_run_dir(run_dir: Path, checkpoint_dir: str | None = None) -> Iterator[t
 def read_history(path: Path) -> History:
     """Reads the whole journal. If there is none, returns the history of a new run."""
     history = History()
+    launched_with = None
     for entry in JournalReader(path):
         saved_at = None if entry.state is State.RUNNING else history.saved_at
         saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
@@ -122,9 +123,10 @@ def read_history(path: Path) -> History:
             data_end = entry.input.step
         elif isinstance(entry.input, events.Started):
             data_end = entry.input.data_end
-            checkpoint_dir = entry.line.get("checkpoint_dir")
-        elif isinstance(entry.input, events.Resumed) and inherited_step is None:
-            inherited_step = entry.input.step
+            launched_with = entry.line.get("checkpoint_dir")
+        elif isinstance(entry.input, events.Resumed):
+            checkpoint_dir = launched_with
+            inherited_step = entry.input.step if inherited_step is None else inherited_step
         history = History(
             budget=entry.budget,
             outcome=entry.outcome,

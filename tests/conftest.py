@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -21,3 +22,13 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster") and not os.environ.get("ELASTIC_FSM_ISOLATED"):
         pytest.skip("it needs a network of its own: run `make test-clusters`")
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """A command that a test runs in this process sets up logging for good."""
+    logger = logging.getLogger("elastic_fsm")
+    handlers, level = logger.handlers.copy(), logger.level
+    yield
+    logger.handlers = handlers
+    logger.setLevel(level)

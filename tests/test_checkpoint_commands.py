@@ -26,7 +26,7 @@ POLICY = quick(checkpoint={"every": "2 steps", "keep": 4, "keep_every": "4 steps
 def command(*words, code=0):
     result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == code, result.output
-    return result.output
+    return result.stderr if code else result.stdout
 
 
 def listed(run_dir):

@@ -102,6 +102,8 @@ class EmbeddedHost:
         if self.snapshot_store.has_disk:
             self.snapshot_store.wait_until_reported()
             self._agent.has_heard.clear()
+            if self._flushed.is_set():  # process 0 has finished and left already
+                return
             self._send(FlushWanted())
             # Process 0 pings the others as it begins, so if it is silent it will write nothing.
             if self._coordinator or self._agent.has_heard.wait(timing.peer_answer_timeout(self._policy)):

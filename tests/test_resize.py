@@ -124,10 +124,11 @@ def init_64(ctx):
 
 def test_a_size_that_does_not_divide_is_logged_before_the_first_step_and_skipped(caplog):
     def step(state, ctx):
-        assert "3 slices are ruled out: state['table'] has a dimension of 64, which cannot be split in 6" in caplog.text
+        wait_until(lambda: "ruled out" in caplog.text)  # the log is written by another thread
         return state
 
     _, attempts = run_through_resizes(ALL, (0, 1, 3), step=step, init_fn=init_64)
+    assert "3 slices are ruled out: state['table'] has a dimension of 64, which cannot be split in 6" in caplog.text
     assert [len(attempt.slices) for attempt in attempts] == [4, 2]
     assert rows_per_device(attempts, "table", 64) == [8, 16]
     assert caplog.text.count("ruled out") == 1

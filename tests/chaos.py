@@ -45,7 +45,8 @@ def processes_by_role(job):
     with contextlib.suppress(psutil.Error):
         roles["agent"] = psutil.Process(job.process.pid).children()
         roles["fork server"] = [server for agent in roles["agent"] for server in agent.children()]
-        for server in roles["fork server"]:
+    for server in roles["fork server"]:
+        with contextlib.suppress(psutil.Error):
             role = "checkpoint writer" if "checkpoint_writer" in str(server.cmdline()) else "worker"
             roles[role] += server.children()
     return roles

@@ -65,6 +65,20 @@ def test_a_frozen_fork_server_is_named_and_replaced_at_the_next_recovery(tmp_pat
 
 
 @pytest.mark.long
+def test_a_fork_server_that_is_replaced_leaves_no_zombie(tmp_path):
+    settings = {
+        "slices": {"lease": "4s"},
+        "checkpoint": {"every": "7 steps"},
+        "retries": {"backoff": {"initial": "1ms"}},
+    }
+    with Supervised(tmp_path, write_policy(tmp_path, **settings), TWO, steps=None, pause=0.02) as job:
+        job.until(lambda: job.has_committed(1))
+        (fork_server := job.helpers()[2]).suspend()
+        job.until(lambda: "checkpoints can be written again" in job.output)
+        job.until(lambda: not fork_server.is_running())  # psutil counts a zombie as running
+
+
+@pytest.mark.long
 @linux_only
 def test_a_worker_that_cannot_be_reaped_is_named_and_the_job_goes_on(tmp_path):
     """pytorch/pytorch PR 185414. A traced process that stops at its exit stands in for one stuck in a driver."""

@@ -10,7 +10,14 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from elastic_fsm.agent.output import OutputPipe
-from elastic_fsm.agent.processes import DUMP_SIGNAL, kill_group, kill_group_when_closed, new_pipe, python_command
+from elastic_fsm.agent.processes import (
+    DUMP_SIGNAL,
+    kill_and_reap,
+    kill_group,
+    kill_group_when_closed,
+    new_pipe,
+    python_command,
+)
 from elastic_fsm.machine import timing
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.serialization import pack_policy
@@ -185,7 +192,7 @@ class ForkServerClient:
     def _on_loss(self) -> None:
         """Nobody else could report its children's exits, so they go with it. The next `fork` starts a new one."""
         self._expect_nothing()
-        self._process.kill()  # `subprocess` reaps it later, so a stuck one blocks nothing
+        kill_and_reap(self._process)
         for pipe in self._outputs:
             pipe.close()
         for child in reversed(list(self.children.values())):

@@ -5,7 +5,9 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from elastic_fsm.policy.model import Policy
@@ -45,6 +47,13 @@ def kill_group(leader: int) -> None:
     """Each process that we start leads a process group, so that whatever it starts can be killed with it."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def kill_and_reap(process: "subprocess.Popen[bytes]") -> None:
+    """Kills its group. A thread waits for the exit, since that of a stuck process may never come."""
+    if process.poll() is None:
+        kill_group(process.pid)
+        threading.Thread(target=process.wait, name="elastic-fsm reaper", daemon=True).start()
 
 
 def kill_group_when_closed(leader: int, pipe: tuple[SharedFile, ...]) -> None:

@@ -1,7 +1,6 @@
 """The agent on the supervisor's own host. It publishes the checkpoints and, on a single machine, runs every worker."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import shutil
@@ -9,7 +8,7 @@ import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from elastic_fsm.agent.processes import kill_group, kill_group_when_closed, new_pipe
+from elastic_fsm.agent.processes import kill_and_reap, kill_group_when_closed, new_pipe
 from elastic_fsm.cluster.agents import attach, spawn_agent
 from elastic_fsm.cluster.gpus import count_gpus, share_out_gpus
 from elastic_fsm.coordinator.agent_client import AgentClient
@@ -105,10 +104,7 @@ class LocalAgent:
 
     def _kill_agent(self) -> None:
         if self._process:
-            if self._process.poll() is None:
-                kill_group(self._process.pid)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(0)
+            kill_and_reap(self._process)
             self._channel.read_available()  # the last files that it kept
             self._channel.close()
 

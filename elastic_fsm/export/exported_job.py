@@ -62,6 +62,32 @@ class ExportedJob:
         wanted = self.policy.preemption.grace, self.policy.timeouts.drain + _EXIT_SECONDS
         return math.ceil(max(_SECONDS_FOR_NEVER if seconds == NEVER else seconds for seconds in wanted))
 
+    @property
+    def final_exit_codes(self) -> list[int]:
+        """The supervisor's exit codes that end the job as a failure: its verdict, a usage error, and Ctrl-C."""
+        return sorted({1, 2, 130} - {self.policy.exit_codes.preempted, self.policy.exit_codes.restart})
+
+    def supervisor_arguments(self, scheduler: str, listen: str) -> list[str]:
+        """Returns the arguments of the `python` command that runs the supervisor.
+
+        They contain the whole policy and not its path, so that the file is complete, and a later edit to the policy
+        cannot make the run disagree with it.
+        """
+        packed = pack_policy(self.policy)
+        packed["policy"]["preemption"]["signals"] = sorted({*self.policy.preemption.signals, "SIGTERM"})
+        return [
+            *("-P", "-m", "elastic_fsm", "run"),
+            f"--exported={scheduler}",
+            f"--listen={listen}",
+            f"--slices={self.offered_slices}",
+            f"--workers-per-slice={self.workers_per_slice}",
+            f"--run-dir={self.run_dir}",
+            *([f"--checkpoint-dir={self.checkpoint_dir}"] if self.checkpoint_dir else []),
+            f"--policy={_readable_json(packed)}",
+            "--",
+            *self.command,
+        ]
+
     def task_arguments(self) -> list[str]:
         """Returns the arguments of the `python` command that each host runs.
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from elastic_fsm.cli import export_kubernetes  # noqa: F401  (adds its subcommands to `export`)
 from elastic_fsm.cli.checkpoints import checkpoints
 from elastic_fsm.cli.classify import classify
 from elastic_fsm.cli.demo import demo

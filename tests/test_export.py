@@ -3,19 +3,14 @@
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import yaml
 from commands import command
-from fake_schedulers import pod_command, run_batch_script
+from fake_schedulers import run_batch_script
 
 from elastic_fsm.task.arguments import read_task
-from elastic_fsm.task.ledger import MAX_IDLE_STARTS, Ledger
 
 # Arguments that a shell, Slurm, Kubernetes or YAML would change if they were not quoted.
 AWKWARD_ARGUMENTS = [
@@ -39,16 +34,6 @@ def export(kind, policy="pause_resume", *words, slices=2, run_dir="run", code=0)
         policy = "policy.yaml"
     flags = ["--policy", policy, "--slices", slices, "--run-dir", run_dir, *["--image", "train:1"] * (kind == "jobset")]
     return command("export", kind, *flags, *(words or ["train.py"]), code=code)
-
-
-def jobset(*arguments, **options):
-    return yaml.load(export("jobset", *arguments, **options).stdout, yaml.CSafeLoader)
-
-
-def task_of(manifest, **place):
-    """Returns what `python -m elastic_fsm.task` reads from one pod's arguments and environment."""
-    words, environment = pod_command(manifest, **place)
-    return read_task(words[3:], environment)
 
 
 def test_settings_that_the_scheduler_cannot_honour_are_noted_in_the_header_and_on_standard_error():
@@ -165,66 +150,3 @@ def test_the_batch_script_leaves_the_retry_limit_to_tasks_that_did_start():
 
 def test_a_preempted_job_is_requeued_past_the_retry_limit():
     assert run_batch_script(export("slurm", "batch_job").stdout, "exit 143", SLURM_RESTART_COUNT="300") == (143, True)
-
-
-# The task: the process that a job file starts on each host
-
-
-TASK_WITHOUT_JAX = """
-import os, sys
-from elastic_fsm.task import arguments, keeper, ledger
-task = arguments.read_task(sys.argv[1:], os.environ)
-keeper.fork_and_keep(task, ledger.Ledger(task))
-exec(task.command[0])
-"""
-
-
-def start_pod(manifest, **place):
-    """Starts one pod's task. The manifest's script name is run as Python code, so that JAX need not start."""
-    words, environment = pod_command(manifest, **place)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", TASK_WITHOUT_JAX, *words[3:]], env=os.environ | environment, **pipes)
-
-
-@pytest.mark.long
-def test_a_bug_in_one_pod_fails_a_peer_that_had_already_exited_for_a_restart():
-    code = "if task.rank: sys.stdin.read(); sys.exit(-1)\nprint(flush=True); sys.exit(42)"
-    manifest = jobset("spot", code, run_dir=Path.cwd())
-    with start_pod(manifest, slice_=0) as peer, start_pod(manifest, slice_=1) as culprit:
-        assert peer.stdout.readline()
-        culprit.stdin.close()
-        assert (peer.wait(60), culprit.wait(60)) == (1, 1)
-
-
-def test_a_pod_that_is_restarted_after_a_bug_exits_without_running_the_script():
-    manifest = jobset("spot", "print('ran'); sys.exit(-1)", slices=1, run_dir=Path.cwd())
-    with start_pod(manifest) as first:
-        assert (first.communicate(timeout=60)[0], first.returncode) == (b"ran\n", 1)
-    with start_pod(manifest, restarts=1) as again:
-        assert (again.communicate(timeout=60)[0], again.returncode) == (b"", 1)
-
-
-def test_sigterm_before_the_run_begins_counts_as_a_preemption():
-    manifest = jobset(CUSTOM_EXIT_CODES, "print(flush=True); sys.stdin.read()", slices=1, run_dir=Path.cwd())
-    with start_pod(manifest) as pod:
-        assert pod.stdout.readline()
-        pod.send_signal(signal.SIGTERM)
-        assert pod.wait(60) == 75
-
-
-def test_restarts_are_limited_when_the_run_never_writes_to_its_journal():
-    first = task_of(jobset({"retries": {"max": 2}}, slices=1, run_dir=Path.cwd()))
-    starts = iter(range(1000))
-
-    def is_spent_after(code, journaled=False):
-        ledger = Ledger(replace(first, restarts=(start := next(starts))))
-        ledger.record_start()
-        with Path("journal.jsonl").open("a") as file:
-            file.write("\n" * journaled)
-        if code:  # a task whose node was lost records no exit code
-            ledger.record_exit(code)
-        return ledger.is_spent(start + 1)
-
-    assert [is_spent_after(code) for code in (139, 143, None, 143, 42)] == [False] * 4 + [True]
-    assert not is_spent_after(42, journaled=True)
-    assert [is_spent_after(143) for _ in range(MAX_IDLE_STARTS)].index(True) == MAX_IDLE_STARTS - 1

@@ -1,4 +1,4 @@
-"""What an exported job runs on each node: a keeper, and the user's script as its child.
+"""What a job file of format 1 runs on each host. Today's exports run a supervisor and its agents instead.
 
-Job files outlive a release, so their flags and variables must stay as they are.
+Job files outlive a release, so the flags, variables and markers that those files use must stay as they are.
 """

@@ -11,6 +11,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import ErrorKind
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
 from elastic_fsm.runtime.listeners import Listener
+from elastic_fsm.runtime.signals import give_notice
 from elastic_fsm.training.job import Context, Result
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "Result",
     "Transition",
     "classify",
+    "give_notice",
     "load_checkpoint",
     "load_policy",
     "run_with_policy",

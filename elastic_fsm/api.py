@@ -123,7 +123,9 @@ def run_with_policy(
 
     run_class = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
     with serve_metrics(directory, metrics if jax.process_index() == 0 else None):
-        return run_class(job, loaded, slices, ListenerDispatcher(listeners)).run(directory, location)
+        run = run_class(job, loaded, slices, ListenerDispatcher(listeners))
+        run.waits_for_lock = given is not None
+        return run.run(directory, location)
 
 
 def load_checkpoint(path: str | os.PathLike[str], step: int | None = None, like: Any = None) -> Any:

@@ -70,7 +70,7 @@ class LocalHosts:
                 start_new_session=True,
             )
         (channel := Channel(ours)).send(spec)
-        return channel.receive().port, channel.close
+        return channel.close
 
 
 def main():

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -13,16 +14,16 @@ from support import wait_until
 from elastic_fsm import load_policy
 from elastic_fsm.agent.output import MAX_LINE_BYTES, OutputPipe
 from elastic_fsm.agent.processes import kill_group_when_closed, new_pipe
-from elastic_fsm.cluster.agents import attach, spawn_agent
+from elastic_fsm.cluster.agents import spawn_agent
 from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.machine.blame import LostWith
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.serialization import pack_policy
-from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.agent_messages import Kill, StartWorkers, WorkerPlacement
-from elastic_fsm.rpc.channel import AsyncChannel
-from elastic_fsm.rpc.helper_messages import AgentSpec
+from elastic_fsm.rpc.channel import AsyncChannel, Channel
+from elastic_fsm.rpc.helper_messages import LocalAgentSpec, SupervisorConnection
 from elastic_fsm.rpc.process_messages import AttemptSpec
+from elastic_fsm.rpc.shared_file import SharedFile
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's F_SETSIG")
 
@@ -74,21 +75,21 @@ class RealAgent:
         (folder / "idle_worker.py").write_text(WORKER)
         self.policy = override(load_policy("pause_resume"), {"timeouts": {"drain": "2s"}}, "test")
         path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
-        self.process, self.parent = spawn_agent()
-        spec = AgentSpec("token", pack_policy(self.policy), "127.0.0.1", True, {"PYTHONPATH": path}, None)
-        spec.worker_module = "idle_worker"
-        self.parent.send(spec)
-        self.port, self.output = self.parent.receive().port, []
+        self.process, self.parent = spawn_agent(os.environ | {"PYTHONPATH": path})
+        self.parent.send(LocalAgentSpec("token", pack_policy(self.policy), "127.0.0.1", False, "idle_worker"))
+        self.output = []
 
     def connect(self):
-        channel, ready = attach(handshake.connect("127.0.0.1", self.port, "token", 60))
+        ours, theirs = socket.socketpair()
+        self.parent.send(SupervisorConnection(SharedFile(theirs.detach())))
+        ready = (channel := Channel(ours)).receive()
         self.client = AgentClient("host", AsyncChannel(channel), ready, self.policy, lambda *x: self.output.append(x))
 
     async def start_worker(self):
         worker, is_up = self.client.new_process("rank 0"), asyncio.Event()
         worker.on_message = lambda message: is_up.set()
         attempt = AttemptSpec(1, (), (0,), 1, 1, "127.0.0.1", 0, None, "")
-        self.client.send(StartWorkers(attempt, (WorkerPlacement(worker.number, 0, (), {}),)))
+        self.client.send(StartWorkers(attempt, (WorkerPlacement(worker.number, 0, ()),)))
         await is_up.wait()
         await self.client.sync()
         return worker

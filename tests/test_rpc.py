@@ -108,7 +108,7 @@ def test_two_ends_with_one_token_accept_each_other():
 
 
 def test_both_ends_refuse_another_token():
-    assert shake("token", "another") == ["the other end does not know this run's token"] * 2
+    assert shake("token", "another") == ["the other end has another token"] * 2
 
 
 def test_both_ends_refuse_another_release(monkeypatch):
@@ -126,9 +126,9 @@ def test_a_peer_that_only_echoes_is_refused():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         server = in_background(lambda: handshake.shake_hands(ours, "token", 60, is_server=True))
-        for size in (64, 32):
-            theirs.sendall(handshake.receive_exactly(theirs, size))
-        assert "does not know" in str(server.exception())
+        theirs.sendall(handshake.receive_exactly(theirs, 76) + os.urandom(32))
+        assert "another token" in str(server.exception())
+        assert handshake.receive_exactly(theirs, 32) == bytes(32)  # no proof, to try out tokens against
 
 
 @pytest.fixture(scope="module")

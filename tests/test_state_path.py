@@ -25,8 +25,10 @@ from elastic_fsm.checkpoint.chunks import DamageError
 from elastic_fsm.checkpoint.layout import ActiveMesh, Layout
 from elastic_fsm.checkpoint.local_shards import LocalShards
 from elastic_fsm.checkpoint.snapshot_buffers import SnapshotBuffers
+from elastic_fsm.checkpoint.snapshot_files import SnapshotReader
 from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
+from elastic_fsm.coordinator.directory import Directory
 from elastic_fsm.coordinator.hosts import Participant
 from elastic_fsm.coordinator.registry import SnapshotRegistry
 from elastic_fsm.coordinator.saves import AttemptSaves, Coordinator
@@ -35,7 +37,7 @@ from elastic_fsm.rpc.agent_messages import AgentReady
 from elastic_fsm.rpc.file_messages import KeepFiles
 from elastic_fsm.rpc.process_messages import WriterSpec
 from elastic_fsm.rpc.server import RangeClient, Server
-from elastic_fsm.rpc.snapshot_messages import SnapshotSource, SnapshotTaken
+from elastic_fsm.rpc.snapshot_messages import SnapshotTaken
 from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime.journal import History
 from elastic_fsm.training.embedded_agent import WORKER, EmbeddedAgent, LoopLink
@@ -127,9 +129,10 @@ class Hosts:
         """As a replacement would, which has no file of its own. Returns None if the snapshot is lost."""
         if (newest := await self.registry.choose_for_restore()) is None:
             return None
-        files = self.registry.sources(self.registry.copies(newest), [self.head])[self.head]
+        directory = Directory(self.registry.copies(newest), self)
+        files = [source for content in newest.contents for source in directory.sources(content, self.head)]
         with contextlib.closing(RangeClient(SPEC.token, 10)) as client:
-            saved = sources.open_snapshot(SnapshotSource(newest.step, newest.digests, files), {}, client)
+            saved = sources.open_snapshot(newest.step, newest.digests, SnapshotReader.of(files, {}, client))
             shardings = {leaf.path: each.sharding for leaf, each in zip(saved.leaves, like, strict=True)}
             return snapshot.read_leaves(saved.leaves, shardings)
 

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from collections.abc import Callable, Mapping
 
 from elastic_fsm.agent.output import OutputPipe
@@ -16,6 +17,7 @@ from elastic_fsm.agent.processes import (
     kill_group,
     kill_group_when_closed,
     new_pipe,
+    preemption_signals_blocked,
     python_command,
 )
 from elastic_fsm.machine import timing
@@ -60,6 +62,11 @@ class ChildProcess:
                 os.kill(self.pid, DUMP_SIGNAL)
                 os.kill(self.pid, signal.SIGCONT)
 
+    def signal_group(self, number: signal.Signals) -> None:
+        if self.pid:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
     def kill(self) -> None:
         self.is_killed = True
         if self.pid:
@@ -103,21 +110,22 @@ class ForkServerClient:
         self._imports_under_way += 1
         self._channel.send(preload)
 
-    async def close(self, timeout: float) -> None:
-        """Kills the children, waits up to `timeout` for their exits and last output, and kills the fork server."""
-        for child in self.children.values():
-            child.kill()
+    async def wait_for_children(self, timeout: float) -> None:
+        """Returns once they have exited, and their last output has been reported."""
         if self.children:
             self._no_children.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._no_children.wait(), timeout)
+                await asyncio.wait_for(self._no_children.wait(), min(timeout, threading.TIMEOUT_MAX))
+
+    def close(self) -> None:
+        """Kills the fork server, and any children that it still has."""
         self._channel.close()
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         self._outputs, kill_on_close_pipe = self._output_pipes(None), new_pipe()
         stdout, stderr = (pipe.take_writer() for pipe in self._outputs)
-        with theirs:
+        with theirs, preemption_signals_blocked(self._policy):  # the fork server inherits that
             self._process = subprocess.Popen(
                 [*python_command("elastic_fsm.agent.fork_server"), str(theirs.fileno()), self._module],
                 env=self._environment,

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from elastic_fsm.agent.processes import DUMP_SIGNAL, block_preemption_signals, kill_group, kill_group_when_closed
+from elastic_fsm.agent.processes import DUMP_SIGNAL, kill_group, kill_group_when_closed
 from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.rpc.agent_messages import Ping, Preload, ProcessExited, ProcessStarted
 from elastic_fsm.rpc.channel import Channel
@@ -33,7 +33,6 @@ def main() -> None:
     spec = server.next_request()
     assert isinstance(spec, ForkServerSpec)
     policy = unpack_policy(spec.policy)
-    block_preemption_signals(policy)
     child_module = importlib.import_module(sys.argv[2])
     gc.freeze()  # so that collections in the children do not copy these pages
     channel.send(ForkServerIdle(after_import=True))

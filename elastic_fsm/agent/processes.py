@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from elastic_fsm.policy.model import Policy
@@ -24,12 +25,23 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])]
 
 
-def block_preemption_signals(policy: Policy) -> None:
+@contextlib.contextmanager
+def preemption_signals_blocked(policy: Policy) -> Iterator[None]:
     """A scheduler signals every process of a job. The workers drain, and need their helpers alive for that.
 
     The signals are blocked and not ignored, so that a worker forked just then still gets its own.
     """
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in policy.preemption.signals])
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in policy.preemption.signals])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def has_accelerators() -> bool:
+    """Whether this host has the device files of a GPU or a TPU, and JAX may use them."""
+    is_there = any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia[0-9]*", "kfd", "accel*", "vfio/[0-9]*"))
+    return is_there and os.environ.get("JAX_PLATFORMS", "").lower() != "cpu"
 
 
 def free_port(host: str) -> int:

@@ -17,6 +17,7 @@ from elastic_fsm.agent import preload
 from elastic_fsm.agent.script import NO_LIMIT, execute, new_main, without_proxy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.channel import Channel
+from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.handshake import address_family
 from elastic_fsm.rpc.process_messages import ScriptFailed, WorkerSpec
 from elastic_fsm.runtime import endings, signals
@@ -24,6 +25,8 @@ from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.supervisor_client import SupervisorClient, flush_open_files
 from elastic_fsm.training import jax_patches, supervised  # noqa: F401 (so that it is imported before the fork)
+
+_MEGASCALE_PORT = "8081"
 
 
 def main(channel: Channel, policy: Policy, spec: WorkerSpec) -> None:
@@ -39,6 +42,8 @@ def main(channel: Channel, policy: Policy, spec: WorkerSpec) -> None:
         heartbeat = lambda _module: supervisor.send_heartbeats()  # noqa: E731
         threading.Thread(target=heartbeat, args=(module,), name="elastic-fsm heartbeat", daemon=True).start()
         try:
+            if attempt.working_dir and Path(attempt.working_dir).is_dir():
+                os.chdir(attempt.working_dir)
             _join(spec)
             execute(module, *attempt.command)
             if not supervisor.has_joined:
@@ -79,10 +84,10 @@ def _detach_resource_tracker() -> None:
 
 
 def _join(spec: WorkerSpec) -> None:
-    os.environ.update(spec.variables)
+    _describe_slices(spec)
     _configure_jax(spec)
     host, port = spec.attempt.coordinator_host, spec.attempt.coordinator_port
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    address = str(Address(host, port))
     if spec.rank:
         _wait_for_coordinator(host, port)
     with without_proxy():
@@ -100,15 +105,39 @@ def _join(spec: WorkerSpec) -> None:
     jax.distributed.initialize = lambda *args, **options: None  # the script's own call has nothing left to do
 
 
+def _describe_slices(spec: WorkerSpec) -> None:
+    """Sets the variables that join TPU slices into one job. Any that are left from another size would hang it."""
+    attempt = spec.attempt
+    if len(attempt.slices) == 1:
+        for name in [name for name in os.environ if name.startswith("MEGASCALE_")]:
+            del os.environ[name]
+        return
+    os.environ.update(
+        MEGASCALE_COORDINATOR_ADDRESS=attempt.coordinator_host,
+        MEGASCALE_NUM_SLICES=str(len(attempt.slices)),
+        MEGASCALE_SLICE_ID=str(spec.rank // attempt.workers_per_slice),
+        MEGASCALE_PORT=_MEGASCALE_PORT,
+    )
+
+
+def _choose_compile_cache(spec: WorkerSpec) -> None:
+    """On accelerators, all ranks must find a program in the cache or none, so there only a shared cache is filled."""
+    has_own, shared = bool(jax.config.values["jax_compilation_cache_dir"]), spec.attempt.compile_cache
+    is_patched = jax_patches.cache_compilations_of_every_process(only_on_cpu=not (has_own or shared))
+    cache = shared or (spec.private_compile_cache if is_patched else None)
+    # JAX would make a missing folder, and with it a run directory that has been deleted or unmounted.
+    if cache and not has_own and Path(cache).is_dir():
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if not shared:  # XLA would keep its autotuning results there
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
 def _configure_jax(spec: WorkerSpec) -> None:
     update: Any = jax.config.update
     update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     jax_patches.bind_gloo_to(spec.host)
-    jax_patches.cache_compilations_of_every_process()
-    # JAX would make a missing folder, and with it a run directory that has been deleted or unmounted.
-    if not jax.config.values["jax_compilation_cache_dir"] and Path(spec.compile_cache).is_dir():
-        update("jax_compilation_cache_dir", spec.compile_cache)
-        update("jax_persistent_cache_min_compile_time_secs", 0)
+    _choose_compile_cache(spec)
     if count := spec.attempt.cpu_devices:
         update("jax_num_cpu_devices", count)
         # A script that splits one process's CPU into all its slices must run here unchanged.

@@ -14,6 +14,7 @@ from elastic_fsm.checkpoint.storage import Storage
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.hosts_file import void_snapshots
 from elastic_fsm.runtime.lock import lock_run_dir
 
 _IMPORT_ADVICE = "one that plain Orbax wrote needs `elastic-fsm checkpoints import` first"
@@ -100,6 +101,7 @@ def rewind(run_dir: Path, step: int) -> list[str]:
     with lock_run_dir(run_dir):
         storage = find_storage(str(run_dir))
         _describe(_choose(storage, step))
+        void_snapshots(run_dir)
         return [storage.set_aside(newer, storage.rewound) for newer in storage.steps() if newer > step]
 
 

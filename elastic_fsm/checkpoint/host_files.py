@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from elastic_fsm.rpc import agent_messages as wire
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import KeepFiles, WithFiles
+from elastic_fsm.rpc.handover_messages import SnapshotRecord
 from elastic_fsm.rpc.helper_messages import FileKept, FilesReleased
 from elastic_fsm.rpc.server import RangeClient
 from elastic_fsm.rpc.shared_file import SharedFile
@@ -17,6 +18,7 @@ class HostFiles:
     def __init__(self, token: str, timeout: float, on_change: Callable[[Message], None] = lambda change: None) -> None:
         """`on_change` gets a `FileKept` or a `FilesReleased` for each change."""
         self.by_name: dict[str, SharedFile] = {}
+        self.records: dict[str, SnapshotRecord] = {}  # by the snapshot's name
         self._token = token
         self._timeout = timeout
         self._on_change = on_change
@@ -51,6 +53,11 @@ class HostFiles:
     def release(self, request: wire.Release) -> None:
         for name in request.names:
             self.by_name.pop(name, None)
+        self.records = {
+            name: record
+            for name, record in self.records.items()
+            if any(file.info.name in self.by_name for file in record.files)
+        }
         self._on_change(FilesReleased(request.names))
 
     def _keep(self, name: str, file: SharedFile) -> None:

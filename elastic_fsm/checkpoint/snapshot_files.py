@@ -8,12 +8,13 @@ has no data, and its table is the state's description (see `description.py`). Th
 writer and the reader always run the same release.
 """
 
+import collections
 import json
 import os
 import secrets
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +27,10 @@ from elastic_fsm.rpc.shared_file import SharedFile
 
 ChunkTable = dict[str, tuple[int, int, int]]
 """From `chunk_key` to the chunk's offset, size and checksum."""
+Copy = tuple[FileSource, SharedFile | None]
+"""Where one copy of a file is, with the file itself if it is on this host."""
+Locate = Callable[[str], Sequence[Copy]]
+"""Gives the copies of a content, in the order in which to try them."""
 
 
 def chunk_key(leaf: int, position: Position) -> str:
@@ -46,20 +51,21 @@ class SnapshotReader:
     If there is none, it raises `ConnectionError` if some copy could not be reached, and otherwise `DamageError`.
     """
 
-    def __init__(self, sources: Iterable[FileSource], local: Mapping[str, SharedFile], client: RangeClient) -> None:
-        """`local` has the files of this host, by name."""
-        self._sources: dict[str, list[FileSource]] = {}
-        for source in sources:
-            self._sources.setdefault(source.info.content, []).append(source)
-        self._local = local
+    def __init__(self, locate: Locate, client: RangeClient) -> None:
+        """`locate` is asked once for each content that is read."""
+        self._locate = locate
         self._client = client
+        self._copies: dict[str, Sequence[Copy]] = {}
         self._tables: dict[str, Any] = {}
         self._loading_table = threading.Lock()
 
-    def header(self) -> Description:
-        """The header of any one process, for what is the same in all."""
-        content = next(content for content, sources in self._sources.items() if sources[0].info.is_header)
-        return dict(self.table(content))
+    @classmethod
+    def of(cls, sources: Iterable[FileSource], local: Mapping[str, SharedFile], client: RangeClient) -> Self:
+        """A reader of just these files. `local` has those of this host, by name."""
+        copies = collections.defaultdict(list)
+        for source in sources:
+            copies[source.info.content].append((source, local.get(source.info.name)))
+        return cls(copies.__getitem__, client)
 
     def describe(self, digests: Sequence[str]) -> Description:
         """The whole state's description. `digests` names the header of each process, in order, or one for all."""
@@ -68,14 +74,11 @@ class SnapshotReader:
     def table(self, content: str) -> Any:
         with self._loading_table:
             if content not in self._tables:
+                self._copies[content] = self._locate(content)
                 spans = [
-                    (
-                        source,
-                        source.info.table_offset,
-                        source.info.size - source.info.table_offset,
-                        source.info.table_crc,
-                    )
-                    for source in self._sources[content]
+                    (copy, info.table_offset, info.size - info.table_offset, info.table_crc)
+                    for copy in self._copies[content]
+                    for info in [copy[0].info]
                 ]
                 self._tables[content] = json.loads(bytes(self._read_first(spans, "a table of the snapshot", None)))
         return self._tables[content]
@@ -83,7 +86,7 @@ class SnapshotReader:
     def read_chunk(self, content: str, key: str, path: str, buffer: memoryview | None = None) -> Bytes:
         """`path` names the chunk's array in an error. A chunk on this host is read into `buffer`, if there is one."""
         offset, size, crc = self.table(content)[key]
-        return self._read_first([(source, offset, size, crc) for source in self._sources[content]], path, buffer)
+        return self._read_first([(copy, offset, size, crc) for copy in self._copies[content]], path, buffer)
 
     def open_array(self, described: Description, number: int) -> ChunkedArray:
         """The leaf with that number, which must be one that is kept in shard files."""
@@ -98,20 +101,21 @@ class SnapshotReader:
 
         return ChunkedArray(shape, np.dtype(entry["dtype"]), chunk_shape, read_chunk, path=entry["path"])
 
-    def _read_first(
-        self, spans: Iterable[tuple[FileSource, int, int, int]], what: str, buffer: memoryview | None
-    ) -> Bytes:
+    def _read_first(self, spans: Sequence[tuple[Copy, int, int, int]], what: str, buffer: memoryview | None) -> Bytes:
+        if not spans:
+            raise ConnectionError(f"could not get {what}: every host that held it has been lost")
         error: Exception = DamageError(f"{what} does not match its checksum")
-        for source, offset, size, crc in spans:
+        for copy, offset, size, crc in spans:
             try:
-                if chunks.crc32(data := self._read(source, offset, size, buffer)) == crc:
+                if chunks.crc32(data := self._read(copy, offset, size, buffer)) == crc:
                     return data
             except OSError as cause:
                 error = ConnectionError(f"could not get {what} from the host that holds it ({cause})")
         raise error
 
-    def _read(self, source: FileSource, offset: int, size: int, buffer: memoryview | None) -> Bytes:
-        if file := self._local.get(source.info.name):
+    def _read(self, copy: Copy, offset: int, size: int, buffer: memoryview | None) -> Bytes:
+        source, file = copy
+        if file:
             if buffer is None:
                 return os.pread(file.fd, size, offset)
             os.preadv(file.fd, [buffer], offset)  # a short read fails the checksum

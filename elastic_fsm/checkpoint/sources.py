@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 from elastic_fsm.checkpoint import checkpoint_files, manifest
 from elastic_fsm.checkpoint.checkpoint_files import ReadKey
@@ -15,18 +15,13 @@ from elastic_fsm.checkpoint.store import is_inconclusive
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.file_messages import ReadRange
 from elastic_fsm.rpc.server import RangeClient
-from elastic_fsm.rpc.shared_file import SharedFile
-from elastic_fsm.rpc.snapshot_messages import SnapshotSource
 from elastic_fsm.rpc.storage_messages import CheckpointSource
 from elastic_fsm.runtime.error_to_event import summarize
 
 
-def open_snapshot(source: SnapshotSource, local: Mapping[str, SharedFile], client: RangeClient) -> SavedState:
-    reader = SnapshotReader(source.files, local, client)
-    described = reader.describe(source.digests)
-    return SavedState.of(
-        f"the saved state of step {source.step}", described, functools.partial(reader.open_array, described)
-    )
+def open_snapshot(step: int, digests: Sequence[str], reader: SnapshotReader) -> SavedState:
+    described = reader.describe(digests)
+    return SavedState.of(f"the saved state of step {step}", described, functools.partial(reader.open_array, described))
 
 
 def open_checkpoint(source: CheckpointSource, client: RangeClient, policy: Policy) -> SavedState:

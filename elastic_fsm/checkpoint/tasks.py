@@ -53,9 +53,9 @@ def _result(request: WithFiles, policy: Policy, client: RangeClient, cancelled: 
         case wire.BeginCheckpoint():
             return CheckpointStore(task.storage, policy).begin(task)
         case wire.WriteShards():
-            return _write_shards(task, SnapshotReader(task.files, local, client), cancelled)
+            return _write_shards(task, SnapshotReader.of(task.files, local, client), cancelled)
         case wire.PublishCheckpoint():
-            described = SnapshotReader(task.headers, local, client).describe(task.digests)
+            described = SnapshotReader.of(task.headers, local, client).describe(task.digests)
             return CheckpointStore(task.begun.storage, policy).publish(task, described, cancelled)
         case _:
             assert isinstance(task, wire.DiscardDraft)
@@ -67,7 +67,7 @@ def _write_shards(task: wire.WriteShards, reader: SnapshotReader, cancelled: thr
         array_store.read_file(task.draft.folder, task.draft.token)
     except (OSError, ValueError):  # another disk under the same path, or no access to the bucket
         return wire.ShardsWritten(stores=None)
-    header = reader.header()
+    header = reader.table(next(file.info.content for file in task.files if file.info.is_header))
 
     def chunks() -> Iterator[tuple[str, Bytes, int]]:
         for part in task.parts:

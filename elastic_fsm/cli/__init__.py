@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from elastic_fsm.cli import export_kubernetes  # noqa: F401  (adds its subcommands to `export`)
+from elastic_fsm.cli.agent import agent, notice
 from elastic_fsm.cli.checkpoints import checkpoints
 from elastic_fsm.cli.classify import classify
 from elastic_fsm.cli.demo import demo
@@ -48,6 +49,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
+        agent,
         checkpoints,
         classify,
         demo,
@@ -56,6 +58,7 @@ class _Commands(click.Group):
         graph,
         heal,
         lint,
+        notice,
         policies,
         replay,
         report,

@@ -1,22 +1,30 @@
 """The `run` command."""
 
+import contextlib
 import dataclasses
 import importlib.util
+import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, log_to_stderr
+from elastic_fsm.cli.joining import ADDRESS, take_token, token_file_option
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.report.metrics import serve_metrics
-from elastic_fsm.supervisor.job import JobSpec
+from elastic_fsm.rpc.file_messages import Address
+from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.supervisor.errors import ScriptExit, WorkerError
+from elastic_fsm.supervisor.job import MAX_HOSTS, JobSpec
 
-MAX_WORKERS = 1024
+MAX_LOCAL_WORKERS = 1024
 
-_COUNT = click.IntRange(1, MAX_WORKERS)
+_COUNT = click.IntRange(1, MAX_HOSTS)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -26,8 +34,11 @@ _COUNT = click.IntRange(1, MAX_WORKERS)
 @click.option("--checkpoint-dir", help="A folder or a gs:// URL for the checkpoints.  [default: in the run directory]")
 @click.option("--devices-per-slice", type=_COUNT, help="By default, a share of the GPUs, or the script's CPU devices.")
 @click.option(
-    "--workers-per-slice", type=_COUNT, help="Processes in each slice: 1, or on Ray one for each of its nodes."
+    "--workers-per-slice", type=_COUNT, help="Processes, or hosts, in each slice.  [default: 1; on Ray, its nodes]"
 )
+@click.option("--listen", type=ADDRESS, help="Run the workers on the hosts whose `elastic-fsm agent` joins here.")
+@token_file_option
+@click.option("--exported", type=click.Choice(["slurm", "kubernetes"]), hidden=True)  # see `_exit_codes_of_a_job_file`
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on a Ray cluster: its head's HOST:PORT, or `auto`.")
 @click.option("--slice-label", metavar="KEY", help="On Ray, the node label that names each node's slice.")
 @click.option(
@@ -37,7 +48,7 @@ _COUNT = click.IntRange(1, MAX_WORKERS)
 )
 @click.option("--env", metavar="NAME", multiple=True, help="On Ray, pass this variable on to the workers. Repeatable.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is named.")
-@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("script", type=click.Path(dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
     policy: str,
@@ -46,6 +57,9 @@ def run(
     checkpoint_dir: str | None,
     devices_per_slice: int | None,
     workers_per_slice: int | None,
+    listen: Address | None,
+    token_file: Path | None,
+    exported: str | None,
     ray: str | None,
     slice_label: str | None,
     working_dir: Path | None,
@@ -57,8 +71,17 @@ def run(
     """Run a script's run_with_policy job in several processes, and keep it alive when they die."""
     if devices_per_slice and devices_per_slice % (workers_per_slice or 1):
         raise click.UsageError("--devices-per-slice must be a multiple of --workers-per-slice")
-    if slices * (workers_per_slice or 1) > MAX_WORKERS:
-        raise click.UsageError(f"one supervisor can run at most {MAX_WORKERS} workers")
+    if slices * (workers_per_slice or 1) > (most := MAX_HOSTS if listen or ray else MAX_LOCAL_WORKERS):
+        raise click.UsageError(
+            f"one supervisor can run at most {most} workers{'' if listen or ray else ' on one host'}"
+        )
+    if listen and ray:
+        raise click.UsageError("give --listen or --ray, and not both")
+    if (token_file or exported) and not listen:
+        raise click.UsageError("--token-file is for --listen")
+    if not (exported or os.path.exists(script)):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        raise click.BadParameter(f"File {script!r} does not exist.", param_hint="'SCRIPT'")
+    token = take_token(token_file) if listen else ""
     if (slice_label or working_dir or env) and ray is None:
         raise click.UsageError("--slice-label, --working-dir and --env are for --ray")
     if unset := [name.partition("=")[0] for name in env if name not in os.environ]:
@@ -69,13 +92,42 @@ def run(
     folder = checked(local_folder, run_dir, "--run-dir")
     location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
     job = JobSpec((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
-    loaded = load_policy(policy)
+    loaded = unpack_policy(json.loads(policy)) if exported else load_policy(policy)
     log_to_stderr()
-    with serve_metrics(job.run_dir, metrics):
-        if ray is None:
+    with serve_metrics(job.run_dir, metrics), _exit_codes_of_a_job_file() if exported else contextlib.nullcontext():
+        if listen:
+            _supervise_joined_hosts(job, loaded, token, listen, exported)
+        elif ray is None:
             supervise(job, loaded, LocalCluster(job, loaded))
         else:
             _supervise_on_ray(job, loaded, ray, slice_label, working_dir, env)
+
+
+@contextlib.contextmanager
+def _exit_codes_of_a_job_file() -> Iterator[None]:
+    """A job file of format 2 gives `--exported`, and a packed policy. It takes exit code 1 as the verdict of failure.
+
+    A script's own code could pass for a death or a preemption, and have the job started again for ever.
+    """
+    try:
+        yield
+    except ScriptExit:
+        raise SystemExit(1) from None
+    except (ElasticRuntimeError, WorkerError) as error:
+        if isinstance(cause := error.__cause__ or error, WorkerError) and cause.exit_code:
+            cause.exit_code = 1
+        raise
+
+
+def _supervise_joined_hosts(job: JobSpec, policy: Policy, token: str, address: Address, exported: str | None) -> None:
+    from elastic_fsm.cluster.joins import JoinedCluster
+    from elastic_fsm.cluster.slurm import SlurmCluster
+    from elastic_fsm.supervisor.main import supervise
+
+    script, *arguments = job.command
+    command = str(Path(script).absolute()), *arguments
+    job = dataclasses.replace(job, command=command, working_dir=str(Path.cwd()), is_scheduled=True)
+    supervise(job, policy, (SlurmCluster if exported == "slurm" else JoinedCluster)(job, policy, token, address))
 
 
 def _supervise_on_ray(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from elastic_fsm.policy.findings import suggest
-from elastic_fsm.rpc.helper_messages import AgentSpec
+from elastic_fsm.rpc.helper_messages import JoinSpec
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 SLICE_LABEL = "elastic-fsm/slice"
@@ -23,10 +23,12 @@ class Host:
     labels: Mapping[str, str]
     resources: Mapping[str, float]
     is_head: bool = False
+    is_draining: bool = False  # the cluster is about to take it away
 
     @property
-    def is_tpu(self) -> bool:
-        return TPU_SLICE_LABEL in self.labels
+    def place(self) -> int:
+        """Orders the nodes of a TPU slice."""
+        return int(text) if (text := self.labels.get(TPU_WORKER_LABEL, "")).isdecimal() else 0
 
     def __str__(self) -> str:
         return f"node {self.id[:8]} at {self.ip}"
@@ -41,8 +43,8 @@ class NodeProvider(Protocol):
     def hosts(self) -> Sequence[Host]:
         """The nodes that it believes to be alive."""
 
-    def start_agent(self, host: Host, spec: AgentSpec, timeout: float) -> tuple[int, Callable[[], None]]:
-        """Gives the port that the agent listens on, and a function that gives the node back."""
+    def start_agent(self, host: Host, spec: JoinSpec, timeout: float) -> Callable[[], None]:
+        """Returns a function that gives the node back."""
 
 
 def require_listening_head(address: str) -> None:
@@ -73,7 +75,7 @@ def group_hosts(hosts: Sequence[Host], label: str | None) -> dict[str, list[Host
         able = [host for host in hosts if any(host.resources.get(kind) for kind in kinds)]
         return {host.id[:8]: [host] for host in sorted(able, key=lambda host: (host.is_head, host.ip, host.id))}
     groups: dict[str, list[Host]] = {}
-    for host in sorted(hosts, key=lambda host: (_naturally(host.labels.get(label, "")), place_in_slice(host))):
+    for host in sorted(hosts, key=lambda host: (_naturally(host.labels.get(label, "")), host.place, host.ip, host.id)):
         if label in host.labels:
             groups.setdefault(host.labels[label], []).append(host)
     return groups
@@ -89,10 +91,6 @@ def explain_grouping(hosts: Sequence[Host], label: str | None, width: int | None
         return f"no node has the label {label}" + (f"; {suggest(label, keys)}" if keys else "")
     rule = f"each is {width} node{'s' * (width != 1)} with one value of {label}"
     return f"{rule}, and nodes without that label are not used: {unlabelled}" if unlabelled else rule
-
-
-def place_in_slice(host: Host) -> tuple[tuple[int, str], str, str]:
-    return _naturally(host.labels.get(TPU_WORKER_LABEL, "")), host.ip, host.id
 
 
 def _naturally(text: str) -> tuple[int, str]:

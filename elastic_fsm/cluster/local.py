@@ -3,13 +3,13 @@
 import asyncio
 import functools
 import logging
-import shutil
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 
 from elastic_fsm.agent.processes import kill_and_reap, kill_group_when_closed, new_pipe
-from elastic_fsm.cluster.agents import attach, spawn_agent
+from elastic_fsm.cluster.agents import spawn_agent
+from elastic_fsm.cluster.compile_cache import prepare_compile_cache
 from elastic_fsm.cluster.gpus import count_gpus, share_out_gpus
 from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.policy.model import Policy
@@ -18,10 +18,11 @@ from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.agent_messages import AgentReady
 from elastic_fsm.rpc.channel import AsyncChannel, Channel
 from elastic_fsm.rpc.codec import Message
-from elastic_fsm.rpc.helper_messages import AgentSpec, FileKept, FilesReleased, SupervisorConnection
+from elastic_fsm.rpc.helper_messages import WORKER_MODULE, FileKept, FilesReleased, LocalAgentSpec, SupervisorConnection
 from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.runtime.background import off_loop
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership, WorkerSlot
 
@@ -36,7 +37,7 @@ class LocalAgent:
 
     def __init__(
         self,
-        spec: AgentSpec,
+        spec: LocalAgentSpec,
         policy: Policy,
         environment: Mapping[str, str],
         gpus_by_slice: Sequence[Sequence[tuple[int, ...]]] = (),
@@ -50,7 +51,8 @@ class LocalAgent:
         self._process: subprocess.Popen[bytes] | None = None
         self._task: asyncio.Task[None] | None = None
 
-    async def start(self, membership: Membership) -> None:
+    async def start(self, supervisor: Supervisor) -> None:
+        membership = supervisor.membership
         agent = await self._start_agent(membership)
         if agent is None and self._process and (code := await off_loop(self._process.wait)) > 0:
             raise ElasticRuntimeError(f"this host's agent exited with code {code} as it started")
@@ -87,7 +89,7 @@ class LocalAgent:
             self._channel.send(FileKept(name, file))
         self._channel.send(SupervisorConnection(SharedFile(theirs.detach())))
         try:
-            channel, ready = await off_loop(functools.partial(self._connect, ours))
+            channel, ready = await off_loop(functools.partial(self._await_agent, ours))
         except OSError as error:
             logger.warning("this host's agent did not start (%s); starting another", error)
             self._kill_agent()
@@ -97,10 +99,13 @@ class LocalAgent:
             membership.add_slice(index, [WorkerSlot(agent, gpus) for gpus in workers])
         return agent
 
-    def _connect(self, connection: socket.socket) -> tuple[Channel, AgentReady]:
+    def _await_agent(self, connection: socket.socket) -> tuple[Channel, AgentReady]:
         with connection:
-            handshake.shake_hands(connection, self._spec.token, self._policy.timeouts.resume, is_server=False)
-            return attach(connection.dup())
+            channel = Channel(connection.dup())
+        channel.connection.settimeout(min(self._policy.timeouts.resume, handshake.LONGEST_TIMEOUT))
+        ready = channel.receive()
+        assert isinstance(ready, AgentReady)
+        return channel, ready
 
     def _kill_agent(self) -> None:
         if self._process:
@@ -120,25 +125,17 @@ class LocalAgent:
 class LocalCluster(LocalAgent):
     """Every slice is on this machine. Nothing listens on a port but JAX itself, on loopback."""
 
-    def __init__(self, job: JobSpec, policy: Policy, worker_module: str = AgentSpec.worker_module) -> None:
+    has_other_hosts = False
+
+    def __init__(self, job: JobSpec, policy: Policy, worker_module: str = WORKER_MODULE) -> None:
         gpus, each = share_out_gpus(job, count_gpus(job.environment)), job.workers_per_slice or 1
-        self._compile_cache = job.run_dir / "compile-cache"
         self._has_gpus = any(gpus)
-        spec = AgentSpec(
-            token=handshake.new_token(),
-            policy=pack_policy(policy),
-            host=_LOOPBACK,
-            listens=False,
-            worker_environment={},
-            is_local=True,
-            compile_cache=str(self._compile_cache),
-            worker_module=worker_module,
+        spec = LocalAgentSpec(
+            handshake.new_token(), pack_policy(policy), _LOOPBACK, listens=False, worker_module=worker_module
         )
         by_slice = [gpus[first : first + each] for first in range(0, len(gpus), each)]
         super().__init__(spec, policy, job.environment, by_slice)
 
-    async def start(self, membership: Membership) -> None:
-        if not self._has_gpus:  # in JAX 0.12, CPU ranks can deadlock on entries from two versions of a script
-            shutil.rmtree(self._compile_cache, ignore_errors=True)
-        self._compile_cache.mkdir(mode=0o700, exist_ok=True)  # it holds code that the workers run
-        await super().start(membership)
+    async def start(self, supervisor: Supervisor) -> None:
+        prepare_compile_cache(supervisor.state.job, self._has_gpus)
+        await super().start(supervisor)

@@ -13,20 +13,16 @@ from elastic_fsm.cluster.agents import spawn_agent
 from elastic_fsm.cluster.hosts import Host, require_listening_head
 from elastic_fsm.cluster.project import NEVER_SENT, Project
 from elastic_fsm.rpc import codec
-from elastic_fsm.rpc.helper_messages import AgentListening, AgentSpec
+from elastic_fsm.rpc.helper_messages import JoinSpec
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 
 class _AgentActor:
     """The agent's parent. It stays idle, since Ray ends an idle actor when its raylet dies, and the agent follows."""
 
-    def start(self, encoded_spec: bytes) -> int | None:
+    def start(self, encoded_spec: bytes) -> None:
         self._process, self._channel = spawn_agent()
         self._channel.connection.sendall(encoded_spec)
-        for message in self._channel:
-            assert isinstance(message, AgentListening)
-            return message.port
-        raise ElasticRuntimeError(f"the agent exited with code {self._process.wait()} as it started")
 
 
 @contextlib.contextmanager
@@ -69,7 +65,7 @@ class RayNodes:
             for node in nodes
         ]
 
-    def start_agent(self, host: Host, spec: AgentSpec, timeout: float) -> tuple[int, Callable[[], None]]:
+    def start_agent(self, host: Host, spec: JoinSpec, timeout: float) -> Callable[[], None]:
         actor = self._actor_class.options(
             num_cpus=0,
             num_gpus=host.resources.get("GPU", 0),  # the node's accelerators are the job's alone
@@ -78,7 +74,8 @@ class RayNodes:
         ).remote()
         release = functools.partial(ray.kill, actor)
         try:
-            return ray.get(actor.start.remote(codec.encode(spec)[0]), timeout=timeout), release
+            ray.get(actor.start.remote(codec.encode(spec)[0]), timeout=timeout)
+            return release
         except ray.exceptions.GetTimeoutError:
             release()
             raise TimeoutError("it did not start an actor within slices.probe_timeout; is it busy?") from None

@@ -6,11 +6,31 @@ import re
 import subprocess
 from collections.abc import Callable, Collection, Sequence
 
+from elastic_fsm.cluster.joins import JoinedCluster
+from elastic_fsm.machine import events
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.vocabulary import State
+from elastic_fsm.supervisor.core import Supervisor
 
 _CHECK_SECONDS = 1.0  # how often `is_short` is called
 _QUERY_SECONDS = 10.0  # the least time between two queries, because all of a cluster's users share its controller
 _SCONTROL_TIMEOUT_SECONDS = 60.0
+
+
+class SlurmCluster(JoinedCluster):
+    """Passes the end of the allocation on to the machine, as it would a signal to leave."""
+
+    async def start(self, supervisor: Supervisor) -> None:
+        await super().start(supervisor)
+        supervisor.state.tasks.spawn(self._watch_allocation(supervisor))
+
+    async def _watch_allocation(self, supervisor: Supervisor) -> None:
+        def is_short() -> bool:
+            return supervisor.driver.state.phase is State.WAITING_FOR_SLICES
+
+        job = supervisor.state.job
+        reason = await wait_until_allocation_ends(self._policy, job.slices, job.workers_per_slice or 1, is_short)
+        supervisor.post(events.Signalled(f"word that {reason}"))
 
 
 async def wait_until_allocation_ends(

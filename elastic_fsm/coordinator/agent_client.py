@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from elastic_fsm.machine.blame import LostWith
@@ -90,14 +90,17 @@ class AgentClient:
         self.address = None if ready.port is None else Address(ready.host, ready.port)
         self.free_port = ready.free_port
         self.files = set(ready.files)  # the names of the snapshot files that it holds
+        self.records = ready.records  # of the snapshots that it held when it connected
         self.output = output
         self._loop = asyncio.get_running_loop()
         self.heard_at = self._loop.time()
         self.lost: asyncio.Future[str] = self._loop.create_future()  # with the reason
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.on_loss: Callable[[], None] = lambda: None  # called before any of its processes is reported dead
+        self.after_loss: Callable[[], None] = lambda: None
+        self.on_leaving: Callable[[], None] = lambda: None
         self._link = link
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(ready.first_free_number)
         self._processes: dict[int, RemoteProcess] = {}
         self._fetches: dict[str, asyncio.Future[str | None]] = {}  # each gives the error, if any
         self._pings = 0
@@ -106,7 +109,12 @@ class AgentClient:
         self._lease = Lease(policy.slices.lease, lambda: self.disconnect(silence), on_tick=self._ping)
         if not has_lease:
             self._lease.cancel()
-        link.listen(self._on_message, lambda: self.disconnect("its agent has exited"))
+        link.listen(self._on_message, lambda: self.disconnect("its connection has closed"))
+
+    @property
+    def processes(self) -> Collection[RemoteProcess]:
+        """Those that have not exited."""
+        return self._processes.values()
 
     def send(self, message: Message) -> None:
         self._link.send(message)
@@ -142,8 +150,13 @@ class AgentClient:
             self.files -= names
             self.send(wire.Release(tuple(sorted(names))))
 
+    def dismiss(self, exit_code: int, reason: str) -> None:
+        """Has the agent exit, while the run goes on."""
+        self.send(wire.Shutdown(exit_code, reason))
+        self._lose(reason)  # the channel stays open for its last messages
+
     def disconnect(self, reason: str) -> None:
-        """An agent that was only slow finds its channel closed, and ends with its workers."""
+        """An agent that was only slow finds its channel closed, and kills its workers."""
         self._lose(reason)
         self._lease.cancel()
         if not self.closed.done():
@@ -166,6 +179,7 @@ class AgentClient:
         while self._fetches:
             self._fetches.popitem()[1].set_result(reason)
         self._finish_syncs(self._pings)
+        self.after_loss()
 
     def _finish_syncs(self, serial: int) -> None:
         for earlier in [number for number in self._syncs if number <= serial]:
@@ -188,6 +202,8 @@ class AgentClient:
                 self._fetches.pop(message.name).set_result(message.error)
             case wire.ProcessOutput():
                 self.output("fork server", message.data, message.stream)
+            case wire.Leaving() if not self.lost.done():
+                self.on_leaving()
             case wire.AgentStopping():  # the channel stays open for its last messages
                 self._lose("its agent is shutting down")
             case wire.WorkingCopyKept():

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from elastic_fsm.coordinator.agent_client import AgentClient
+from elastic_fsm.coordinator.directory import Directory
 from elastic_fsm.coordinator.hosts import Hosts
 from elastic_fsm.coordinator.registry import CommittedSnapshot, Copies, SnapshotRegistry
 from elastic_fsm.coordinator.writers import run_task, transient_error
@@ -37,7 +38,7 @@ class CheckpointWrite:
         stores = [] if self.draft.is_published else await self._write_parts(self._share_out())
         agent = await self._hosts.storage_agent()
         snapshot = self._snapshot
-        headers = self._sources(dict.fromkeys(snapshot.digests), agent)
+        headers = _sources(self._directory(), snapshot.digests, agent)
         publish = wire.PublishCheckpoint(begin, self.draft, tuple(stores), snapshot.digests, headers, snapshot.scores)
         return (await run_task(agent, publish, wire.CheckpointPublished, headers)).path
 
@@ -51,23 +52,25 @@ class CheckpointWrite:
 
     async def _write_parts(self, parts: Sequence[wire.WritePart]) -> list[str]:
         """Gives each part to that holder of it that has the least to write so far. Returns the stores written."""
-        copies = self._copies()
+        directory = self._directory()
+        copies = directory.copies
         assigned: dict[str, list[wire.WritePart]] = collections.defaultdict(list)
         load = collections.Counter[str]()
         for part in parts:
             host = min((file.host for file in copies[part.content]), key=load.__getitem__)
             assigned[host].append(part)
             load[host] += copies[part.content][0].info.size // part.out_of
-        writes = [asyncio.create_task(self._write_on(self._hosts.agents[host], own)) for host, own in assigned.items()]
+        agents = self._hosts.agents
+        writes = [asyncio.create_task(self._write_on(agents[host], own, directory)) for host, own in assigned.items()]
         try:
             return [store for stores in await asyncio.gather(*writes) for store in stores]
         finally:
             for write in writes:
                 write.cancel()
 
-    async def _write_on(self, agent: AgentClient, parts: Sequence[wire.WritePart]) -> list[str]:
+    async def _write_on(self, agent: AgentClient, parts: Sequence[wire.WritePart], directory: Directory) -> list[str]:
         assert self.draft
-        files = self._sources([*(part.content for part in parts), self._snapshot.digests[0]], agent)
+        files = _sources(directory, [*(part.content for part in parts), self._snapshot.digests[0]], agent)
         task = wire.WriteShards(self.draft, tuple(parts), files)
         try:
             stores = (await run_task(agent, task, wire.ShardsWritten, files)).stores
@@ -86,13 +89,19 @@ class CheckpointWrite:
             self._without_access.add(agent.name)
             message = "%s does not see the checkpoint location, so its shards go through %s, which is slower"
             logger.warning(message, agent.name, storage_agent.name)
-        return await self._write_on(storage_agent, parts)
+        return await self._write_on(storage_agent, parts, directory)
 
-    def _sources(self, contents: Iterable[str], reader: AgentClient) -> tuple[FileSource, ...]:
-        copies = self._copies()
-        return self._registry.sources({content: copies[content] for content in contents}, [reader])[reader]
+    def _directory(self) -> Directory:
+        return Directory(self._copies(), self._hosts)
 
     def _copies(self) -> Copies:
         if (copies := self._registry.copies(self._snapshot)) is None:
             raise transient_error(f"the snapshot of step {self._snapshot.step} was lost before it could be written")
         return copies
+
+
+def _sources(directory: Directory, contents: Iterable[str], reader: AgentClient) -> tuple[FileSource, ...]:
+    found = [directory.sources(content, reader) for content in dict.fromkeys(contents)]
+    if not all(found):
+        raise transient_error("a part of the snapshot was lost before it could be written")
+    return tuple(source for sources in found for source in sources)

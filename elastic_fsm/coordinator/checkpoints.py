@@ -41,7 +41,7 @@ class CheckpointCoordinator:
     ) -> None:
         """`first_start` gives the time of the run's first launch, which marks its checkpoints as its own."""
         self.stored_step = history.stored_step  # the newest checkpoint that there has been
-        self.last_checkpoint = Progress()  # from which the next scheduled one is counted
+        self.last_checkpoint = Progress(history.stored_step)  # from which the next scheduled one is counted
         self.first_found: wire.CheckpointFound | None = None  # what the launch found in the storage
         self.writing: int | None = None  # the step of the write that is under way
         self.on_stored: Callable[[CheckpointStored], None] = lambda stored: None
@@ -95,7 +95,7 @@ class CheckpointCoordinator:
     async def write_newest(self) -> StorageError | None:
         """Waits for any earlier write, and writes the snapshot that is the newest then. The machine hears of it."""
         async with self._turn:
-            return await self._write(self._registry.newest) if self._registry.newest else None
+            return await self._write(newest) if (newest := self._registry.find_newest()) else None
 
     async def wait_until_on_disk(self, step: int) -> None:
         while self._on_disk < step:
@@ -139,7 +139,9 @@ class CheckpointCoordinator:
         seconds = self._policy.timeouts.save
         try:
             async with asyncio.timeout(None if seconds == NEVER else seconds):
-                return await write.run(wire.BeginCheckpoint(self._storage, self._run(), snapshot.step, snapshot.name))
+                return await write.run(
+                    wire.BeginCheckpoint(self._storage, self.identity(), snapshot.step, snapshot.name)
+                )
         except TimeoutError:
             limit = self._policy.cite("timeouts.save")
             raise transient_error(f"step {snapshot.step} was not written in time ({limit})") from None
@@ -161,7 +163,7 @@ class CheckpointCoordinator:
             agent = await self._hosts.storage_agent()
             serves = agent.address is not None
             task = wire.FindCheckpoint(
-                self._storage, self._run(), self.stored_step, damaged, serves, self._last_location
+                self._storage, self.identity(), self.stored_step, damaged, serves, self._last_location
             )
             async with running_task(agent, task, wire.CheckpointFound) as found:
                 self.first_found = self.first_found or found
@@ -185,5 +187,5 @@ class CheckpointCoordinator:
         if self._inherited_step is None:
             self._inherited_step = step
 
-    def _run(self) -> wire.RunIdentity:
+    def identity(self) -> wire.RunIdentity:
         return wire.RunIdentity(self._first_start(), self._inherited_step)

@@ -8,15 +8,11 @@ import collections
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.coordinator.hosts import Hosts
 from elastic_fsm.machine.narration import name_slices
-from elastic_fsm.rpc.file_messages import FileInfo, FileSource
-
-MAX_SOURCES = 2
-"""How many copies of a file a reader is told of. It turns to the second if the first is damaged or out of reach."""
+from elastic_fsm.rpc.file_messages import FileInfo
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -37,13 +33,14 @@ Copies = Mapping[str, list[ShardFile]]
 
 @dataclass(eq=False)
 class CommittedSnapshot:
+    name: str  # no other snapshot has it
+    attempt: int
     step: int
     digests: tuple[str, ...]  # the contents of its headers: by process index, or one for all
     files: list[ShardFile]
-    scores: Mapping[str, float] = field(default_factory=dict)
+    scores: Mapping[str, float]
 
     def __post_init__(self) -> None:
-        self.name = self.files[0].info.name
         self.contents = frozenset(file.info.content for file in self.files)
 
     def is_whole_in(self, files: Iterable[ShardFile]) -> bool:
@@ -55,12 +52,18 @@ class SnapshotRegistry:
         # It may list files of hosts that are gone: an agent that is restarted can come back with them.
         self.newest: CommittedSnapshot | None = None
         self.on_release: Callable[[], None] = lambda: None  # called when `held_steps` has shrunk, except by a commit
+        self.find_inherited: Callable[[], CommittedSnapshot | None] = lambda: None
         self._hosts = hosts
         self._in_use: list[CommittedSnapshot] = []
 
     @property
     def held_steps(self) -> tuple[int, ...]:
         return tuple(sorted({snapshot.step for snapshot in self._held()}))
+
+    @property
+    def is_being_read(self) -> bool:
+        """Whether a restore or a write is under way."""
+        return bool(self._in_use)
 
     def copies(self, snapshot: CommittedSnapshot) -> Copies | None:
         """The files that connected agents hold, or None if those are not enough to restore the snapshot."""
@@ -69,29 +72,18 @@ class SnapshotRegistry:
             copies[file.info.content].append(file)
         return copies if copies.keys() == snapshot.contents else None
 
-    def sources(self, copies: Copies, readers: Collection[AgentClient]) -> dict[AgentClient, tuple[FileSource, ...]]:
-        """Where each reader gets each content: from its own host if that has it. Readers are spread over the copies."""
-        local = {(file.host, content): file for content, files in copies.items() for file in files}
-        agents = self._hosts.agents
-        sources = {}
-        for turn, reader in enumerate(readers):
-            chosen = []
-            for content, files in copies.items():
-                own = local.get((reader.name, content))
-                others = [files[(turn + offset) % len(files)] for offset in range(min(len(files), MAX_SOURCES))]
-                chosen += [own, *(file for file in others if file.host != own.host)][:MAX_SOURCES] if own else others
-            sources[reader] = tuple(
-                FileSource(file.info, None if file.host == reader.name else agents[file.host].address)
-                for file in chosen
-            )
-        return sources
+    def find_newest(self) -> CommittedSnapshot | None:
+        """As `newest`, which until the launch's first restore may be one that an earlier supervisor committed."""
+        self.newest = self.newest or self.find_inherited()
+        return self.newest
 
     async def choose_for_restore(self) -> CommittedSnapshot | None:
         """The newest snapshot if it can be read. If not, it is forgotten, since the run goes back past it."""
         # A host that has died in silence would fail the restore, and so cost a second retry.
         if holders := [agent for agent in self._hosts.agents.values() if agent.files]:
             await asyncio.wait([agent.sync() for agent in holders])
-        if newest := self.newest:
+        newest, self.find_inherited = self.find_newest(), lambda: None
+        if newest:
             gone = {file.slice for file in newest.files if not self._is_held(file)}
             newest.files = list(filter(self._is_held, newest.files))
             self._forget_unless_whole(gone)
@@ -103,9 +95,14 @@ class SnapshotRegistry:
         self._release_unused()
 
     def discard_memory_of(self, slices: Collection[int]) -> None:
+        """The files go at once, so that no later supervisor can take them for good ones."""
         if slices:
+            earlier = _names_by_host(self._held())
             for snapshot in self._held():
                 snapshot.files = [file for file in snapshot.files if file.slice not in slices]
+            remaining = _names_by_host(self._held())
+            for host in earlier.keys() & self._hosts.agents.keys():
+                self._hosts.agents[host].release(earlier[host] - remaining[host])
             self._forget_unless_whole(slices)
 
     def discard(self, snapshot: CommittedSnapshot) -> None:
@@ -113,10 +110,10 @@ class SnapshotRegistry:
             self.newest = None
             self._release(snapshot)
 
-    def survives_loss_of(self, slices: Collection[int]) -> bool:
+    def survives_loss_of(self, is_doomed: Callable[[ShardFile], bool]) -> bool:
         if (newest := self.newest) is None or self.copies(newest) is None:
             return True
-        return newest.is_whole_in(file for file in newest.files if self._is_held(file) and file.slice not in slices)
+        return newest.is_whole_in(file for file in newest.files if self._is_held(file) and not is_doomed(file))
 
     @contextlib.contextmanager
     def using(self, snapshot: CommittedSnapshot) -> Iterator[None]:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from elastic_fsm.coordinator import capacity
-from elastic_fsm.coordinator.agent_client import AgentClient, send_to_agents
+from elastic_fsm.coordinator.agent_client import send_to_agents
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
+from elastic_fsm.coordinator.directory import Directory
+from elastic_fsm.coordinator.handover import Handover
 from elastic_fsm.coordinator.hosts import Hosts, Participant
 from elastic_fsm.coordinator.rank_reports import RankReports
 from elastic_fsm.coordinator.registry import CommittedSnapshot, ShardFile, SnapshotRegistry
@@ -21,6 +23,7 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc import snapshot_messages as wire
 from elastic_fsm.rpc.agent_messages import Deliver, Send
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.file_messages import FileSource
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 
 logger = logging.getLogger("elastic_fsm")
@@ -34,6 +37,7 @@ class Coordinator:
     hosts: Hosts
     registry: SnapshotRegistry
     checkpoints: CheckpointCoordinator | None  # None if the run has nowhere to write them
+    handover: Handover | None = None  # None if no snapshot can outlive the coordinator
     has_checked_capacity: bool = False
 
 
@@ -66,6 +70,7 @@ class AttemptSaves:
         self._reports = RankReports(len(workers))
         self._tasks = BackgroundTasks(on_own_error)
         self._damage: asyncio.Future[str | None] | None = None  # the first that a worker found in the restore
+        self._restoring: tuple[CommittedSnapshot, Directory] | None = None
         self._committing: asyncio.Task[None] | None = None
         self._repairing: asyncio.Task[None] | None = None
         self._commit_deadline: asyncio.TimerHandle | None = None
@@ -88,6 +93,8 @@ class AttemptSaves:
     def on_message(self, rank: int, message: wire.SnapshotMessage) -> None:
         if isinstance(message, wire.CheckpointDue):
             self._on_checkpoint_due(message.at)
+        elif isinstance(message, wire.SourcesWanted):
+            self._send_sources(rank, message)
         elif isinstance(message, wire.SnapshotTaken):
             self._start_deadline(message.at.step)
             if taken := self._reports.collect(rank, message):
@@ -128,13 +135,18 @@ class AttemptSaves:
 
     async def _restore_snapshot(self, snapshot: CommittedSnapshot) -> str | None:
         self._observer.on_restoring(snapshot.step, "memory")
-        numbers: dict[AgentClient, list[int]] = collections.defaultdict(list)
-        for worker in self._workers:
-            numbers[worker.agent].append(worker.process.number)
-        for agent, files in self._registry.sources(self._registry.copies(snapshot) or {}, numbers).items():
-            source = wire.SnapshotSource(snapshot.step, snapshot.digests, files)
-            agent.send(Deliver(tuple(numbers[agent]), local_names(files), self._restore_message(snapshot=source)))
+        self._restoring = snapshot, Directory(self._registry.copies(snapshot) or {}, self._coordinator.hosts)
+        is_one_each = len(snapshot.digests) == len(self._workers) > 1
+        source = wire.SnapshotSource(snapshot.step, snapshot.name, () if is_one_each else snapshot.digests)
+        self.broadcast(self._restore_message(snapshot=source))
         return await self._wait_for_reads()
+
+    def _send_sources(self, rank: int, wanted: wire.SourcesWanted) -> None:
+        worker, sources = self._workers[rank], tuple[FileSource, ...]()
+        if self._restoring and self._restoring[0].name == wanted.snapshot:
+            snapshot, directory = self._restoring
+            sources = directory.sources(wanted.content or snapshot.digests[wanted.process_index], worker.agent, rank)
+        worker.agent.send(Deliver((worker.process.number,), local_names(sources), wire.SourcesFound(wanted, sources)))
 
     async def _restore_checkpoint(self, checkpoints: CheckpointCoordinator) -> None:
         damaged: Mapping[str, str] = {}
@@ -213,13 +225,22 @@ class AttemptSaves:
             files += (ShardFile(info, worker.agent.name, worker.slice, origin) for info in report.files)
         digests = tuple(report.files[0].content for report in sorted(reports, key=lambda each: each.process_index))
         scores = next((report.scores for report in reports if report.scores), {})
-        return CommittedSnapshot(reports[0].at.step, digests if len(set(digests)) > 1 else digests[:1], files, scores)
+        return CommittedSnapshot(
+            name=files[0].info.name,
+            attempt=self._attempt,
+            step=reports[0].at.step,
+            digests=digests if len(set(digests)) > 1 else digests[:1],
+            files=files,
+            scores=scores,
+        )
 
     async def _replicate(self, snapshot: CommittedSnapshot) -> None:
         if (copies := self._registry.copies(snapshot)) is None:
             raise ConnectionError("a host has been lost")
         wanted = list(self._domains.missing_replicas(copies, self._coordinator.policy.snapshot.copies))
         await replicate(snapshot, wanted, self._coordinator.hosts)
+        if self._coordinator.handover:
+            await self._coordinator.handover.leave_records(snapshot)
 
     def _start_deadline(self, step: int) -> None:
         """The steps go on meanwhile, so no hang would show that a commit is stuck."""

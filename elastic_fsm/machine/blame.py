@@ -215,9 +215,10 @@ class Suspects:
     def avoiding(self, policy: Blame, slices: frozenset[int], now: float) -> "Suspects":
         return replace(self, avoid_until={**self.avoid_until, **dict.fromkeys(slices, now + policy.avoid_for)})
 
-    def after_replacement(self, index: int) -> "Suspects":
-        """Other hosts now make up this slice, so nothing is held against it."""
+    def after_replacement(self, index: int, avoid_until: float = 0.0) -> "Suspects":
+        """Other hosts now make up this slice, so only what is held against them counts."""
         remaining = {other: until for other, until in self.avoid_until.items() if other != index}
+        remaining |= {index: avoid_until} if avoid_until else {}
         return Suspects(remaining) if self.lagging == index else replace(self, avoid_until=remaining)
 
     def at(self, now: float) -> frozenset[int]:

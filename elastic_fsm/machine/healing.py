@@ -83,6 +83,9 @@ class HealerState:
     def stage_of(self, name: Hashable) -> HealStage:
         return self.slices[name].stage if name in self.slices else HealStage.HEALTHY
 
+    def with_status(self, name: Hashable, status: SliceStatus) -> "HealerState":
+        return replace(self, slices={**self.slices, name: status})
+
     def is_exempt(self, name: Hashable) -> bool:
         # A name read from a file is text, even where the slices are numbered.
         return name in self.exempt or str(name) in self.exempt

@@ -28,6 +28,7 @@ _HEARTBEATS_A_SECOND = 400  # of all workers together
 _LONG_SILENCE = 5.0
 _CHECKS_PER_LIMIT = 10
 _LEASES_FOR_A_SILENT_SUPERVISOR = 60
+_LEASES_FOR_A_SNAPSHOT_HOLDER = 4
 SAVES_WAITED_FOR = 4
 """A wait for a free buffer may outlast a commit and two writes, each of which has `timeouts.save` to itself."""
 
@@ -46,9 +47,42 @@ def hang_check_interval(limit: float) -> float:
     return min(limit / _CHECKS_PER_LIMIT, 1.0)
 
 
+def fencing_delay(policy: Policy) -> float:
+    """How long an agent lets its processes run without word from the supervisor, who gives it up after a lease."""
+    return 0.8 * policy.slices.lease
+
+
 def supervisor_silence_limit(policy: Policy) -> float:
     """How long an agent keeps its workers and snapshots for a supervisor that is paused or cut off."""
     return _LEASES_FOR_A_SILENT_SUPERVISOR * policy.slices.lease
+
+
+def new_supervisor_wait(policy: Policy) -> float:
+    """How long an agent keeps its snapshots for a new supervisor, once the last one has gone."""
+    return min(supervisor_silence_limit(policy), max(policy.timeouts.wait, policy.slices.lease))
+
+
+def snapshot_holder_wait(policy: Policy) -> float:
+    """How much longer a new supervisor waits for hosts without which it must go back to the disk.
+
+    They may have its old address in a DNS cache, which Kubernetes keeps for 30 s.
+    """
+    return min(_LEASES_FOR_A_SNAPSHOT_HOLDER * policy.slices.lease, policy.timeouts.wait / 4)
+
+
+def rescue_answer_delay(policy: Policy) -> float:
+    """How long an agent waits to lose its supervisor too, when another says that it has gone."""
+    return policy.slices.lease / 4
+
+
+def rescue_timeout(policy: Policy) -> float:
+    """How long an agent waits for a rescuer, who must reach the other hosts and then write."""
+    return policy.timeouts.save + policy.slices.lease
+
+
+def leaving_timeout(policy: Policy) -> float:
+    """How long an agent that was told to exit waits for its slice to save."""
+    return max(policy.preemption.grace, policy.timeouts.drain + GRACE_SECONDS)
 
 
 def kill_timeout(policy: Policy, time_left: float) -> float:

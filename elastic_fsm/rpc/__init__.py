@@ -4,7 +4,9 @@
 from elastic_fsm.rpc import (  # noqa: F401
     agent_messages,
     file_messages,
+    handover_messages,
     helper_messages,
+    join_messages,
     peer_messages,
     process_messages,
     snapshot_messages,

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from elastic_fsm.rpc.codec import Message, record
 from elastic_fsm.rpc.file_messages import Address
+from elastic_fsm.rpc.handover_messages import SnapshotRecord
 from elastic_fsm.rpc.process_messages import AttemptSpec
 
 
 @record
 class Attach(Message):
-    """The supervisor's first message on its connection. The answer is `AgentReady`."""
+    """The first message of a coordinator that connects to a host's port: process 0, or a rescuer."""
 
 
 # Supervisor to agent.
@@ -25,7 +26,6 @@ class WorkerPlacement:
     process: int
     rank: int
     gpus: tuple[int, ...]
-    variables: Mapping[str, str]
 
 
 @record
@@ -94,7 +94,9 @@ class Release(Message):
 
 @record
 class Shutdown(Message):
-    pass
+    exit_code: int = 0
+    reason: str = ""  # for the agent's log
+    is_final: bool = False  # the run is over, and nothing should start it again
 
 
 # Agent to supervisor.
@@ -105,7 +107,9 @@ class AgentReady(Message):
     host: str  # the address that its workers listen on
     port: int | None  # at which other agents get its files; None if there are no others
     free_port: int
-    files: tuple[str, ...]  # which an agent before it left
+    files: tuple[str, ...]  # from before this connection, as are the next two
+    records: tuple[SnapshotRecord, ...] = ()
+    first_free_number: int = 0  # lower ones belong to processes that have been killed, and have not exited yet
 
 
 @record
@@ -156,6 +160,11 @@ class ProcessExited(Message):
 class Fetched(Message):
     name: str
     error: str | None = None
+
+
+@record
+class Leaving(Message):
+    """The agent has been told to exit. It waits for `Shutdown`, until its grace period is over."""
 
 
 @record

@@ -1,38 +1,51 @@
 """Messages within one host: between an agent and the process that started it, and between it and a fork server."""
 
 from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
 from elastic_fsm.rpc.codec import Message, record
+from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.shared_file import SharedFile
+
+WORKER_MODULE = "elastic_fsm.agent.worker"
+"""Its `main` is what each worker runs."""
 
 # Between an agent and the process that started it.
 
 
 @record
-class AgentSpec(Message):
-    """An agent's first message."""
+class LocalAgentSpec(Message):
+    """The first message to the agent on the supervisor's own host."""
 
     token: str
     policy: Mapping[str, Any]  # packed
     host: str
-    listens: bool  # on `host`, for the supervisor and other agents
-    worker_environment: Mapping[str, str] | None  # added to the agent's own; None if it runs no workers
-    is_local: bool = False  # on the supervisor's host; otherwise it works in a private copy of its directory
-    compile_cache: str = ""  # for a local agent's workers; any other agent makes a temporary one
-    worker_module: str = "elastic_fsm.agent.worker"  # its `main` is what each worker runs
+    listens: bool  # on `host`, for other agents
+    worker_module: str | None  # None if this agent runs no workers
 
 
 @record
 class SupervisorConnection(Message):
-    """To a local agent, in place of a connection to its port."""
+    """To a local agent, once it has been sent the files that the agent before it kept."""
 
     connection: SharedFile
 
 
 @record
-class AgentListening(Message):
-    port: int | None
+class JoinSpec(Message):
+    """What an agent needs in order to join a supervisor. It is the first message to one that Ray starts."""
+
+    supervisor: Address
+    token: str = field(repr=False)
+    slice_name: str
+    name: str  # of its host
+    place: int = 0
+    address: str | None = None  # at which others reach it; by default, its end of the connection to the supervisor
+    wait: float | None = None  # for a supervisor; by default, the policy says
+    rejoins: bool = True  # false if no later supervisor will have the token
+    worker_module: str = WORKER_MODULE
+    environment: Mapping[str, str] = field(default_factory=dict)  # added to the agent's own, for its workers
 
 
 @record

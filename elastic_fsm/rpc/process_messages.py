@@ -25,6 +25,8 @@ class AttemptSpec:
     coordinator_port: int
     cpu_devices: int | None  # for each worker; None leaves the count to the script
     run_dir: str
+    compile_cache: str | None = None  # one that every worker sees; without it, each host has its own
+    working_dir: str | None = None  # for the hosts that have it; the others use their agent's
 
     @property
     def workers(self) -> int:
@@ -39,9 +41,8 @@ class WorkerSpec(Message):
     attempt: AttemptSpec
     rank: int
     gpus: tuple[int, ...]
-    variables: Mapping[str, str]  # to add to the environment
     host: str  # the address to listen on
-    compile_cache: str
+    private_compile_cache: str | None
     token: str  # for reading other hosts' shards
 
 

@@ -1,14 +1,14 @@
-"""Accepts a host's connections: the coordinator's, and those of other hosts that read parts of its files."""
+"""Serves parts of a host's files to other hosts, and reads theirs."""
 
 import contextlib
 import os
 import socket
-import threading
 from collections.abc import Callable
 
 from elastic_fsm.rpc import handshake
-from elastic_fsm.rpc.agent_messages import Attach
+from elastic_fsm.rpc.acceptor import Acceptor
 from elastic_fsm.rpc.channel import Channel
+from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import Address, ReadRange
 from elastic_fsm.rpc.shared_file import SharedFile
 
@@ -21,52 +21,26 @@ class RemoteReadError(OSError):
     """The other host answered, but could not read what was asked for."""
 
 
-class Server:
+class Server(Acceptor):
     def __init__(
         self,
         token: str,
         timeout: float,
         find: Callable[[str], SharedFile | bytes],
-        on_attach: Callable[[Channel], object] = lambda channel: None,
+        on_request: Callable[[Message, Channel], object] = lambda request, channel: None,
     ) -> None:
-        """Each connection has a thread, which is where both functions are called. `timeout` is for the handshake."""
-        self._token = token
-        self._timeout = timeout
+        """`on_request` takes over a connection that asks for anything but a read. `timeout` is for the handshake."""
+        super().__init__(token, timeout, self._serve_reads)
         self._find = find
-        self._on_attach = on_attach
-        self._listener: socket.socket | None = None
+        self._on_request = on_request
 
-    def listen(self, host: str) -> Address:
-        self._listener = socket.create_server((host, 0), family=handshake.address_family(host), backlog=1024)
-        threading.Thread(target=self._accept, args=(self._listener,), name="elastic-fsm server", daemon=True).start()
-        return Address(host, self._listener.getsockname()[1])
-
-    def serve(self, connection: socket.socket) -> None:
-        threading.Thread(target=self._serve, args=(connection,), name="elastic-fsm server", daemon=True).start()
-
-    def close(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            with contextlib.suppress(OSError):
-                listener.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self, listener: socket.socket) -> None:
-        with listener:
-            while self._listener:
-                with contextlib.suppress(OSError):
-                    self.serve(listener.accept()[0])
-
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError):
-            handshake.shake_hands(connection, self._token, self._timeout, is_server=True)
-            connection.settimeout(_IDLE_SECONDS)
-            for message in Channel(connection):
-                if isinstance(message, ReadRange):
-                    self._answer(connection, message)
-                    continue
-                if isinstance(message, Attach):
-                    self._on_attach(Channel(connection.dup()))
+    def _serve_reads(self, connection: socket.socket) -> None:
+        connection.settimeout(_IDLE_SECONDS)
+        for message in Channel(connection):
+            if not isinstance(message, ReadRange):
+                self._on_request(message, Channel(connection.dup()))
                 return
+            self._answer(connection, message)
 
     def _answer(self, connection: socket.socket, request: ReadRange) -> None:
         try:

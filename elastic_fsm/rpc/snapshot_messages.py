@@ -18,12 +18,23 @@ class SnapshotMessage(Message):
 
 @record
 class SnapshotSource:
+    """A worker asks where each content is as it needs it, so what it is told does not grow with the job."""
+
     step: int
-    digests: tuple[str, ...]  # of the values that may differ between processes: by process index, or one for all
-    files: tuple[FileSource, ...]  # for each content, its copies in the order in which to try them
+    name: str
+    digests: tuple[str, ...]  # of the headers to read: one for all, each process's in order, or none if only its own
 
 
 # Worker to coordinator.
+
+
+@record
+class SourcesWanted(SnapshotMessage):
+    """The answer is `SourcesFound`."""
+
+    snapshot: str
+    content: str | None  # None for the header of this process
+    process_index: int
 
 
 @record
@@ -89,6 +100,12 @@ class Restore(SnapshotMessage):
     held: tuple[int, ...]
     snapshot: SnapshotSource | None = None
     checkpoint: CheckpointSource | None = None
+
+
+@record
+class SourcesFound(SnapshotMessage):
+    wanted: SourcesWanted
+    sources: tuple[FileSource, ...]  # in the order in which to try them; none if every holder has been lost
 
 
 @record

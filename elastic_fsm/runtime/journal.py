@@ -9,7 +9,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ from elastic_fsm.machine.state import Budget, Decision, MachineState
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.background import BackgroundWriter
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.lock import lock_run_dir
+from elastic_fsm.runtime.lock import LOCK_WAIT_SECONDS, lock_run_dir
 
 VERSION = 1
 FILE_NAME = "journal.jsonl"
@@ -83,11 +83,22 @@ class History:
     data_end: int | None = None  # where the data ran out, if the last launch left the replay up to there to this one
     inherited_step: int | None = None  # the step at which the run's first attempt began, once one has
     checkpoint_dir: str | None = None  # of the last launch that began an attempt, so not a mistyped one
+    newest_save: tuple[int, int] = (0, 0)  # the attempt and the step of the last save that was committed or restored
 
     @property
     def stored_step(self) -> int:
         """The step of the newest checkpoint that the journal records, or 0."""
         return self.budget.stored_step if self.budget else 0
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the last launch died, and did not end."""
+        return self.budget is not None and self.outcome is None
+
+    def may_continue_from(self, attempt: int, step: int) -> bool:
+        """Whether a snapshot is still of this run's present course: the run has not passed it, or gone back past it."""
+        newest_attempt, newest_step = self.newest_save
+        return attempt >= newest_attempt and step >= max(newest_step, self.stored_step, 1)
 
     def started(self, total_slices: int, work_left: bool, supervised: bool = False) -> events.Started:
         """The first event of the next launch."""
@@ -103,9 +114,11 @@ class History:
 
 
 @contextlib.contextmanager
-def open_run_dir(run_dir: Path, checkpoint_dir: str | None = None) -> Iterator[tuple[History, "Journal"]]:
+def open_run_dir(
+    run_dir: Path, checkpoint_dir: str | None = None, waits_for_lock: bool = False
+) -> Iterator[tuple[History, "Journal"]]:
     """Locks the run directory for the length of the block. Yields its history, and its journal open for appending."""
-    with lock_run_dir(run_dir):
+    with lock_run_dir(run_dir, LOCK_WAIT_SECONDS if waits_for_lock else 0):
         history = read_history(run_dir / FILE_NAME)
         with contextlib.closing(Journal(run_dir / FILE_NAME, checkpoint_dir)) as journal_writer:
             yield history, journal_writer
@@ -113,9 +126,13 @@ def open_run_dir(run_dir: Path, checkpoint_dir: str | None = None) -> Iterator[t
 
 def read_history(path: Path) -> History:
     """Reads the whole journal. If there is none, returns the history of a new run."""
+    return history_of(JournalReader(path))
+
+
+def history_of(entries: Iterable["Entry"]) -> History:
     history = History()
     launched_with = None
-    for entry in JournalReader(path):
+    for entry in entries:
         saved_at = None if entry.state is State.RUNNING else history.saved_at
         saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
         data_end, inherited_step, checkpoint_dir = history.data_end, history.inherited_step, history.checkpoint_dir
@@ -136,9 +153,16 @@ def read_history(path: Path) -> History:
             data_end=data_end,
             inherited_step=inherited_step,
             checkpoint_dir=checkpoint_dir,
+            newest_save=_newest_save(history.newest_save, entry.input),
         )
     # After any other ending, the user may have added data.
     return history if history.outcome is Outcome.RESTART else dataclasses.replace(history, data_end=None)
+
+
+def _newest_save(earlier: tuple[int, int], event: events.Event) -> tuple[int, int]:
+    if isinstance(event, events.Resumed) and event.step >= earlier[1]:
+        return earlier[0], event.step  # it goes on from an earlier attempt's save
+    return (event.attempt, event.step) if isinstance(event, events.Committed | events.Resumed) else earlier
 
 
 @dataclass(frozen=True)

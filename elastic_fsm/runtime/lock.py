@@ -2,14 +2,24 @@
 
 import contextlib
 import fcntl
+import itertools
 import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+
+LOCK_WAIT_SECONDS = 180.0
+"""For a launch that a scheduler may have started. NFSv4 keeps the lock of a host that has crashed for 90 s."""
+
+_RETRY_SECONDS = 0.2
+_RESCUE = ", an agent that is saving the last snapshot"
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -20,10 +30,11 @@ _held_guard = threading.Lock()
 
 
 @contextlib.contextmanager
-def lock_run_dir(run_dir: Path) -> Iterator[None]:
+def lock_run_dir(run_dir: Path, wait: float = 0, is_rescue: bool = False) -> Iterator[None]:
     """Holds the run directory's lock for the length of the block, creating the directory if necessary.
 
-    Raises `ElasticRuntimeError` if another run holds the lock, or if the directory cannot be written.
+    Raises `ElasticRuntimeError` if another run still holds the lock after `wait` seconds, or if the directory cannot
+    be written. A holder that took it with `is_rescue` is always waited for, since it soon ends.
     """
     path = run_dir.resolve() / "lock"
     with contextlib.ExitStack() as stack:
@@ -38,16 +49,28 @@ def lock_run_dir(run_dir: Path) -> Iterator[None]:
         except OSError as error:
             raise ElasticRuntimeError(f"cannot use {run_dir} as the run directory: {error}") from error
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            file.seek(0)
-            raise _in_use(run_dir, file.read(200).decode(errors="replace").strip()) from None
+            _acquire(file, run_dir, wait)
         except OSError as error:
             logger.warning("cannot lock %s (%s); continuing, so make sure that no other run uses it", run_dir, error)
         with contextlib.suppress(OSError):  # a full disk is reported by the first save
             file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            file.write(f"process {os.getpid()} on {socket.gethostname()}{_RESCUE * is_rescue}\n".encode())
         yield
+
+
+def _acquire(file: BinaryIO, run_dir: Path, wait: float) -> None:
+    started = time.monotonic()
+    for tries in itertools.count():
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        holder = os.pread(file.fileno(), 200, 0).decode(errors="replace").strip()
+        wait = LOCK_WAIT_SECONDS if holder.endswith(_RESCUE) else wait
+        if time.monotonic() >= started + wait:
+            raise _in_use(run_dir, holder)
+        if not tries:
+            logger.warning("%s is locked (%s); waiting up to %s for it", run_dir, holder, format_duration(wait))
+        time.sleep(_RETRY_SECONDS)
 
 
 def is_locked(run_dir: Path) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 logger = logging.getLogger("elastic_fsm")
 
 _undo_in_child: list[Callable[[], None]] = []
+_notice_receivers: list[Callable[[str], object]] = []  # the innermost run's is the last
 
 
 def _after_fork() -> None:
@@ -22,6 +23,18 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def give_notice() -> bool:
+    """Tells the run in this process that its host is about to be taken away, as SIGTERM would. Any thread may call it.
+
+    Under a supervisor, the slice saves and stays out for `preemption.grace`. Otherwise the run saves, and raises
+    `Preempted`. Returns False, and does nothing, if no run is under way in this process.
+    """
+    for receive in _notice_receivers[-1:]:
+        receive("a preemption notice")
+        return True
+    return False
 
 
 def on_main_thread() -> bool:
@@ -62,8 +75,15 @@ def report_signals(names: tuple[str, ...], report: Callable[[str], object]) -> I
     """Calls `report` with the name of each of these signals, once, even while the main thread is in native code.
 
     `report` may interrupt any code, so it must only enqueue: `SimpleQueue.put` and `call_soon_threadsafe` are safe,
-    and whatever takes a lock, such as a send, a log call or `Event.set`, can deadlock.
+    and whatever takes a lock, such as a send, a log call or `Event.set`, can deadlock. It also hears `give_notice`.
     """
+    _notice_receivers.append(report)
+    with _undone(lambda: _notice_receivers.remove(report)), _reporting(names, report):
+        yield
+
+
+@contextlib.contextmanager
+def _reporting(names: tuple[str, ...], report: Callable[[str], object]) -> Iterator[None]:
     if not on_main_thread():
         logger.warning("not on the main thread, so signals are not handled: SIGTERM and Ctrl-C will not save")
         yield

@@ -95,9 +95,10 @@ class SupervisedAttempt:
         self._detector.stop()
 
     def replace_noticed_slices(self) -> None:
+        """On the supervisor's own host a notice is for a worker, so new workers are all that it takes."""
         state, noticed = self._state, self._noticed
         self._noticed = set()
-        if noticed and not state.snapshots.survives_loss_of(noticed):
+        if noticed and not state.snapshots.survives_loss_of(lambda file: file.slice in noticed):
             state.checkpoints.write_soon()  # their hosts may last long enough for that
         state.health.heal(noticed)
 
@@ -156,6 +157,8 @@ class SupervisedAttempt:
     def _on_event(self, worker: WorkerHandle, event: events.Event) -> None:
         state = self._state
         match event:
+            case events.Noticed() if host := state.assembly.host_of(worker.process.agent):
+                state.departures.on_notice(host)
             case events.Noticed():
                 self._noticed |= event.slices
                 state.post(event, None)

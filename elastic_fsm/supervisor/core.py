@@ -5,20 +5,27 @@ It needs only an event loop and a `Link` to each agent, so the same code runs fo
 
 import asyncio
 import collections
+import functools
 from collections.abc import Callable
 
 from elastic_fsm.coordinator.agent_client import OutputSink
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
+from elastic_fsm.coordinator.handover import Handover, find_snapshot
 from elastic_fsm.coordinator.registry import SnapshotRegistry
 from elastic_fsm.machine import events, timing
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome
+from elastic_fsm.rpc.channel import Link
+from elastic_fsm.rpc.join_messages import Join
 from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime import endings
 from elastic_fsm.runtime.driver import Driver
+from elastic_fsm.runtime.hosts_file import KnownHosts
 from elastic_fsm.runtime.journal import History, Line
+from elastic_fsm.supervisor.assembly import SliceAssembly
 from elastic_fsm.supervisor.executor import SupervisorExecutor
 from elastic_fsm.supervisor.health import SliceHealth
+from elastic_fsm.supervisor.host_records import HostRecords
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership
 from elastic_fsm.supervisor.state import SupervisorState
@@ -35,8 +42,13 @@ class Supervisor:
         now: Callable[[], float],
         record: Callable[[Line], None],
         output: OutputSink,
+        known_hosts: KnownHosts | None = None,
+        save_hosts: Callable[[KnownHosts], None] = lambda known: None,
     ) -> None:
-        """`now` gives Unix time, and `record` takes the journal's lines. Neither it nor `output` may block."""
+        """`now` gives Unix time, and `record` takes the journal's lines. None of these functions may block.
+
+        `known_hosts` is for a job whose hosts join it. Without it, the slices are on the supervisor's own host.
+        """
         self.membership = Membership(policy, job.slices, output)
         snapshots = SnapshotRegistry(self.membership)
         checkpoints = CheckpointCoordinator(
@@ -48,14 +60,21 @@ class Supervisor:
             self.post,
             lambda: self.driver.state.budget.first_start,
         )
+        known = known_hosts or KnownHosts()
+        self.lineage = known.lineage
+        self._records = HostRecords(known.records, now())
         self.state = SupervisorState(
             policy=policy,
             job=job,
             post=self.post,
             membership=self.membership,
-            health=SliceHealth(policy, job.slices, self.membership),
+            health=SliceHealth(policy, job.slices, self.membership, self._records if known_hosts else None, now),
             snapshots=snapshots,
             checkpoints=checkpoints,
+            assembly=SliceAssembly(
+                policy, self.membership, self.post, job.slices, job.workers_per_slice or 1, known.slices
+            ),
+            handover=Handover(self.lineage, storage, checkpoints.identity, self.membership) if known_hosts else None,
             step=history.step,
             saved_at=history.saved_at,
             has_stepped=history.step > 0,
@@ -65,6 +84,16 @@ class Supervisor:
         self._history = history
         self._events: collections.deque[tuple[events.Event, BaseException | None]] = collections.deque()
         self._wakeup = asyncio.Event()
+        self._save_hosts = save_hosts
+        self._hosts_save: asyncio.Handle | None = None
+        self._records.on_change = self.state.assembly.on_new_index = self._save_hosts_soon
+        if known_hosts and history.was_cut_short and history.checkpoint_dir == job.checkpoint_dir:
+            self._expect_hosts_back()
+
+    def admit(self, join: Join, link: Link) -> None:
+        """Takes in a host whose agent has passed the handshake."""
+        host = self.state.assembly.admit(join, link)
+        host.agent.on_leaving = functools.partial(self.state.departures.on_leaving, host)
 
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
         """Queues an event for the machine. Call it on the event loop."""
@@ -74,8 +103,6 @@ class Supervisor:
     async def run(self) -> BaseException | None:
         """Drives the machine until the run has ended. Gives what the caller must raise, or None if it is complete."""
         driver, history, state = self.driver, self._history, self.state
-        # What the cluster reported while it was starting is in the answer to the first poll.
-        self._events = collections.deque(item for item in self._events if not isinstance(item[0], events.Replaced))
         work_left = history.outcome is not Outcome.COMPLETED
         driver.handle(self.executor, history.started(state.job.slices, work_left, supervised=True))
         while not driver.state.closed:
@@ -98,6 +125,22 @@ class Supervisor:
         """After a complete run: waits for the rest of each script, and gives the job's exit code."""
         timeout = timing.epilogue_timeout(self.state.policy, self.driver.state.job_end, self.driver.now())
         return await self.executor.wait_for_scripts(timeout)
+
+    def _expect_hosts_back(self) -> None:
+        """The last supervisor died, so its hosts may still hold the newest snapshot."""
+        history, snapshots = self._history, self.state.snapshots
+        snapshots.find_inherited = lambda: find_snapshot(self.membership.agents.values(), self.lineage, history)
+        is_ahead_of_disk = history.newest_save[1] > history.stored_step
+        self.state.assembly.expect_known_slices(lambda: is_ahead_of_disk and snapshots.find_newest() is None)
+
+    def _save_hosts_soon(self) -> None:
+        """Changes that come together share one write."""
+
+        def save() -> None:
+            self._hosts_save = None
+            self._save_hosts(KnownHosts(self.lineage, self.state.assembly.indices, dict(self._records.by_host)))
+
+        self._hosts_save = self._hosts_save or asyncio.get_running_loop().call_soon(save)
 
     async def _sleep(self, seconds: float) -> None:
         """Until an event is posted, at the latest."""

@@ -1,6 +1,10 @@
-"""The exception that stands for one in another process."""
+"""The exceptions that stand for those of another process."""
 
 import textwrap
+
+
+class ScriptExit(SystemExit):
+    """The training is complete, but a script failed afterwards."""
 
 
 class WorkerError(Exception):

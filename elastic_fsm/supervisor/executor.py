@@ -37,8 +37,9 @@ class SupervisorExecutor:
         self._teardown: asyncio.Task[None] | None = None
         self._fallback_write: asyncio.Task[None] | None = None
         self._early_poll: asyncio.Handle | None = None
+        self._healed: set[int] = set()  # the machine has yet to hear of these
         state.membership.on_slice_added = state.health.on_slice_added
-        state.health.on_healed = lambda index: state.post(events.Replaced(frozenset({index})), None)
+        state.health.on_healed = self._on_healed
         state.checkpoints.on_stored = self._on_stored
         state.health.on_change = self._poll_soon
 
@@ -96,6 +97,7 @@ class SupervisorExecutor:
 
     def _on_decision(self, decision: Decision, time_left: float) -> None:
         self._decision = decision
+        self._state.assembly.set_in_use(self._slices_in_use())
         if decision.trigger is Trigger.TERMINATE and decision.source is State.DRAINING:
             self._plan_fallback_write(time_left)  # the signal has brought the deadline forward
         elif decision.trigger is Trigger.DRAINED and decision.to is not State.DRAINING and not decision.outcome:
@@ -109,11 +111,18 @@ class SupervisorExecutor:
         machine = self._machine_state()
         return machine.active if machine.live else ()
 
+    def _on_healed(self, index: int) -> None:
+        self._healed.add(index)
+        self._poll_soon()
+
     def _poll_soon(self) -> None:
         """A change of health does not wait for the next regular poll. Changes that come together share one."""
 
         def poll() -> None:
             self._early_poll = None
+            if self._healed:
+                self._state.post(events.Replaced(frozenset(self._healed)), None)
+                self._healed.clear()
             machine = self._machine_state()
             if machine.total_slices and machine.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
                 self._state.tasks.spawn(self._answer_poll(machine.budget.attempt, machine.phase))
@@ -187,6 +196,8 @@ class SupervisorExecutor:
         # A table may complete a run that has steps left. Its scripts must not go on as if it had none.
         is_cut_short = ending.outcome is Outcome.COMPLETED and not (attempt and attempt.has_finished)
         teardown = self._tear_down(Outcome.FAILED if is_cut_short else ending.outcome, time_left)
+        # A run that ends as it starts must still save what its hosts kept for it, and tell them to exit.
+        await self._state.assembly.wait_for_known_slices(min(self._state.policy.slices.lease, time_left / 2))
         if error := await self._state.checkpoints.write_newest():
             logger.error("the last checkpoint could not be written (%s); the one before it stands", error)
         await asyncio.wait([teardown], timeout=close.timeout)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 from elastic_fsm.coordinator.agent_client import RemoteProcess
@@ -14,6 +14,8 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.rpc.process_messages import RunProbe
 from elastic_fsm.runtime.healing_log import log_changes
+from elastic_fsm.runtime.hosts_file import HostRecord
+from elastic_fsm.supervisor.host_records import HostRecords
 from elastic_fsm.supervisor.membership import Membership
 
 logger = logging.getLogger("elastic_fsm")
@@ -22,7 +24,15 @@ logger = logging.getLogger("elastic_fsm")
 class SliceHealth:
     """We cannot restart a host. So a heal only keeps workers off a slice, and succeeds once the slice has hosts."""
 
-    def __init__(self, policy: Policy, total_slices: int, membership: Membership) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        total_slices: int,
+        membership: Membership,
+        records: HostRecords | None,
+        now: Callable[[], float],
+    ) -> None:
+        """`records` is None if the slices share one host. `now` gives Unix time, in which the records are kept."""
         self.on_change: Callable[[], None] = lambda: None
         self.on_healed: Callable[[int], None] = lambda index: None
         self.prober: RemoteProcess | None = None  # the worker that runs the script's probe, if the script has one
@@ -31,7 +41,10 @@ class SliceHealth:
         self._slices = frozenset(range(total_slices))
         self._sizes = policy.sizes(total_slices)
         self._membership = membership
+        self._records = records
+        self._now = now
         self._loop = asyncio.get_running_loop()
+        self._has_had_hosts: set[int] = set()
         self._healer = healing.HealerState()
         self._healer_timer: asyncio.TimerHandle | None = None
         self._suspects = blame.Suspects()
@@ -50,7 +63,7 @@ class SliceHealth:
         """The slices to report to the machine. Suspicion alone never takes away one that is `in_use`."""
         being_healed = (index for index, status in self._healer.slices.items() if status.stage is not HealStage.HEALTHY)
         healthy = self._accepted.difference(being_healed, self._membership.absent(), self._silent.values(), down)
-        avoided = (self._suspects.at(self._loop.time()) | self.unreaped_slices).difference(in_use)
+        avoided = (self._suspects.at(self._now()) | self.unreaped_slices).difference(in_use)
         fewest = next((size for size in self._sizes if size not in self.ruled_out), self._sizes[-1])
         offered = blame.offered_slices(healthy, avoided, fewest)
         if needed := (offered & avoided) - self._suspects_offered:
@@ -78,11 +91,12 @@ class SliceHealth:
             self._probe_answer.set_result(None)
 
     def on_diagnosis(self, diagnosis: blame.Diagnosis, at_start: bool) -> None:
-        now, rules = self._loop.time(), self._policy.healing.blame
+        now, rules = self._now(), self._policy.healing.blame
         before, self._suspects = self._suspects, self._suspects.after_diagnosis(rules, diagnosis, now)
         if added := self._suspects.at(now) - before.at(now):
             message = "suspecting the hardware of %s; leaving it out for %s, if the job can run without it"
             self._log_after_decision(logger.warning, message, name_slices(added), format_duration(rules.avoid_for))
+        self._keep_records(added)
         self.heal(diagnosis.down, at_start)
 
     def on_unreaped(self, index: int, process: RemoteProcess) -> None:
@@ -92,21 +106,46 @@ class SliceHealth:
         process.exited.add_done_callback(lambda _: self._forget(self._unreaped, process))
         answered.add_done_callback(lambda _: self._forget(self._silent, answered))
 
-    def on_slice_added(self, index: int, has_new_hosts: bool) -> None:
-        if has_new_hosts:
-            self._suspects = self._suspects.after_replacement(index)
-        self._check_hosts()
-        self.on_healed(index)
+    def on_slice_added(self, index: int) -> None:
+        hosts = [slot.agent.name for slot in self._membership.slices[index]]
+        if self._records and (record := self._records.assign(index, hosts)):
+            self._take_over(index, record)
+        if index in self._has_had_hosts:
+            self.on_healed(index)
+        self._has_had_hosts.add(index)
         self.on_change()
 
     def heal(self, slices: Collection[int], at_start: bool = False) -> None:
         """`at_start` says that they failed before the attempt's first step."""
         if slices:
-            self._step(healing.HealthObserved(dict.fromkeys(sorted(slices), False), self._loop.time(), at_start))
+            self._step(healing.HealthObserved(dict.fromkeys(sorted(slices), False), self._now(), at_start))
 
     def report_progress(self, slices: Collection[int], committed: bool) -> None:
         if self._healer.slices:
             self._step(healing.Progressed(frozenset(slices), committed))
+
+    def _take_over(self, index: int, record: HostRecord) -> None:
+        """Gives the slice the record of its new hosts, in place of its own."""
+        self._suspects = self._suspects.after_replacement(index, record.suspect_until)
+        if record.status != self._healer.slices.get(index, healing.SliceStatus()):
+            before, self._healer = self._healer, self._healer.with_status(index, record.status)
+            if record.status.stage is HealStage.QUARANTINED and (left := record.status.until - self._now()) > 0:
+                logger.warning("slice %d has hosts that are quarantined for another %s", index, format_duration(left))
+            if record.status.until < before.next_deadline:
+                self._schedule_healer()
+
+    def _keep_records(self, slices: Iterable[Hashable]) -> None:
+        for index in slices:
+            assert isinstance(index, int)
+            if self._records:
+                status = self._healer.slices.get(index, healing.SliceStatus())
+                self._records.update(index, HostRecord(status, self._suspects.avoid_until.get(index, 0.0)))
+
+    def _schedule_healer(self) -> None:
+        if self._healer_timer:
+            self._healer_timer.cancel()
+        if (deadline := self._healer.next_deadline) != NEVER:
+            self._healer_timer = self._loop.call_later(deadline - self._now(), self._step, healing.HealerEvent())
 
     def _log_after_decision(self, log: Callable[..., None], *arguments: Any) -> None:
         """The machine has yet to log the fault, and the log should give the cause before its consequences."""
@@ -123,11 +162,11 @@ class SliceHealth:
     def _observe_hosts(self) -> healing.HealthObserved:
         unknown = self._membership.absent() | self._healer.needs_resume
         health = {index: None if index in unknown else True for index in self._slices}
-        return healing.HealthObserved(dict(health.items()), self._loop.time(), whole=True)  # type: ignore[arg-type, unused-ignore]
+        return healing.HealthObserved(dict(health.items()), self._now(), whole=True)  # type: ignore[arg-type, unused-ignore]
 
     def _step(self, event: healing.HealerEvent) -> None:
         """Feeds the healer the event, and then the answer to each action that follows from it."""
-        first, now = self._healer, self._loop.time()
+        first, now = self._healer, self._now()
         pending: list[healing.HealerEvent | healing.CheckHealth] = [event]
         for item in pending:
             before, item = self._healer, self._observe_hosts() if isinstance(item, healing.CheckHealth) else item
@@ -138,9 +177,7 @@ class SliceHealth:
                     assert isinstance(index, int)
                     self.on_healed(index)
         self._log_after_decision(log_changes, self._policy, "slice", first, self._healer)
-        if self._healer_timer:
-            self._healer_timer.cancel()
-        if self._healer.next_deadline != NEVER:
-            self._healer_timer = self._loop.call_at(self._healer.next_deadline, self._step, healing.HealerEvent())
+        self._schedule_healer()
+        self._keep_records(index for index, status in self._healer.slices.items() if status != first.slices.get(index))
         if len(pending) > 1 or any(self._healer.stage_of(index) is not first.stage_of(index) for index in first.slices):
             self.on_change()

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+MAX_HOSTS = 10_000
+
 
 @dataclass(frozen=True)
 class JobSpec:
@@ -15,3 +17,9 @@ class JobSpec:
     devices_per_slice: int | None = None
     environment: Mapping[str, str] = field(default_factory=os.environ.copy)
     checkpoint_dir: str | None = None
+    working_dir: str | None = None  # for the workers of hosts that have it
+    is_scheduled: bool = False  # something starts the supervisor again when it dies
+
+    @property
+    def compile_cache(self) -> Path:
+        return self.run_dir / "compile-cache"

@@ -1,6 +1,7 @@
 """Which agents are connected, and which of them make up each slice. The cluster fills it; losses empty it."""
 
 import asyncio
+import collections
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ class WorkerSlot:
 
     agent: AgentClient
     gpus: tuple[int, ...] = ()  # empty for all that the host has
-    is_tpu: bool = False
+    sees_run_dir: bool = True
 
 
 class Membership:
@@ -31,12 +32,12 @@ class Membership:
         self.agents: dict[str, AgentClient] = {}  # by the name of their host
         self.slices: dict[int, Sequence[WorkerSlot]] = {}  # only those that have all their hosts
         self.preload: Preload | None = None
-        self.on_slice_added: Callable[[int, bool], None] = lambda index, has_new_hosts: None
+        self.on_slice_added: Callable[[int], None] = lambda index: None
         self._policy = policy
         self._all_slices = frozenset(range(total_slices))
         self._output = output
         self._lost_hosts: set[str] = set()
-        self._last_hosts: dict[int, list[str]] = {}
+        self._slices_on: dict[AgentClient, set[int]] = collections.defaultdict(set)
         self._storage_agent: asyncio.Future[AgentClient] = asyncio.get_running_loop().create_future()
 
     def absent(self) -> frozenset[int]:
@@ -57,10 +58,13 @@ class Membership:
     def add_slice(self, index: int, slots: Sequence[WorkerSlot]) -> None:
         """Every slice of a job has the same number of slots."""
         self.slices[index] = slots
-        hosts = [slot.agent.name for slot in slots]
-        has_new_hosts = hosts != self._last_hosts.get(index)
-        self._last_hosts[index] = hosts
-        self.on_slice_added(index, has_new_hosts)
+        for slot in slots:
+            self._slices_on[slot.agent].add(index)
+        self.on_slice_added(index)
+
+    def remove_slice(self, index: int) -> None:
+        for slot in self.slices.pop(index, ()):
+            self._slices_on[slot.agent].discard(index)
 
     async def storage_agent(self) -> AgentClient:
         """Waits, if that agent is being restarted."""
@@ -73,12 +77,12 @@ class Membership:
         for agent in self.agents.values():
             agent.send(preload)
 
-    async def shut_down(self) -> None:
+    async def shut_down(self, order: Shutdown) -> None:
         """Asks every agent to end its processes and exit, and waits a short while for their last output."""
         agents = list(self.agents.values())
         for agent in agents:
-            agent.on_loss = lambda: None
-            agent.send(Shutdown())
+            agent.on_loss = agent.after_loss = lambda: None
+            agent.send(order)
         if agents:
             await asyncio.wait([agent.closed for agent in agents], timeout=_SHUTDOWN_SECONDS)
         for agent in agents:
@@ -89,9 +93,10 @@ class Membership:
         self._lost_hosts.add(agent.name)
         if had_storage:
             self._storage_agent = asyncio.get_running_loop().create_future()
-        lost = [index for index, slots in self.slices.items() if any(slot.agent is agent for slot in slots)]
+        lost = sorted(self._slices_on[agent])
         for index in lost:
-            del self.slices[index]
+            self.remove_slice(index)
+        del self._slices_on[agent]
         if lost or had_storage:
             effect = f"{name_slices(lost)} cannot be used" if lost else "checkpoints wait"
             logger.warning(

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
+from elastic_fsm.coordinator.handover import Handover
 from elastic_fsm.coordinator.registry import SnapshotRegistry
 from elastic_fsm.coordinator.saves import Coordinator
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.driver import PostEvent
 from elastic_fsm.runtime.error_to_event import describe_fault
+from elastic_fsm.supervisor.assembly import SliceAssembly
+from elastic_fsm.supervisor.departures import Departures
 from elastic_fsm.supervisor.health import SliceHealth
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import Membership
@@ -23,6 +26,8 @@ class SupervisorState:
     health: SliceHealth
     snapshots: SnapshotRegistry
     checkpoints: CheckpointCoordinator
+    assembly: SliceAssembly
+    handover: Handover | None  # None if the slices share the supervisor's host, and so die with it
     step: int  # where the newest attempt began or, before that is known, where the one before it ended
     saved_at: int | None  # the step at which the last attempt stopped and saved, if it did
     has_stepped: bool  # some attempt of this run has completed a step
@@ -30,7 +35,10 @@ class SupervisorState:
 
     def __post_init__(self) -> None:
         self.tasks = BackgroundTasks(self.report_own_error)
-        self.coordinator = Coordinator(self.policy, self.membership, self.snapshots, self.checkpoints)
+        self.coordinator = Coordinator(self.policy, self.membership, self.snapshots, self.checkpoints, self.handover)
+        self.departures = Departures(
+            self.policy, self.assembly, self.snapshots, self.checkpoints, self.tasks, lambda: self.health.prober
+        )
 
     def report_own_error(self, error: BaseException) -> None:
         """A bug in the supervisor must end the run, and not leave the machine waiting."""

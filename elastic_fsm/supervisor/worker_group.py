@@ -19,8 +19,6 @@ from elastic_fsm.rpc.process_messages import AttemptSpec, EndAttempt, StopSteppi
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.supervisor.state import SupervisorState
 
-_MEGASCALE_PORT = "8081"
-
 _Report = TypeVar("_Report")
 
 logger = logging.getLogger("elastic_fsm")
@@ -54,14 +52,13 @@ class WorkerGroup:
         self._state = state
         self.spec = spec = _attempt_spec(state, resume)
         placements: dict[AgentClient, list[WorkerPlacement]] = collections.defaultdict(list)
-        for position, index in enumerate(resume.slices):
+        for index in resume.slices:
             for slot in state.membership.slices[index]:
                 rank = len(self.workers)
                 process = slot.agent.new_process(f"rank {rank}")
                 process.log(f"--- attempt {spec.number}, slice {index} ---")
                 self.workers.append(WorkerHandle(rank, index, process, asyncio.get_running_loop().create_future()))
-                variables = _multislice_variables(spec, position) if slot.is_tpu and len(spec.slices) > 1 else {}
-                placements[slot.agent].append(WorkerPlacement(process.number, rank, slot.gpus, variables))
+                placements[slot.agent].append(WorkerPlacement(process.number, rank, slot.gpus))
         self.agents = list(placements)
         self._reports = RankReports(len(self.workers))
         for agent, workers in placements.items():
@@ -116,6 +113,8 @@ def _attempt_spec(state: SupervisorState, resume: Resume) -> AttemptSpec:
     first_slice, devices = state.membership.slices[resume.slices[0]], state.job.devices_per_slice
     if devices and devices % len(first_slice):
         raise ElasticRuntimeError(f"{devices} devices cannot be shared among the {len(first_slice)} workers of a slice")
+    # With a cache for each host, some ranks would load a program while the others wait for them to help compile it.
+    share_a_cache = all(slot.sees_run_dir for index in resume.slices for slot in state.membership.slices[index])
     return AttemptSpec(
         number=resume.attempt,
         command=state.job.command,
@@ -126,17 +125,9 @@ def _attempt_spec(state: SupervisorState, resume: Resume) -> AttemptSpec:
         coordinator_port=first_slice[0].agent.free_port,
         cpu_devices=devices and devices // len(first_slice),
         run_dir=str(state.job.run_dir),
+        compile_cache=str(state.job.compile_cache) if share_a_cache else None,
+        working_dir=state.job.working_dir,
     )
-
-
-def _multislice_variables(spec: AttemptSpec, position: int) -> dict[str, str]:
-    """What joins several TPU slices into one job."""
-    return {
-        "MEGASCALE_COORDINATOR_ADDRESS": spec.coordinator_host,
-        "MEGASCALE_PORT": _MEGASCALE_PORT,
-        "MEGASCALE_NUM_SLICES": str(len(spec.slices)),
-        "MEGASCALE_SLICE_ID": str(position),
-    }
 
 
 def _processes(workers: Iterable[WorkerHandle]) -> Iterable[RemoteProcess]:

@@ -141,7 +141,7 @@ class EmbeddedHost:
         ready = AgentReady(address.host if address else "", address.port if address else None, free_port=0, files=())
         return AgentClient(name, link, ready, self._policy, output=lambda *_: None, has_lease=False)
 
-    def _on_attach(self, channel: Channel) -> None:
+    def _on_attach(self, request: Message, channel: Channel) -> None:
         self._on_loop(lambda: self._agent.attach(AsyncChannel(channel), self._on_disconnect))
 
     def _on_disconnect(self) -> None:

@@ -89,7 +89,7 @@ class LaunchedRun(SingleProcessRun):
         journal_writers = []
 
         def open_here() -> dict[str, Any]:
-            history, journal_writer = stack.enter_context(journal.open_run_dir(run_dir, location))
+            history, journal_writer = super(LaunchedRun, self)._open_run_dir(run_dir, location, stack)
             journal_writers.append(journal_writer)
             return asdict(history)
 

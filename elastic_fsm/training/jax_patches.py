@@ -33,11 +33,11 @@ def coordinator_host() -> str:
     return address.rpartition(":")[0].strip("[]") if address else socket.gethostname()
 
 
-def cache_compilations_of_every_process() -> bool:
+def cache_compilations_of_every_process(only_on_cpu: bool = False) -> bool:
     """Lets every CPU process write to the persistent compile cache. Returns whether JAX could be patched.
 
     JAX lets only process 0 write. On CPU the other processes have different cache keys, so without this patch they
-    compile again after every restart.
+    compile again after every restart. With `only_on_cpu`, a program for an accelerator is not written at all.
     """
     write = find("jax._src.compiler", "_cache_write")
     obtain = find("jax._src.compiler", "compile_or_get_cached")
@@ -49,7 +49,8 @@ def cache_compilations_of_every_process() -> bool:
 
     def write_on_cpu(key: str, seconds: float, name: str, backend: Any, executable: Any, *callbacks: Any) -> None:
         if backend.platform != "cpu":
-            write(key, seconds, name, backend, executable, *callbacks)
+            if not only_on_cpu:
+                write(key, seconds, name, backend, executable, *callbacks)
             return
         long_enough = max(seconds, jax.config.values["jax_persistent_cache_min_compile_time_secs"])
         write_anyway(key, long_enough, name, backend, executable, *callbacks)

@@ -50,6 +50,7 @@ class SingleProcessRun:
     """
 
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
+        self.waits_for_lock = False
         self._job = job
         self._policy = policy
         self._listeners = listeners
@@ -119,7 +120,7 @@ class SingleProcessRun:
     def _open_run_dir(
         self, run_dir: Path, location: str | None, stack: contextlib.ExitStack
     ) -> tuple[journal.History, journal.Journal | None]:
-        return stack.enter_context(journal.open_run_dir(run_dir, location))
+        return stack.enter_context(journal.open_run_dir(run_dir, location, self.waits_for_lock))
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         """Returns the probe to use if the user gave none."""

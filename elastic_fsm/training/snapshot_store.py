@@ -19,6 +19,7 @@ from elastic_fsm.checkpoint.local_shards import LocalShards
 from elastic_fsm.checkpoint.serialization import SavedState
 from elastic_fsm.checkpoint.snapshot import StateSnapshot
 from elastic_fsm.checkpoint.snapshot_buffers import SnapshotBuffers
+from elastic_fsm.checkpoint.snapshot_files import SnapshotReader
 from elastic_fsm.machine import events
 from elastic_fsm.machine.schedule import SMALL_STATE_BYTES, Progress, snapshot_generations
 from elastic_fsm.policy.model import Policy
@@ -26,13 +27,13 @@ from elastic_fsm.rpc import snapshot_messages as wire
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import KeepFiles, WithFiles
 from elastic_fsm.rpc.server import RangeClient
-from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.runtime.background import in_background, lower_thread_priority
 from elastic_fsm.runtime.error_to_event import describe_fault, one_line
 from elastic_fsm.runtime.errors import StorageError
 from elastic_fsm.runtime.event_queue import EventSink
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.memory import free_memory
+from elastic_fsm.training.source_finder import SourceFinder
 
 _WAIT_SECONDS = 0.05  # off the main thread, only a wait that ends can be interrupted
 
@@ -72,7 +73,8 @@ class SnapshotStore:
         self._listeners = listeners
         self._event_queue = event_queue
         self._before_commit = before_commit
-        self._inbox: queue.SimpleQueue[tuple[Message, Mapping[str, SharedFile]]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._finder = SourceFinder(send, policy.timeouts.resume)
         self._attempt = 0
         self._saved: Progress | None = None  # of the newest saved state
         self._uncommitted: int | None = None  # the step of a snapshot that has been taken, and awaits its commit
@@ -85,10 +87,10 @@ class SnapshotStore:
 
     def on_message(self, message: Message) -> None:
         """For the thread that hears from the agent."""
-        files = {}
         if isinstance(message, WithFiles):
-            files = dict(zip(message.names, message.files, strict=True))
-            message = message.message
+            assert isinstance(message.message, wire.SourcesFound)
+            self._finder.on_answer(message.message, dict(zip(message.names, message.files, strict=True)))
+            return
         if isinstance(message, wire.SnapshotCommitted) and message.at.step:
             self._listeners.dispatch("on_commit", message.at.step)
             self._event_queue.post(events.Committed(self._attempt, message.at.step, message.at.seconds))
@@ -96,7 +98,7 @@ class SnapshotStore:
             self._listeners.dispatch("on_checkpoint", message.step, message.path)
             self._event_queue.post(events.Stored(message.step))
             self.stored_step = message.step
-        self._inbox.put((message, files))
+        self._inbox.put(message)
 
     # Restoring.
 
@@ -111,15 +113,15 @@ class SnapshotStore:
         result = None
         while True:
             match self._receive():
-                case wire.Restore() as order, files if order.attempt == attempt:
+                case wire.Restore() as order if order.attempt == attempt:
                     self._begin(order)
                     if not (order.snapshot or order.checkpoint):
                         return None
                     result = None  # frees the devices for the next read
-                    result = self._read(order, files, read)
-                case wire.RestoreAccepted(accepted), _ if accepted == attempt:
+                    result = self._read(order, read)
+                case wire.RestoreAccepted(accepted) if accepted == attempt:
                     return result
-                case wire.RestoreFailed(failed, failure), _ if failed == attempt:
+                case wire.RestoreFailed(failed, failure) if failed == attempt:
                     raise StorageError(failure)
 
     def _begin(self, order: wire.Restore) -> None:
@@ -132,13 +134,11 @@ class SnapshotStore:
         if order.checkpoint:
             self.stored_step = order.checkpoint.step
 
-    def _read(
-        self, order: wire.Restore, files: Mapping[str, SharedFile], read: Callable[[SavedState | StateSnapshot], _Read]
-    ) -> _Read | None:
+    def _read(self, order: wire.Restore, read: Callable[[SavedState | StateSnapshot], _Read]) -> _Read | None:
         try:
             with contextlib.closing(RangeClient(self._token, self._policy.slices.lease)) as client:
                 if order.snapshot:
-                    saved = sources.open_snapshot(order.snapshot, files, client)
+                    saved = self._open_snapshot(order.snapshot, client)
                 else:
                     assert order.checkpoint
                     saved = sources.open_checkpoint(order.checkpoint, client, self._policy)
@@ -151,6 +151,14 @@ class SnapshotStore:
         self._saved = saved.metadata.progress
         self._send(wire.RestoreRead())
         return result
+
+    def _open_snapshot(self, source: wire.SnapshotSource, client: RangeClient) -> SavedState:
+        reader = SnapshotReader(functools.partial(self._finder.find, source.name), client)
+        if not (digests := source.digests):
+            digests = tuple(header.info.content for header, _ in self._finder.find(source.name, None)[:1])
+        if not digests:
+            raise ConnectionError("every host that held this process's values has been lost")
+        return sources.open_snapshot(source.step, digests, reader)
 
     # Saving.
 
@@ -248,17 +256,17 @@ class SnapshotStore:
         except Exception as error:
             self._event_queue.post(describe_fault(self._policy, error, self._attempt), error)
 
-    def _receive(self) -> tuple[Message, Mapping[str, SharedFile]] | None:
+    def _receive(self) -> Message | None:
         """Waits a moment for the coordinator's next message, and notes which buffers it frees."""
         try:
-            message, files = self._inbox.get(timeout=_WAIT_SECONDS)
+            message = self._inbox.get(timeout=_WAIT_SECONDS)
         except queue.Empty:
             return None
         if isinstance(message, wire.SnapshotCommitted):
             self._uncommitted = None
         if isinstance(message, wire.SnapshotCommitted | wire.SnapshotsReleased):
             self._release_all_but(message.held)
-        return message, files
+        return message
 
     def _release_all_but(self, held: tuple[int, ...]) -> None:
         self._held = held

@@ -1,6 +1,7 @@
 """What can go wrong. Each function injects one fault, and says how many retries it may cost."""
 
 from elastic_fsm.machine import events
+from elastic_fsm.rpc.agent_messages import Leaving
 from simulation.storage import FakeWriter
 from simulation.workers import SIGKILL
 
@@ -95,6 +96,31 @@ def cut_off_host(world):
     return 1
 
 
+def partition(world):
+    """Some hosts, or all, are cut off for longer than the lease. Their workers live on until they are back."""
+    hosts = [host for host in world.hosts.values() if host.link and not host.has_storage]
+    cut, seconds = world.random.sample(hosts, world.random.randint(0, len(hosts))), world.random.choice([12, 25, 60])
+    for host in cut:
+        world.note(f"    on {host.name}")
+        world.may_be_blamed.update(host.slices)
+        host.link.is_cut, host.cut_until = True, world.loop.now + seconds
+    return len(cut)  # a spare among them may be chosen just before its lease runs out
+
+
+def evict_host(world):
+    if (host := _pick_host(world, has_workers=True)) and not host.has_storage:
+        world.may_be_blamed.update(host.slices)
+        host.send(Leaving())
+    return 0
+
+
+def kill_supervisor(world):
+    if not world.has_supervisor:
+        return 0
+    world.kill_supervisor(down_for=world.random.choice([0.1, 2, 20]))
+    return 1
+
+
 def kill_agent(world):
     if host := _pick_host(world):
         world.may_be_blamed.update(host.slices)
@@ -163,6 +189,9 @@ WEIGHTS = {
     give_notice: 8,
     kill_host: 8,
     cut_off_host: 3,
+    partition: 4,
+    evict_host: 5,
+    kill_supervisor: 8,
     kill_agent: 5,
     kill_fork_server: 5,
     freeze_fork_server: 2,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from elastic_fsm.machine import timing
 from elastic_fsm.rpc import agent_messages as wire
 from elastic_fsm.rpc.file_messages import WithFiles
+from elastic_fsm.rpc.handover_messages import KeepRecord
 from elastic_fsm.rpc.process_messages import Heartbeat
 from simulation.storage import FakeWriter
 from simulation.workers import SIGKILL, FakeWorker
@@ -35,7 +36,8 @@ class FakeLink:
     def close(self):
         if self.is_open:
             self.is_open = False
-            self.host.on_supervisor_gone(self)
+            self.host.world.on_host_given_up(self.host, self)
+            self.loop.after(max(0.0, self.host.cut_until - self.loop.now), self.host.on_supervisor_gone, self)
 
     def to_supervisor(self, message):
         if self.is_open and not self.is_cut and not (self.drop_next and self._drops(message)):
@@ -56,7 +58,7 @@ class FakeLink:
 
     def _drops(self, message):
         inner = getattr(message, "message", message)
-        self.drop_next = isinstance(inner, Heartbeat | wire.Ping | wire.Pong | wire.Kill | wire.Shutdown)
+        self.drop_next = isinstance(inner, Heartbeat | wire.Ping | wire.Pong | wire.Kill | wire.Shutdown | wire.Leaving)
         if not self.drop_next:
             self.host.world.on_message_lost(self.host, message)
         return not self.drop_next
@@ -65,7 +67,10 @@ class FakeLink:
 class FakeHost:
     def __init__(self, world, name, slices, has_storage):
         self.world, self.name, self.slices, self.has_storage = world, name, slices, has_storage
-        self.files, self.processes, self.link = {}, {}, None
+        self.files, self.records, self.processes, self.link = {}, {}, {}, None
+        self.instance = world.new_name()
+        self.back_at = 0.0  # when its agent next joins, if it has none
+        self.cut_until = 0.0  # until then it does not learn that the supervisor has given it up
         self.agent = None  # the supervisor's client of it
         self.frozen_fork_server = None  # a token of the freeze; None while it works
 
@@ -75,7 +80,8 @@ class FakeHost:
 
     def start_agent(self):
         self.link, self.processes, self.frozen_fork_server = FakeLink(self), {}, None
-        return wire.AgentReady(self.name, None if self.world.scenario.is_one_host else 1, 1, tuple(self.files))
+        port = None if self.world.scenario.is_one_host else 1
+        return wire.AgentReady(self.name, port, 1, tuple(self.files), tuple(self.records.values()))
 
     def stop_agent(self, keeps_memory):
         """Its processes die with it."""
@@ -86,12 +92,12 @@ class FakeHost:
                 process.die(SIGKILL)
             self.world.on_agent_stopped(self)
         if not keeps_memory:
-            self.files = {}
+            self.files, self.records, self.instance = {}, {}, self.world.new_name()
             self.world.on_memory_lost(self)
 
     def on_supervisor_gone(self, link):
         if link is self.link:
-            self.stop_agent(keeps_memory=self.has_storage)
+            self.stop_agent(keeps_memory=True)
 
     def send(self, message):
         if self.link:
@@ -144,6 +150,10 @@ class FakeHost:
             case wire.Release():
                 for name in message.names:
                     self.files.pop(name, None)
+                held = (each for each in self.records.values() if any(x.info.name in self.files for x in each.files))
+                self.records = {record.name: record for record in held}
+            case KeepRecord():
+                self.records[message.record.name] = message.record
             case wire.Fetch():
                 seconds, file = self.read_from(message.holder, message.name)
                 self.world.loop.after(seconds, lambda: link is self.link and self._keep(message.name, file))
@@ -161,6 +171,7 @@ class FakeHost:
                     if isinstance(process, FakeWorker) and isinstance(message, wire.Kill):
                         self._expect_answer(timing.fork_server_kill_timeout(self.world.policy))
             case wire.Shutdown():
+                self.world.on_dismissed(self)
                 self.stop_agent(keeps_memory=False)
 
     def _start_workers(self, request):

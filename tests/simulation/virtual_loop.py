@@ -28,6 +28,16 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         """As SIGSTOP would. On waking, it reads its sockets before its timers fire, as asyncio does."""
         self._paused_until = max(self._paused_until, self.now + seconds)
 
+    def kill_supervisor(self):
+        """As SIGKILL would. Its links must be closed first, since its tasks still run their `finally` blocks."""
+        for task in asyncio.all_tasks(self):
+            task.cancel()
+        while self._ready:
+            if not (handle := self._ready.popleft())._cancelled:
+                handle._run()
+        self._timers[:] = sorted(entry for entry in self._timers if entry[4] == "world")
+        self._paused_until = 0.0
+
     def run_until(self, condition, deadline):
         """Whether the condition came to hold before the deadline."""
         ready, timers, held = self._ready, self._timers, []

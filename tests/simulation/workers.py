@@ -168,9 +168,9 @@ class FakeWorker(FakeProcess):
             case saves.SnapshotsReleased():
                 self.on_buffers_released(message.held)
             case WithFiles():
-                self.restore(message.message, dict(zip(message.names, message.files, strict=True)))
+                self.on_sources(message.message, dict(zip(message.names, message.files, strict=True)))
             case saves.Restore():
-                self.restore(message, {})
+                self.restore(message)
             case saves.RestoreAccepted():
                 self.restored = self.read_step
                 self.resume()
@@ -207,20 +207,29 @@ class FakeWorker(FakeProcess):
                 self.is_running = False
                 self.after(0.02, self.report, wire.ReadyToExit())
 
-    def restore(self, order, local):
+    def restore(self, order):
         self.held_steps = order.held
         if order.checkpoint:
             self.after(0.3, self.finish_reading, order.checkpoint.step)
         elif order.snapshot:
-            seconds, files = self.host.read_snapshot(order.snapshot.files, local)
-            if files:
-                assert is_whole(files), "a part of the snapshot is missing"
-                self.after(seconds, self.finish_reading, require_intact(files))
-            else:
-                self.after(seconds, self.raise_error, *READ_ERROR)
+            self.reading = order.snapshot, self.world.contents_to_read(order.snapshot.name, self), []
+            for content in self.reading[1]:
+                self.host.relay(self, saves.SourcesWanted(order.snapshot.name, content, self.rank))
         else:
             self.restored = 0
             self.resume()
+
+    def on_sources(self, found, local):
+        snapshot, contents, reads = self.reading
+        reads.append(self.host.read_snapshot(found.sources, local) if found.sources else (0.0, None))
+        if len(reads) == len(contents):
+            seconds = max(took for took, _ in reads)
+            if all(files for _, files in reads):
+                step = require_intact([file for _, files in reads for file in files])
+                assert step == snapshot.step
+                self.after(seconds, self.finish_reading, step)
+            else:
+                self.after(seconds, self.raise_error, *READ_ERROR)
 
     def finish_reading(self, step):
         self.read_step = step
@@ -301,6 +310,8 @@ class FakeWorker(FakeProcess):
         infos = (FileInfo(world.new_name(), "header", 1, 0, 0), FileInfo(world.new_name(), own, 2**30, 1, 0))
         files = [FakeFile(info, self.step, self.slice) for info in infos]
         self.buffers[self.step] = files[1]
+        if self.rank == 0:
+            world.snapshot_sizes[infos[0].name] = self.spec.workers
         self.held = self.uncommitted = self.step
         taken = saves.SnapshotTaken(
             Progress(self.step, self.step), self.collective.process_indices[self.rank], infos, {}

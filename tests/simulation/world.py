@@ -2,15 +2,18 @@
 
 import functools
 import itertools
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from elastic_fsm import load_policy
 from elastic_fsm.machine import events
 from elastic_fsm.policy.loader import override
-from elastic_fsm.rpc.agent_messages import ProcessExited
+from elastic_fsm.rpc.agent_messages import ProcessExited, Shutdown
+from elastic_fsm.rpc.join_messages import Join
 from elastic_fsm.rpc.storage_messages import StorageSpec
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.hosts_file import KnownHosts
+from elastic_fsm.runtime.journal import Entry, history_of
 from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import WorkerSlot
@@ -59,6 +62,7 @@ class Scenario:
 def _policy(name, most):
     changes = {
         "slices": {"max": most, "poll_interval": "3s"},
+        "preemption": {"grace": "8s"},
         "retries": {"max": MAX_RETRIES, "backoff": {"initial": "200ms", "max": "2s"}},
         "timeouts": {"first_step": "12s", "step": "6s", "save": "20s", "resume": "30s", "kill": "4s"},
         "healing": {"backoff": {"max": "4s"}, "quarantine": {"duration": "8s"}, "blame": {"avoid_for": "12s"}},
@@ -83,7 +87,9 @@ class World:
         self._reported_healthy = frozenset()
 
         self.is_calm, self.was_paused = True, False  # the episode has one fault only; it has a pause
-        self._collectives, self._history, self._ended_supervisor = {}, History(), None
+        self._collectives, self._entries, self._ended_supervisor = {}, [], None
+        self.snapshot_sizes = {}  # by name: how many workers took it
+        self.known_hosts = None if scenario.is_one_host else KnownHosts("lineage")
         if scenario.is_one_host:
             hosts = [FakeHost(self, "laptop", list(range(scenario.slices)), has_storage=True)]
             self.slots = dict.fromkeys(range(scenario.slices), hosts * scenario.workers_per_slice)
@@ -110,42 +116,71 @@ class World:
 
     def launch(self):
         """Starts a supervisor, as a scheduler would."""
+        lines = self.journal[len(self._entries) :]
+        self._entries += (Entry.of(0, json.loads(json.dumps(line, default=sorted))) for line in lines)
         self.supervisor = Supervisor(
-            JobSpec((), Path(), self.scenario.slices, environment={}),
+            JobSpec((), Path(), self.scenario.slices, self.scenario.workers_per_slice, environment={}),
             self.policy,
-            history=self._history,
+            history=history_of(self._entries),
             storage=StorageSpec("run", None),
             now=self.loop.time,
             record=self._check_line,
             output=lambda name, data, stream: None,
+            known_hosts=self.known_hosts,
+            save_hosts=functools.partial(setattr, self, "known_hosts"),
         )
         self._reported_healthy, self.heard = frozenset(), set()
         for host in self.hosts.values():
-            self._connect(self.supervisor, host)
+            delay = 0.0 if host.has_storage else self.random.uniform(0, 0.3)
+            self.loop.deliver_at(self.loop.now + delay, self._connect, host)
         self.run = self.loop.create_task(self._supervise(self.supervisor))
+
+    def kill_supervisor(self, down_for):
+        """Its own host's memory goes with it, and so may the journal's last line."""
+        self._ended_supervisor, self.run = self.supervisor, self.loop.create_future()
+        for host in self.hosts.values():
+            if host.link:
+                host.link.close()
+            if host.has_storage:
+                host.stop_agent(keeps_memory=False)
+        self.loop.kill_supervisor()
+        if self.journal and self.journal[-1]["event"] == "committed" and self.random.random() < 0.5:
+            del self.journal[-1], self._entries[len(self.journal) :]
+        self.loop.after(down_for, self.launch)
+
+    @property
+    def has_supervisor(self):
+        return self.supervisor is not self._ended_supervisor
 
     async def _supervise(self, supervisor):
         error = await supervisor.run()
         self.disk_at_end, self.ended_at = self.storage.step, self.loop.now
         self.exit_code = None if error else await supervisor.wait_for_scripts()
         self._ended_supervisor = supervisor
-        await supervisor.membership.shut_down()
+        await supervisor.membership.shut_down(Shutdown())
         for host in self.hosts.values():
             host.stop_agent(keeps_memory=False)
-        self._history = History(self.machine.budget, self.machine.ending.outcome, step=self.storage.step or 0)
         return error
 
-    def _connect(self, supervisor, host):
-        if supervisor is not self.supervisor or supervisor is self._ended_supervisor or host.link:
+    def _connect(self, host):
+        supervisor = self.supervisor
+        if not self.has_supervisor or host.link:
             return
-        if host.agent and not host.agent.lost.done() and host.name in supervisor.membership.agents:
-            self.loop.call_later(1.0, self._connect, supervisor, host)  # the supervisor has yet to notice the loss
+        is_thought_alive = host.has_storage and host.name in supervisor.membership.agents
+        if is_thought_alive or self.loop.now < host.back_at:
+            self.loop.deliver_at(max(host.back_at, self.loop.now + is_thought_alive), self._connect, host)
             return
         ready = host.start_agent()
-        host.agent = supervisor.membership.add_agent(host.name, host.link, ready, host.has_storage)
-        for index in host.slices:
-            if all(each.link and not each.agent.lost.done() for each in self.slots[index]):
-                supervisor.membership.add_slice(index, [WorkerSlot(each.agent) for each in self.slots[index]])
+        if host.has_storage:
+            host.agent = supervisor.membership.add_agent(host.name, host.link, ready, has_storage=True)
+            for index in host.slices:
+                supervisor.membership.add_slice(index, [WorkerSlot(host.agent)] * self.scenario.workers_per_slice)
+        else:
+            [index] = host.slices
+            supervisor.admit(
+                Join(host.instance, host.name, str(index), self.slots[index].index(host), ready), host.link
+            )
+            host.agent = supervisor.state.assembly.hosts[host.instance].agent
 
     def collective_of(self, spec):
         if spec.number not in self._collectives:
@@ -154,7 +189,27 @@ class World:
         return self._collectives[spec.number]
 
     def on_agent_stopped(self, host):
-        self.loop.call_later(self.down_for.pop(host.name, 0.5), self._connect, self.supervisor, host)
+        host.back_at = max(host.cut_until, self.loop.now + self.down_for.pop(host.name, 0.5))
+        self._connect(host)
+
+    def on_host_given_up(self, host, link):
+        """The supervisor cannot count on the memory of a host that is cut off."""
+        if link.is_cut and not host.has_storage:
+            self.on_memory_lost(host)
+
+    def on_dismissed(self, host):
+        if self.has_supervisor and self.is_calm and self.survivors_are_whole():
+            self.on_memory_lost(host)
+            is_saved = (self.storage.step or 0) >= self.committed_step
+            assert is_saved or self.survivors_are_whole(), f"{host.name} was let go with the only copy of a shard"
+
+    def contents_to_read(self, snapshot, reader):
+        """The header, and the shards that overlap the reader's own."""
+        if not self.scenario.is_sharded:
+            return ["header", "all of 1"]
+        before, now = self.snapshot_sizes[snapshot], reader.spec.workers
+        ranks = range(reader.rank * before // now, -(-(reader.rank + 1) * before // now))
+        return ["header", *(f"shard {rank} of {before}" for rank in ranks)]
 
     def on_memory_lost(self, host):
         self.copies = [copy for copy in self.copies if copy[0] is not host]
@@ -220,6 +275,7 @@ class World:
         assert step >= self.stored_step, f"step {step} was restored, although {self.stored_step} is on disk"
         if step < self.committed_step:
             assert not self.survivors_are_whole(), f"step {self.committed_step} was lost although a copy survived"
+        if step != self.committed_step:  # a new supervisor may find one that was about to be committed
             self.committed_step, self.copies = step, []
 
     def send_signal(self, name):

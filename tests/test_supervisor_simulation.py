@@ -98,7 +98,8 @@ def test_a_slice_with_ecc_errors_is_left_out_after_one_retry(scenario):
     with simulated_world(0, scenario) as world:
         expect_fault(world, 1, retries=0)
         world.bad_gpus.add(1)
-        recover(world)
+        commits = world.commits
+        assert wait(world, 60, until=lambda: world.commits > commits + 1)
         assert (world.machine.active, charges(world)) == ((0, 2), 1)
 
 
@@ -108,8 +109,8 @@ def test_a_slice_with_one_ecc_error_is_tried_again_if_the_job_cannot_run_without
         world.bad_gpus.add(1)
         wait(world, 60, until=lambda: charges(world))
         world.bad_gpus.clear()
-        failed_at = world.loop.now
-        recover(world)
+        failed_at, commits = world.loop.now, world.commits
+        assert wait(world, 60, until=lambda: world.commits > commits)
         assert world.machine.active == (0, 1, 2)
         assert world.loop.now - failed_at < world.policy.healing.blame.avoid_for
 

@@ -6,7 +6,7 @@ SEED ?= 0
 BENCHMARKS ?= steps restore stalls checkpoints memory traffic leaks lint simulate prediction healer scale recovery ray_recovery
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-all test-clusters check docs chaos simulation benchmarks
+.PHONY: demo test test-long test-all test-clusters check docs chaos chaos-hosts simulation benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
@@ -33,6 +33,9 @@ docs: $(VENV)/.installed
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos.py $(FAULTS) $(SEED)
+
+chaos-hosts: $(VENV)/.installed-dev
+	tests/isolated.sh $(BIN)/python tests/chaos_hosts.py $(FAULTS) $(SEED)
 
 simulation: $(VENV)/.installed-dev
 	$(BIN)/python tests/simulate_supervisor.py $(SIMULATED_FAULTS) $(SEED)

@@ -1,11 +1,11 @@
-"""The supervisor's own processor time with 10, 100 and 1,000 stand-in workers, and how soon it decides on a death.
+"""The real supervisor's processor time with 100, 1,000 and 10,000 stand-in hosts, each with a shard of its own.
 
-`scale.py sharded` gives each worker a shard of its own, whose place every other must be told at a restore.
+`scale.py 100 1000` takes only those sizes.
 """
 
+import asyncio
 import json
 import os
-import signal
 import statistics
 import subprocess
 import sys
@@ -14,33 +14,46 @@ import time
 from pathlib import Path
 
 import psutil
-from common import finish, policy, report
+from common import finish, report
+from stand_in_hosts import StandInHost
 
-SIZES, KILLS = (10, 100, 1000), 3
+from elastic_fsm import load_policy
+from elastic_fsm.agent.processes import free_port
+from elastic_fsm.rpc.file_messages import Address
+from elastic_fsm.runtime.limits import allow_many_open_files
 
-
-def supervise(folder, count, layout):
-    from elastic_fsm.cluster.local import LocalCluster
-    from elastic_fsm.supervisor import main
-    from elastic_fsm.supervisor.job import JobSpec
-
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
-    settings = policy(snapshot={"every": "4s"}, checkpoint={"every": "never"}, healing={"relapse_window": "0s"})
-    job = JobSpec((folder, layout), Path(folder), int(count), environment=environment)
-    main.supervise(job, settings, LocalCluster(job, settings, worker_module="stand_in"))
+ROUNDS, TOKEN = 3, "a token"
+POLICY = "{version: 1, extends: pause_resume, slices: {lease: 60s}, retries: {backoff: {initial: 1ms, max: 1ms}}}"
+COSTS = ("a quiet second", "a snapshot", "a lost host's replacement", "a new supervisor")
 
 
-class Watched:
-    def __init__(self, folder, count, layout):
-        self.process = psutil.Popen([sys.executable, __file__, folder, str(count), layout], stderr=subprocess.DEVNULL)
-        (path := Path(folder, "journal.jsonl")).touch()
-        self._journal, self._rest = path.open(), ""
+class Job:
+    def __init__(self, folder, count):
+        self.folder, self.address = folder, Address("127.0.0.1", free_port("127.0.0.1"))
+        (folder / "policy.yaml").write_text(POLICY)
+        self.policy = load_policy(folder / "policy.yaml")
+        self.hosts = [StandInHost(index, self.policy) for index in range(count)]
+        (folder / "journal.jsonl").touch()
+        self._journal, self._rest = (folder / "journal.jsonl").open(), ""
+
+    async def start_supervisor(self):
+        """Gives the processor time that it had used before the first host joined."""
+        flags = ["--policy", self.folder / "policy.yaml", "--run-dir", self.folder, "--slices", len(self.hosts)]
+        words = [sys.executable, "-m", "elastic_fsm", "run", *flags, "--listen", self.address, __file__]
+        environment = os.environ | {"ELASTIC_FSM_TOKEN": TOKEN}
+        self.process = psutil.Popen(list(map(str, words)), env=environment, stderr=subprocess.DEVNULL)
+        await self.until("polled")
+        before = self.seconds()
+        for host in self.hosts:
+            host.join(self.address, TOKEN)
+            await asyncio.sleep(0)
+        return before
 
     def seconds(self):
         """Of all its threads. `cpu_times` counts only hundredths."""
         return time.clock_gettime((~self.process.pid << 3) | 2)
 
-    def until(self, event):
+    async def until(self, event):
         while True:
             self._rest += self._journal.readline()
             if self._rest.endswith("\n"):
@@ -49,48 +62,67 @@ class Watched:
                     return line
             else:
                 assert self.process.poll() is None
-                time.sleep(0.002)
+                await asyncio.sleep(0.002)
 
-    def cost_until(self, event):
-        before = self.seconds()
-        self.until(event)
-        return self.seconds() - before
+    async def commit(self):
+        self.hosts[0].ask_for_snapshot()
+        return (await self.until("committed"))["input"]["step"]
+
+    async def recover(self, step):
+        assert (await self.until("resumed"))["input"]["step"] == step, "the snapshot was lost"
+        await self.until("stepped")
 
 
-def measure(count, layout):
-    samples = {"a quiet second": [], "a snapshot cycle": [], "a recovery": [], "decision": []}
+async def one_round(job, samples):
+    before, started = job.seconds(), time.monotonic()
+    await asyncio.sleep(job.policy.slices.lease / 10)  # in which each host is pinged once
+    samples["a quiet second"].append((job.seconds() - before) / (time.monotonic() - started))
+    before, step = job.seconds(), await job.commit()
+    samples["a snapshot"].append(job.seconds() - before)
+
+    await asyncio.sleep(1)
+    before, lost_at = job.seconds(), time.time()
+    job.hosts[1].link.close()
+    samples["decision"].append((await job.until("slice_down"))["time"] - lost_at)
+    job.hosts[1] = StandInHost(1, job.policy)
+    job.hosts[1].join(job.address, TOKEN)
+    await job.recover(step)
+    samples["a lost host's replacement"].append(job.seconds() - before)
+
+    step = await job.commit()
+    job.process.kill()
+    job.process.wait()
+    before = await job.start_supervisor()
+    await job.recover(step)
+    samples["a new supervisor"].append(job.seconds() - before)
+    await job.commit()
+
+
+async def measure(count):
+    samples = {name: [] for name in (*COSTS, "decision")}
     with tempfile.TemporaryDirectory() as folder:
-        job = Watched(folder, count, layout)
+        job = Job(Path(folder), count)
         try:
-            job.until("stepped")
-            for _ in range(KILLS):
-                time.sleep(1)
-                before, started = job.seconds(), time.monotonic()
-                time.sleep(2)
-                samples["a quiet second"].append((job.seconds() - before) / (time.monotonic() - started))
-                job.until("committed")
-                samples["a snapshot cycle"].append(job.cost_until("committed"))
-                time.sleep(1)
-                killed, before = time.time(), job.seconds()
-                os.kill(int(Path(folder, "victim").read_text()), signal.SIGKILL)
-                samples["decision"].append(job.until("slice_down")["time"] - killed)
-                job.until("stepped")
-                samples["a recovery"].append(job.seconds() - before)
+            await job.start_supervisor()
+            await job.until("stepped")
+            for _ in range(ROUNDS):
+                await one_round(job, samples)
+            samples["memory"] = [job.process.memory_info().rss]
         finally:
             job.process.kill()
+            for host in job.hosts:
+                host.link.close()
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-if len(sys.argv) == 4:
-    supervise(*sys.argv[1:])
-results = {count: measure(count, (sys.argv[1:] or ["replicated"])[0]) for count in SIZES}
-for name in "a quiet second", "a snapshot cycle", "a recovery":
-    costs = [results[count][name] for count in SIZES]
-    each = ", ".join(f"{cost * 1e3:.0f} ms for {count}" for cost, count in zip(costs, SIZES, strict=True))
-    report(
-        f"{name}: {each}; {costs[2] / costs[1]:.1f} x for the last 10 x (target 10, within a third)",
-        costs[2] < 13.3 * costs[1],
-    )
-decisions = ", ".join(f"{results[count]['decision'] * 1e3:.1f} ms for {count}" for count in SIZES)
-report(f"SIGKILL to the decision: {decisions} (target 100 ms)", results[SIZES[-1]]["decision"] < 0.1)
+allow_many_open_files()
+sizes = list(map(int, sys.argv[1:])) or [100, 1000, 10_000]
+results = {count: asyncio.run(measure(count)) for count in sizes}
+for name in COSTS:
+    each = ", ".join(f"{results[count][name] * 1e3:.0f} ms for {count}" for count in sizes)
+    growth = results[sizes[1]][name] / results[sizes[0]][name] * sizes[0] / sizes[1]
+    report(f"{name}: {each}; a host costs {growth:.2f} x as much at {sizes[1]} (target 1.33)", growth < 1.33)
+decisions = ", ".join(f"{results[count]['decision'] * 1e3:.1f} ms for {count}" for count in sizes)
+report(f"a host's loss to the decision: {decisions} (target 100 ms)", results[sizes[1]]["decision"] < 0.1)
+print("     memory:", ", ".join(f"{results[count]['memory'] / 2**20:.0f} MiB for {count}" for count in sizes))
 finish()

@@ -116,12 +116,17 @@ def run_chaos(folder, count, seed):
         (broken / "finish").touch()
         job.ends_with(0)  # which also demands that no process is left
     assert not leaked_shared_memory(broken)
-    result = result_of(broken)
+    return struck, assert_same_as_unbroken(folder)
+
+
+def assert_same_as_unbroken(folder):
+    """Gives the number of steps."""
+    result = result_of(folder / "broken")
     (unbroken := folder / "unbroken").mkdir()
     Supervised(unbroken, "pause_resume", steps=result["step"]).ends_with(0)
     assert result == result_of(unbroken)
     assert result["seen"] == [1]
-    return struck, result["step"]
+    return result["step"]
 
 
 def await_commit(job):
@@ -141,9 +146,13 @@ def await_moment(job, moment, delay):
         time.sleep(delay / 5)
 
 
-if __name__ == "__main__":
+def main(run):
     count, seed = [*map(int, sys.argv[1:]), *[200, 0][len(sys.argv) - 1 :]]
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"{count} faults with seed {seed}, in {folder}")
-    struck, steps = run_chaos(folder, count, seed)
-    print(f"{dict(struck)}: bit-identical after {steps} steps, with no process or shared memory left")
+    struck, steps = run(folder, count, seed)
+    print(f"{dict(struck)}: bit-identical after {steps} steps, with nothing left behind")
+
+
+if __name__ == "__main__":
+    main(run_chaos)

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -45,6 +47,15 @@ class Nodes:
     def kill(self, name):
         """Only its raylet, so that the rest must end by themselves."""
         self._cluster.remove_node(self.by_name.pop(name), allow_graceful=False)
+
+    def drain(self, name):
+        """As the autoscaler does before a preemption."""
+        words = ["--address", self.address, "--node-id", self.by_name[name].node_id, "--reason-message", "a test"]
+        program = [sys.executable, "-m", "ray.scripts.scripts", "drain-node"]
+        subprocess.run([*program, *words, "--reason", "DRAIN_NODE_REASON_PREEMPTION"], check=True)
+
+    def kill_head(self):
+        self._cluster.head_node.kill_gcs_server()
 
     def ours(self):
         """The processes of ours that are left on the nodes."""

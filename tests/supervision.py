@@ -56,12 +56,20 @@ class Supervised:
     MAIN = ("-m", "elastic_fsm")
 
     def __init__(
-        self, folder, policy, flags=("--slices", "3"), script=TRAIN, environment=ENVIRONMENT, pipe=None, **options
+        self,
+        folder,
+        policy,
+        flags=("--slices", "3"),
+        script=TRAIN,
+        environment=ENVIRONMENT,
+        pipe=None,
+        prefix=(),
+        **options,
     ):
         self.folder, self.run_dir = folder, folder / "run"
         words = ["run", "--policy", policy, "--run-dir", self.run_dir, *flags, script, folder, json.dumps(options)]
         with (folder / "output").open("w") as output:
-            command = [sys.executable, *self.MAIN, *map(str, words)]
+            command = [*prefix, sys.executable, *self.MAIN, *map(str, words)]
             self.process = subprocess.Popen(
                 command, env=environment | {"TEST_JOB": str(folder)}, stdout=pipe or output, stderr=pipe or output
             )

@@ -88,7 +88,7 @@ class RealAgent:
     async def start_worker(self):
         worker, is_up = self.client.new_process("rank 0"), asyncio.Event()
         worker.on_message = lambda message: is_up.set()
-        attempt = AttemptSpec(1, (), (0,), 1, 1, "127.0.0.1", 0, None, "")
+        attempt = AttemptSpec(1, (), ((0, 1),), 1, 1, "127.0.0.1", 0, None, "")
         self.client.send(StartWorkers(attempt, (WorkerPlacement(worker.number, 0, ()),)))
         await is_up.wait()
         await self.client.sync()

@@ -63,6 +63,17 @@ def test_a_job_with_one_slice_loses_a_host_and_restores_from_the_other(tmp_path)
         assert events(job, "resumed")[-1] > 0 and job.repeated_no_committed_step()
 
 
+def test_a_slice_that_the_first_scan_saw_half_of_widens_at_no_cost(tmp_path):
+    """D10"""
+    with start(tmp_path, ["a.0", "b.0"], write_policy(tmp_path)) as job:
+        job.until(lambda: job.has_committed(1))
+        for name in "a.1", "b.1":
+            add_host(tmp_path, name)
+        job.until(lambda: job.has_committed(2))
+        assert job.charges == 0 and job.repeated_no_committed_step() and "from disk" not in job.output
+    assert [line["workers"] for line in records(tmp_path, "starts") if line["rank"] == 0] == [2, 4]
+
+
 def test_a_job_with_one_worker_keeps_its_snapshot_when_that_worker_crashes(tmp_path):
     """C3"""
     with Supervised(tmp_path, write_policy(tmp_path), ("--slices", "1"), **JOB) as job:

@@ -74,7 +74,7 @@ def test_output_is_kept_by_a_supervisor_that_was_started_with_no_stdout(tmp_path
 @pytest.mark.timeout(60)
 def test_a_workers_sigterm_in_the_middle_of_a_send_becomes_a_notice():
     ours, theirs = socket.socketpair()
-    spec = WorkerSpec(AttemptSpec(1, (), (4,), 1, 5, "", 0, None, ""), 0, (), "", None, "")
+    spec = WorkerSpec(AttemptSpec(1, (), ((4, 5),), 1, 5, "", 0, None, ""), 0, (), "", None, "")
     client = SupervisorClient(Channel(theirs), quick(timeouts={"step": "never"}), spec, dict)
     with signals.report_signals(("SIGTERM",), client.on_signal), client.channel._sending:
         threading.Thread(target=client.send_heartbeats, daemon=True).start()

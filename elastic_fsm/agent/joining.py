@@ -33,7 +33,7 @@ from elastic_fsm.rpc.channel import AsyncChannel, Channel
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.handover_messages import KeepRecord
 from elastic_fsm.rpc.handshake import HANDSHAKE_SECONDS, Refusal
-from elastic_fsm.rpc.helper_messages import JoinSpec
+from elastic_fsm.rpc.helper_messages import WORKER_MODULE, JoinSpec
 from elastic_fsm.rpc.join_messages import Join, StillJoined, Welcome
 from elastic_fsm.rpc.lease import Lease
 from elastic_fsm.rpc.server import Server
@@ -154,7 +154,7 @@ class JoiningAgent:
         if earlier:
             await earlier.close()
         settings = AgentSettings(
-            policy, spec.token, host, port, spec.worker_module, spec.environment, str(self._compile_cache)
+            policy, spec.token, host, port, WORKER_MODULE, spec.environment, str(self._compile_cache)
         )
         self._heed_signals(policy.preemption.signals)
         self._agent = Agent(settings, files, self._on_own_error)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,8 @@ from elastic_fsm.supervisor.job import MAX_HOSTS, JobSpec
 MAX_LOCAL_WORKERS = 1024
 
 _COUNT = click.IntRange(1, MAX_HOSTS)
+
+logger = logging.getLogger("elastic_fsm")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -140,6 +143,16 @@ def _supervise_on_ray(
     from elastic_fsm.cluster.project import find_project
     from elastic_fsm.supervisor.main import supervise
 
+    if submitted := ray.submitted_folder():
+        if folder and folder.resolve() != submitted:
+            raise click.UsageError(
+                "`ray job submit --working-dir` has named the project already; leave --working-dir out"
+            )
+        if submitted in job.run_dir.parents:
+            logger.warning(
+                "%s is in Ray's copy of the project, which Ray may delete; give an absolute path", job.run_dir
+            )
+        folder = submitted
     project = find_project(job.command, folder, outputs=[job.run_dir, Path(job.checkpoint_dir or job.run_dir)])
     with ray.connect(address, project) as nodes:
         job = dataclasses.replace(job, command=project.command)

@@ -127,11 +127,11 @@ class LocalCluster(LocalAgent):
 
     has_other_hosts = False
 
-    def __init__(self, job: JobSpec, policy: Policy, worker_module: str = WORKER_MODULE) -> None:
+    def __init__(self, job: JobSpec, policy: Policy) -> None:
         gpus, each = share_out_gpus(job, count_gpus(job.environment)), job.workers_per_slice or 1
         self._has_gpus = any(gpus)
         spec = LocalAgentSpec(
-            handshake.new_token(), pack_policy(policy), _LOOPBACK, listens=False, worker_module=worker_module
+            handshake.new_token(), pack_policy(policy), _LOOPBACK, listens=False, worker_module=WORKER_MODULE
         )
         by_slice = [gpus[first : first + each] for first in range(0, len(gpus), each)]
         super().__init__(spec, policy, job.environment, by_slice)

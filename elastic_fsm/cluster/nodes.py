@@ -29,7 +29,7 @@ FORWARDED_PREFIXES = ("JAX_", "XLA_", "LIBTPU_")
 LONGEST_SCAN_INTERVAL = 1.0
 PROVIDER_SILENCE_SECONDS = 15.0
 
-_NOTICE_SECONDS = 3 * LONGEST_SCAN_INTERVAL  # each scan renews a notice that still holds
+_NOTICE_SECONDS = 3 * LONGEST_SCAN_INTERVAL  # it is renewed for as long as its cause lasts
 _JOIN_CHECK_SECONDS = 0.05
 
 logger = logging.getLogger("elastic_fsm")
@@ -124,7 +124,7 @@ class NodeCluster(JoinedCluster):
             if host_id not in alive:
                 host.agent.disconnect("the cluster reports it dead")
             elif alive[host_id].is_draining and not host.agent.lost.done():
-                self._supervisor.state.departures.on_notice(host, _NOTICE_SECONDS)
+                self._supervisor.state.departures.on_leaving(host, "the cluster is draining it")
         self._label = self._label or grouping.choose_label(self._hosts)
         candidates = grouping.group_hosts(list(filter(self._is_usable, self._hosts)), self._label)
         self._learn_width(candidates)

@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import glob
+import json
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -25,12 +28,21 @@ class _AgentActor:
         self._channel.connection.sendall(encoded_spec)
 
 
+def submitted_folder() -> Path | None:
+    """Under `ray job submit --working-dir`, this node's copy of that folder, which Ray gives every node by itself."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    if not job.get("runtime_env", {}).get("working_dir"):
+        return None
+    here = Path.cwd()
+    return next((folder for folder in here.parents if folder.parent.name == "working_dir_files"), here)
+
+
 @contextlib.contextmanager
 def connect(address: str, project: Project) -> Iterator["RayNodes"]:
     """Call it on the main thread, before any signal handler is installed: Ray installs its own."""
     require_listening_head(address)
     unsent = [*NEVER_SENT, *(f"/{glob.escape(str(path))}" for path in project.unsent)]
-    environment = {"working_dir": str(project.folder), "excludes": unsent}
+    environment = None if submitted_folder() else {"working_dir": str(project.folder), "excludes": unsent}
     try:
         ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
     except (ray.exceptions.RayError, OSError, RuntimeError, ValueError) as error:
@@ -52,6 +64,7 @@ class RayNodes:
     def hosts(self) -> list[Host]:
         try:
             nodes = [node for node in ray.nodes() if node["Alive"]]
+            draining = _draining_nodes()
         except ray.exceptions.RayError as error:
             raise ConnectionError(_last_line(error)) from None
         return [
@@ -61,6 +74,7 @@ class RayNodes:
                 labels=node["Labels"],
                 resources=node["Resources"],
                 is_head="node:__internal_head__" in node["Resources"],
+                is_draining=node["NodeID"] in draining,
             )
             for node in nodes
         ]
@@ -82,6 +96,12 @@ class RayNodes:
         except ray.exceptions.RayError as error:
             release()
             raise ElasticRuntimeError(_last_line(error)) from None
+
+
+def _draining_nodes() -> Collection[str]:
+    """Their ids. Ray has no public call for this; Ray Train uses the same private one."""
+    ask = getattr(ray._private.state.state, "get_draining_nodes", dict)
+    return set(ask())
 
 
 def _last_line(error: BaseException) -> str:

@@ -44,7 +44,6 @@ class JoinSpec(Message):
     address: str | None = None  # at which others reach it; by default, its end of the connection to the supervisor
     wait: float | None = None  # for a supervisor; by default, the policy says
     rejoins: bool = True  # false if no later supervisor will have the token
-    worker_module: str = WORKER_MODULE
     environment: Mapping[str, str] = field(default_factory=dict)  # added to the agent's own, for its workers
 
 

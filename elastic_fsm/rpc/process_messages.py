@@ -1,6 +1,8 @@
 """Messages between the supervisor and a worker. The host's agent relays them."""
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import field
 
 from elastic_fsm.machine import events
@@ -18,7 +20,7 @@ class AttemptSpec:
 
     number: int
     command: tuple[str, ...]  # the script, then its arguments
-    slices: tuple[int, ...]  # in the order of their ranks
+    slice_runs: tuple[tuple[int, int], ...]  # each a start and a stop; a list of all would grow with the job
     workers_per_slice: int
     total_slices: int
     coordinator_host: str
@@ -29,11 +31,28 @@ class AttemptSpec:
     working_dir: str | None = None  # for the hosts that have it; the others use their agent's
 
     @property
+    def slices(self) -> tuple[int, ...]:
+        """In the order of their ranks."""
+        return _expand(self.slice_runs)
+
+    @property
     def workers(self) -> int:
         return len(self.slices) * self.workers_per_slice
 
     def slice_of(self, rank: int) -> int:
         return self.slices[rank // self.workers_per_slice]
+
+
+def as_runs(slices: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """For `AttemptSpec.slice_runs`. `slices` is in ascending order."""
+    groups = itertools.groupby(enumerate(slices), key=lambda pair: pair[1] - pair[0])
+    runs = ([index for _, index in pairs] for _, pairs in groups)
+    return tuple((run[0], run[-1] + 1) for run in runs)
+
+
+@functools.lru_cache(maxsize=1)
+def _expand(runs: tuple[tuple[int, int], ...]) -> tuple[int, ...]:
+    return tuple(index for start, stop in runs for index in range(start, stop))
 
 
 @record

@@ -47,8 +47,10 @@ class Departures:
             logger.warning(message, host.agent.name, format_duration(seconds))
         self._keep_out(host, asyncio.get_running_loop().time() + seconds)
 
-    def on_leaving(self, host: JoinedHost) -> None:
-        logger.warning("the agent on %s was told to exit; it leaves once its part of the job is saved", host.agent.name)
+    def on_leaving(self, host: JoinedHost, reason: str = "its agent was told to exit") -> None:
+        """The host goes for good, once that is safe."""
+        if host not in self._leaving:
+            logger.warning("%s is leaving (%s); it goes once its part of the job is saved", host.agent.name, reason)
         self._leaving.add(host)
         self._keep_out(host, NEVER)
 

@@ -15,7 +15,7 @@ from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.rpc.agent_messages import DumpStacks, Kill, Send, StartWorkers, WorkerPlacement
 from elastic_fsm.rpc.codec import Message
-from elastic_fsm.rpc.process_messages import AttemptSpec, EndAttempt, StopStepping
+from elastic_fsm.rpc.process_messages import AttemptSpec, EndAttempt, StopStepping, as_runs
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.supervisor.state import SupervisorState
 
@@ -118,7 +118,7 @@ def _attempt_spec(state: SupervisorState, resume: Resume) -> AttemptSpec:
     return AttemptSpec(
         number=resume.attempt,
         command=state.job.command,
-        slices=resume.slices,
+        slice_runs=as_runs(resume.slices),
         workers_per_slice=len(first_slice),
         total_slices=state.job.slices,
         coordinator_host=first_slice[0].agent.host,

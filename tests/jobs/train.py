@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -25,7 +26,7 @@ import optax
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from elastic_fsm import Listener, run_with_policy
+from elastic_fsm import Listener, give_notice, run_with_policy  # noqa: F401 (a fault may name it)
 
 FOLDER = Path(sys.argv[1])
 OPTIONS = json.loads(sys.argv[2]) if len(sys.argv) > 2 else {}
@@ -94,6 +95,25 @@ def reverse_the_process_indices():
     global_state.process_id = global_state.num_processes - 1 - rank
     jax.devices()
     global_state.process_id = rank
+
+
+def report_setup():
+    """Also whether JAX would write a GPU's program to the cache, asked of the function that does so."""
+    from jax._src import compilation_cache, compiler
+
+    written, real = [], compilation_cache.put_executable_and_time
+    compilation_cache.put_executable_and_time = lambda *arguments: written.append(arguments)
+    state, rank = jax._src.distributed.global_state, jax._src.distributed.global_state.process_id
+    state.process_id = 0  # the only one that writes for a GPU
+    compiler._cache_write("key", 100.0, "step", types.SimpleNamespace(platform="gpu"), None, [])
+    compilation_cache.put_executable_and_time, state.process_id = real, rank
+    record(
+        "setup",
+        attempt=int(os.environ["ELASTIC_FSM_ATTEMPT"]),
+        megascale={name[10:]: text for name, text in os.environ.items() if name.startswith("MEGASCALE_")},
+        cache=jax.config.jax_compilation_cache_dir,
+        caches_gpu=bool(written),
+    )
 
 
 def misbehave(attempt, step, index):
@@ -196,6 +216,8 @@ def probe():
 
 if "ELASTIC_FSM_SLICE" in os.environ:
     misbehave(int(os.environ["ELASTIC_FSM_ATTEMPT"]), -1, int(os.environ["ELASTIC_FSM_SLICE"]))
+if OPTIONS.get("report_setup"):
+    report_setup()
 if OPTIONS.get("shared_memory"):  # as a data loader would; its name is noted first, so that no leak goes unseen
     name = f"train-{secrets.token_hex(8)}"
     with (FOLDER / "shared-memory").open("a") as names:

@@ -37,8 +37,7 @@ class ChaoticJob(JoinedJob):
         for victim, (due, undo) in list(self.lasting.items()):
             if time.monotonic() > due:
                 del self.lasting[victim]
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    undo()
+                undo()
         if (code := self.supervisor.process.poll()) is not None:
             assert code in (-signal.SIGKILL, 128 + signal.SIGKILL, 143), self.output
             self.start_supervisor()
@@ -121,12 +120,9 @@ def partition(seconds, of_supervisor=False):
 def freeze(of_supervisor):
     def strike(job, name, chance):
         victim = job.head if of_supervisor else job.hosts[name]
-        if not (frozen := victim.processes()):
-            return False
-        for process in frozen:
-            signal_some([process], signal.SIGSTOP, chance)
+        victim.freeze()
         job.losses += [time.time()] * (not of_supervisor)
-        job.last_for(victim.name, 1.5 * LEASE, lambda: [signal_some([each], signal.SIGCONT, chance) for each in frozen])
+        job.last_for(victim.name, 1.5 * LEASE, victim.thaw)
         return True
 
     return strike

@@ -34,6 +34,7 @@ class JoinedJob:
     def __exit__(self, *error):
         self.network.__exit__()
         for process in [*self.agents.values(), *([self.supervisor.process] if "supervisor" in vars(self) else [])]:
+            process.kill()
             process.wait()
 
     def start(self, *hosts):
@@ -58,9 +59,6 @@ class JoinedJob:
             self.agents[name] = self.hosts[name].start(
                 *prefix, sys.executable, "-m", "elastic_fsm", *words, env=self.environment | variables, stderr=log
             )
-
-    def signal_supervisor(self, number):
-        process_of(self.supervisor.process).send_signal(number)
 
     def kill_supervisor(self):
         process_of(self.supervisor.process).kill()

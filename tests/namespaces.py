@@ -60,6 +60,17 @@ class Host:
     def reconnect(self):
         ip(f"link set {self._interface} up")
 
+    def freeze(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+
+    def thaw(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess, AttributeError):
+                process.resume()
+                process.parent().resume()  # nsenter stops with its command
+
     def kill(self):
         """Its connections close. Call `cut_off` first for a host that loses power."""
         if self.is_up:

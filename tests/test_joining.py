@@ -102,9 +102,9 @@ def test_a_host_that_needs_no_peer_takes_no_step_once_it_has_been_given_up(tmp_p
 def test_a_supervisor_that_is_paused_for_longer_than_the_lease_loses_nothing(tmp_path):
     with joined(tmp_path, 2, steps=None, pause=0.05).start("a", "b") as job:
         job.await_commit()
-        job.signal_supervisor(signal.SIGSTOP)
+        job.head.freeze()
         wait_until(lambda: all("the supervisor is silent" in job.agent_log(name) for name in "ab"))
-        job.signal_supervisor(signal.SIGCONT)
+        job.head.thaw()
         (tmp_path / "finish").touch()
         job.ends_with(0)
     assert job.restored_steps() == [0]

@@ -157,9 +157,8 @@ class Kubelet:
         """Cuts a pod's node off for good. The pod runs on, and its end is never reported."""
         pod.is_reachable = False
         pod.host.cut_off()
-        # The node controller does this once it has missed the node's heartbeats.
-        taints = [{"key": "node.kubernetes.io/unreachable", "effect": each} for each in ("NoSchedule", "NoExecute")]
-        self._namespace.plane.request("PATCH", f"/api/v1/nodes/{pod.node}", {"spec": {"taints": taints}})
+        status = {"conditions": [{"type": "Ready", "status": "Unknown"}]}  # as after 50 s without a heartbeat
+        self._namespace.plane.request("PATCH", f"/api/v1/nodes/{pod.node}/status", {"status": status})
 
     def _run(self):
         while not self._stopping.wait(0.2):

@@ -18,7 +18,11 @@ PATH = f"{Path(__file__).parents[1] / '.venv-kubernetes/bin'}:{os.environ['PATH'
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "openssl")
 MISSING = [name for name in PROGRAMS if not shutil.which(name, path=PATH)]
 
-CONTROLLERS = "job,garbagecollector,endpointslice,taint-eviction-controller"
+CONTROLLER_FLAGS = [
+    "--controllers=job,garbagecollector,endpointslice,nodelifecycle,taint-eviction-controller",
+    "--node-monitor-period=500ms",
+    "--node-monitor-grace-period=1h",  # no node here sends heartbeats
+]
 
 _API_GROUPS = {"jobs": "apis/batch/v1", "endpointslices": "apis/discovery.k8s.io/v1"}
 _namespaces = itertools.count()
@@ -74,14 +78,13 @@ class ControlPlane:
             f"--service-account-signing-key-file={key}",
             "--service-account-issuer=test",
             "--endpoint-reconciler-type=none",
-            # Each of these waits for a controller that is not started here.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            "--disable-admission-plugins=ServiceAccount",  # it waits for a controller that is not started here
         )
         context = ssl.create_default_context(cafile=certificate)
         self._connection = http.client.HTTPSConnection("127.0.0.1", api_port, context=context, timeout=60)
         self.wait_until(self._is_ready)
         flags = [f"--kubeconfig={directory}/kubeconfig", "--leader-elect=false", "--secure-port=0"]
-        self._start_daemon("kube-controller-manager", *flags, f"--controllers={CONTROLLERS}")
+        self._start_daemon("kube-controller-manager", *flags, *CONTROLLER_FLAGS)
         self._start_daemon("kube-scheduler", *flags)
 
     def stop(self):
@@ -169,7 +172,7 @@ class Namespace:
         node = {
             "metadata": {"name": f"{self.name}-{name}", "labels": labels},
             "spec": {"taints": taints},
-            "status": {"capacity": room, "allocatable": room},
+            "status": {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]},
         }
         self.plane.request("POST", "/api/v1/nodes", node)
 

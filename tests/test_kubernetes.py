@@ -96,7 +96,7 @@ def create_secret(cluster, notes):
 
 def test_the_command_in_the_notes_creates_a_random_token(cluster):
     create_secret(cluster, export("kubernetes").stderr)
-    assert re.fullmatch(b"[0-9a-f]{64}", base64.b64decode(cluster.request("GET", f"secrets/{NAME}")["data"]["token"]))
+    assert re.fullmatch(b"[0-9a-f]{64}\n", base64.b64decode(cluster.request("GET", f"secrets/{NAME}")["data"]["token"]))
 
 
 # The scheduler
@@ -111,6 +111,7 @@ def test_each_tpu_slice_gets_a_node_pool_of_its_own(cluster):
             labels = tpu | {"cloud.google.com/gke-nodepool": pool}
             cluster.add_node(f"{number}{pool}", labels=labels, taints=taints, resources={"google.com/tpu": 4})
     cluster.add_node("cpu")
+    cluster.wait_until(lambda: "not-ready" not in cluster.kubectl("get", "nodes", "--output=json"))
     cluster.apply(export("kubernetes", *TPU_FLAGS, "--slices=3").stdout)
 
     cluster.wait_until(lambda: sum("nodeName" in pod["spec"] for pod in cluster.list("pods")) == 1 + 3 * 2)
@@ -203,10 +204,15 @@ class Training:
         [ending] = self.kubelet.until(lambda: self.cluster.job_conditions(job) & {"Complete", "Failed"})
         return ending
 
+    def assert_slices_end(self):
+        """Checks that their pods will not be created again. `Complete` would wait for one on an unreachable node."""
+        self.kubelet.until(lambda: all("SuccessCriteriaMet" in self.cluster.job_conditions(job) for job in SLICES))
+
     def assert_recovers(self, lost, undisturbed):
         """Checks that only the pod `lost` is replaced, that no committed step is repeated, and the result."""
         committed = self.steps_of("committed")[-1]
-        assert [self.ending(job) for job in (SUPERVISOR, *SLICES)] == ["Complete"] * 3
+        assert self.ending() == "Complete"
+        self.assert_slices_end()
         assert [pod.job for pod in self.kubelet.pods[3:]] == [lost.job]
         assert committed <= self.steps_of("resumed")[-1] < STEPS
         supervisor_log = self.kubelet.pods_of(SUPERVISOR)[-1].log.read_text()
@@ -261,7 +267,7 @@ def test_a_bug_fails_the_job_without_a_retry(training):
     training.cluster.add_node("only", resources={"pods": 10})
     training.start(faults=[[0, 7, 1, "raise_a_bug"]])
     assert training.ending() == "Failed"
-    assert [training.ending(job) for job in SLICES] == ["Complete"] * 2  # so none of their pods is created again
+    training.assert_slices_end()
     assert len(training.cluster.list("pods")) == 3
     assert {line["attempt"] for line in records(training.folder, "steps")} == {1}
     assert "my own bug" in training.kubelet.pods_of(SUPERVISOR)[0].log.read_text()

@@ -172,8 +172,7 @@ class KubernetesJobs:
         yield f"The image needs {job.command[0]}, and a python3 that has elastic-fsm."
         yield (
             f"The token is in the Secret {self.secret}. Create it once: "
-            "python3 -c 'import secrets; print(secrets.token_hex(), end=\"\")' | "
-            f"kubectl create secret generic {self.secret} --from-file=token=/dev/stdin"
+            f"openssl rand -hex 32 | kubectl create secret generic {self.secret} --from-file=token=/dev/stdin"
         )
         if not self.accelerators:
             yield "The pods ask for no accelerator. To train on one, export again with --gpus or --tpu."

@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import chaos_hosts
 import pytest
 from chaos import JOB, check_snapshot_files, leaked_shared_memory, run_chaos
 from supervision import ENVIRONMENT, Supervised, write_policy
@@ -11,6 +13,20 @@ pytestmark = pytest.mark.long
 def test_a_few_real_faults_at_random_moments_leave_the_result_bit_identical(tmp_path):
     struck, steps = run_chaos(tmp_path, count=8, seed=1)
     assert (struck.total(), steps > 0) == (8, True)
+
+
+@pytest.mark.cluster
+def test_a_few_real_faults_across_hosts_leave_the_result_bit_identical(tmp_path):
+    struck, steps = chaos_hosts.run_chaos(tmp_path, count=8, seed=1)
+    assert (struck.total(), steps > 0) == (8, True)
+
+
+def test_the_check_of_restores_fails_on_a_commit_that_one_loss_has_undone():
+    events = ("committed", 5), ("committed", 10), ("resumed", 5)
+    lines = [{"event": name, "time": time, "input": {"step": step}} for time, (name, step) in enumerate(events)]
+    chaos_hosts.assert_one_loss_repeats_no_commit(SimpleNamespace(journal=lines, losses=[1.2, 1.4]))
+    with pytest.raises(AssertionError, match="lost after 1 losses"):
+        chaos_hosts.assert_one_loss_repeats_no_commit(SimpleNamespace(journal=lines, losses=[1.2]))
 
 
 def test_both_leak_checks_fail_on_a_planted_leak(tmp_path):

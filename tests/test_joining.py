@@ -205,14 +205,12 @@ def test_strangers_are_refused_with_the_reason_and_cost_the_job_nothing(tmp_path
 
 
 def test_a_bug_ends_every_agent_and_a_spare_too(tmp_path):
-    with joined(tmp_path, 1, faults=[[1, 2, 0, "raise_a_bug"]]).start("a") as job:
+    faults = [[1, 2, 0, "await_a_spare"], [1, 2, 0, "raise_a_bug"]]
+    with joined(tmp_path, 1, faults=faults).start("a") as job:
         job.until(lambda: "start" in job.rows)
         job.start_agent("b")
-        job.until(lambda: "stands by" in job.output or job.process.poll() is not None)
-        if "stands by" not in job.output:  # the run was quicker
-            job.hosts["b"].kill()
-            job.agents.pop("b").wait()
         job.ends_with(1)
+    assert "the run has failed" in job.agent_log("b")
 
 
 def test_a_new_supervisor_keeps_a_quarantined_host_out(tmp_path):

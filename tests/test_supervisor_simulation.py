@@ -10,6 +10,10 @@ from simulation.world import Scenario
 from elastic_fsm.machine import blame, events, observation, timing
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.rpc.agent_messages import Leaving
+from elastic_fsm.runtime.journal import History
+from elastic_fsm.supervisor import core
+from elastic_fsm.supervisor.departures import Departures
 
 RESIZING = Scenario(policy="replica_resize")
 
@@ -34,6 +38,24 @@ def restored_steps(world):
 
 def messages(world):
     return "\n".join(line.get("message", "") for line in world.journal)
+
+
+def lose_hosts(world, *slices, down_for):
+    expect_fault(world, *slices)
+    for index in slices:
+        world.down_for[f"host {index}.0"] = down_for
+        world.slots[index][0].stop_agent(keeps_memory=False)
+
+
+def cut_off(world, seconds_by_slice):
+    expect_fault(world, *seconds_by_slice)
+    for index, seconds in seconds_by_slice.items():
+        host = world.slots[index][0]
+        host.link.is_cut, host.cut_until = True, world.loop.now + seconds
+
+
+def sizes(world):
+    return [len(line["slices"]) for line in world.journal if line.get("row") == "start"]
 
 
 def test_seeded_histories_break_no_rule():
@@ -91,6 +113,28 @@ def test_the_simulation_catches_a_planted_fault(plant, fault, complaint, monkeyp
     with pytest.raises(Violation, match=complaint), simulated_world(0, one_host) as world:
         for _ in range(5):
             run_episode(world, [fault])
+
+
+def test_the_simulation_catches_a_new_supervisor_that_ignores_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr(core, "find_snapshot", lambda *_: None)
+    with pytest.raises(Violation, match="lost although a copy survived"):
+        simulate(1500)
+
+
+def test_the_simulation_catches_an_agent_that_is_let_go_too_soon(monkeypatch):
+    def evict_while_waiting():
+        with simulated_world(0, Scenario(checkpoint_every=1000)) as world:
+            lose_hosts(world, 0, down_for=100)
+            wait(world, 5)
+            world.may_be_blamed.add(1)
+            world.slots[1][0].send(Leaving())  # it has the only copy of slice 0's shards
+            wait(world, 5)
+            assert world.storage.step == world.committed_step
+
+    evict_while_waiting()
+    monkeypatch.setattr(Departures, "_must_write_first", lambda self: False)
+    with pytest.raises(Violation, match="let go with the only copy"):
+        evict_while_waiting()
 
 
 @pytest.mark.parametrize("scenario", [RESIZING, Scenario(spares=1)], ids=["shrinks", "uses a spare"])
@@ -282,3 +326,79 @@ def test_the_job_waits_for_a_lost_host_and_asks_the_scripts_probe_meanwhile():
         assert (world.machine.phase, [worker.rank for worker in world.workers]) == (State.WAITING_FOR_SLICES, [0])
         recover(world)
         assert charges(world) == 1
+
+
+IN_MEMORY = Scenario(policy="replica_resize", checkpoint_every=1000)
+
+
+def test_hosts_that_return_from_a_partition_one_by_one_are_all_waited_for():
+    with simulated_world(0, IN_MEMORY) as world:
+        committed = world.committed_step
+        cut_off(world, {0: 20, 1: 24, 2: 28})
+        recover(world)
+        assert (restored_steps(world), sizes(world), charges(world)) == ([0, committed], [3, 3], 1)
+
+
+def test_a_new_supervisor_waits_longer_for_hosts_that_it_cannot_restore_without():
+    with simulated_world(0, IN_MEMORY) as world:
+        committed = world.committed_step
+        cut_off(world, {0: 30, 1: 30})
+        world.kill_supervisor(down_for=1)
+        recover(world)
+        assert (restored_steps(world), charges(world)) == ([0, committed], 1)
+
+
+def test_a_new_supervisor_shrinks_from_memory_without_a_host_that_died_with_the_last():
+    with simulated_world(0, IN_MEMORY) as world:
+        committed = world.committed_step
+        lose_hosts(world, 1, down_for=100)
+        world.kill_supervisor(down_for=1)
+        wait(world, 20)
+        assert (restored_steps(world), world.machine.active, charges(world)) == ([0, committed], (0, 2), 1)
+
+
+def test_a_new_supervisor_ignores_a_snapshot_that_the_run_has_passed(monkeypatch):
+    def restored_when_only_a_stale_host_is_left():
+        with simulated_world(0, Scenario(policy="replica_resize", is_sharded=False, checkpoint_every=1000)) as world:
+            cut_off(world, {0: 40})
+            wait(world, 30)
+            lose_hosts(world, 1, 2, down_for=1000)
+            world.kill_supervisor(down_for=15)
+            wait(world, 90)
+            return restored_steps(world)[-1]
+
+    assert restored_when_only_a_stale_host_is_left() == 0
+    monkeypatch.setattr(History, "may_continue_from", lambda *_: True)
+    assert restored_when_only_a_stale_host_is_left() > 0
+
+
+def test_a_supervisor_that_keeps_dying_uses_up_the_retries_and_saves_the_snapshot():
+    with simulated_world(0, IN_MEMORY) as world:
+        committed = world.committed_step
+        while not world.run.done():
+            expect_fault(world)
+            attempt = world.machine.budget.attempt
+            world.kill_supervisor(down_for=0.1)
+            world.loop.run_until(lambda at=attempt: world.run.done() or world.machine.budget.attempt > at, 1e9)
+        assert (world.machine.ending.outcome, world.disk_at_end) == (Outcome.FAILED, committed)
+
+
+def test_a_new_supervisor_keeps_a_suspect_host_out():
+    with simulated_world(0, RESIZING) as world:
+        expect_fault(world, 1)
+        world.bad_gpus.add(1)
+        wait(world, 10, until=lambda: world.machine.active == (0, 2))
+        world.kill_supervisor(down_for=0.1)
+        wait(world, 3)
+        assert sizes(world) == [3, 2, 2]
+
+
+def test_a_host_under_notice_stays_out_although_another_of_its_slice_is_replaced():
+    with simulated_world(0, Scenario(policy="replica_resize", slices=2, workers_per_slice=2)) as world:
+        expect_fault(world, 1, retries=0)
+        noticed_at = world.loop.now
+        world.slots[1][0].workers[0].post(events.Noticed(frozenset({1})))
+        wait(world, 4)
+        world.slots[1][1].stop_agent(keeps_memory=False)
+        assert wait(world, 60, until=lambda: len(sizes(world)) == 3)
+        assert sizes(world) == [2, 1, 2] and world.loop.now > noticed_at + world.policy.preemption.grace

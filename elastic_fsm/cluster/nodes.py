@@ -72,7 +72,7 @@ class NodeCluster(JoinedCluster):
         await self._scan()
         while any(not node.joined and host not in self._failed_at for host, node in self._nodes.items()):
             await asyncio.sleep(_JOIN_CHECK_SECONDS)
-        self._assembly.stop_gathering()
+        self._assembly.gathering.end()
         count = len(supervisor.membership.slices)
         if self._last_error and not count and not isinstance(self._last_error, TimeoutError):
             raise ElasticRuntimeError(f"no node could start a worker: {self._last_error}")

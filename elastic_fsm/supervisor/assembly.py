@@ -3,7 +3,6 @@
 A name takes one of the job's slice indices once it has enough usable hosts. Further hosts and names stand by.
 """
 
-import asyncio
 import collections
 import itertools
 import logging
@@ -11,12 +10,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from elastic_fsm.coordinator.agent_client import AgentClient
-from elastic_fsm.machine import events, timing
+from elastic_fsm.machine import events
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.rpc.channel import Link
 from elastic_fsm.rpc.join_messages import Join
 from elastic_fsm.runtime.driver import PostEvent
+from elastic_fsm.supervisor.gathering import Gathering
 from elastic_fsm.supervisor.membership import Membership, WorkerSlot
 
 _MOST_SLICES_LOGGED = 32  # at the start, where a line for each would bury the rest
@@ -46,8 +45,7 @@ class SliceAssembly:
         self.hosts: dict[str, JoinedHost] = {}  # by `Join.instance`
         self.groups: dict[str, list[JoinedHost]] = collections.defaultdict(list)  # by slice name
         self.on_new_index: Callable[[], None] = lambda: None
-        self.gathered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._policy = policy
+        self.gathering = Gathering(policy, total_slices, on_end=self._form_first_slices)
         self._membership = membership
         self._post = post
         self._total_slices = total_slices
@@ -60,9 +58,6 @@ class SliceAssembly:
         self._in_use: Collection[int] = frozenset()
         self._deferred: dict[str, None] = {}  # names whose hosts change once the attempt has left them
         self._host_names: dict[str, str] = {}  # by instance; a host that comes back gets the same
-        self._awaited: set[str] = set()
-        self._lacks_snapshot: Callable[[], bool] = lambda: False
-        self._gathering_timer: asyncio.TimerHandle | None = None
 
     @property
     def indices(self) -> dict[str, int]:
@@ -79,37 +74,19 @@ class SliceAssembly:
     def admit(self, join: Join, link: Link) -> JoinedHost:
         if earlier := self.hosts.get(join.instance):
             earlier.agent.disconnect("it has connected again")
+        if join.ready.files and not self._filled:  # every slice was cut off, and the others will be back too
+            self.gathering.begin_again()
         agent = self._membership.add_agent(self._unique_name(join), link, join.ready)
         host = self.hosts[join.instance] = JoinedHost(agent, join)
         self._by_agent[agent] = host
         agent.after_loss = lambda: self._remove(host)
         self.groups[join.slice_name].append(host)
         self.update(join.slice_name)
-        if not self.gathered.done():
-            self._keep_gathering()
+        if not self.gathering.is_over:
+            self.gathering.on_arrival(self._standing_by.keys())
         elif not self.is_in_a_slice(host):
             self._explain_wait(join.slice_name)
         return host
-
-    def expect_known_slices(self, lacks_snapshot: Callable[[], bool]) -> None:
-        """After a supervisor's death, its hosts are on their way back, with the parts of the newest snapshot."""
-        self._awaited = set(self._last_index)
-        self._lacks_snapshot = lacks_snapshot
-
-    async def wait_for_known_slices(self, timeout: float) -> None:
-        if self._awaited:
-            await asyncio.wait([self.gathered], timeout=timeout)
-
-    def stop_gathering(self) -> None:
-        """Until this call no slice is formed, so that the first attempt does not start on the quickest hosts alone."""
-        if self.gathered.done():
-            return
-        self.gathered.set_result(None)
-        names = sorted(self._standing_by, key=lambda name: (name not in self._last_index, len(name), name))
-        self._standing_by = dict.fromkeys(names)
-        self._fill_free_indices(is_quiet=len(names) > _MOST_SLICES_LOGGED)
-        for name in itertools.islice(filter(self._has_idle_hosts, self.groups), _MOST_SLICES_LOGGED):
-            self._explain_wait(name)
 
     def set_width(self, width: int) -> None:
         self.width = width
@@ -127,11 +104,12 @@ class SliceAssembly:
         current, chosen = self._filled.get(name), self._choose(name)
         if current is not None and current != chosen:
             index = self._last_index[name]
-            if index in self._in_use and not any(host.agent.lost.done() for host in current):
+            if not any(host.agent.lost.done() for host in current):
                 if name not in self._deferred:
-                    self._deferred[name] = None
                     self._post(events.Noticed(frozenset({index})), None)
-                return
+                if index in self._in_use:
+                    self._deferred[name] = None
+                    return
             self._vacate(name)
             if chosen:
                 self._fill(name, index)
@@ -151,7 +129,7 @@ class SliceAssembly:
         return chosen if len(chosen) == self.width else None
 
     def _fill_free_indices(self, is_quiet: bool = False) -> None:
-        if not (self.gathered.done() and self._free):
+        if not (self.gathering.is_over and self._free):
             return
         for name in list(self._standing_by):  # first those that have an index of their own
             own = self._last_index.get(name, int(name) if name.isdecimal() and len(name) < 10 else None)
@@ -196,22 +174,12 @@ class SliceAssembly:
         name = self._host_names[join.instance] = next(each for each in choices if each not in self._membership.agents)
         return name
 
-    def _keep_gathering(self) -> None:
-        """Gathering ends once the job is complete, or when no host has joined for a while."""
-        if self._gathering_timer:
-            self._gathering_timer.cancel()
-        if len(self._standing_by) >= self._total_slices and self._standing_by.keys() >= self._awaited:
-            self.stop_gathering()
-        else:
-            self._gathering_timer = asyncio.get_running_loop().call_later(self._policy.slices.lease, self._on_quiet)
-
-    def _on_quiet(self) -> None:
-        if self.gathered.done() or not self._lacks_snapshot():
-            self.stop_gathering()
-            return
-        seconds = timing.snapshot_holder_wait(self._policy)
-        logger.info("waiting up to %s for the hosts that hold the rest of the snapshot", format_duration(seconds))
-        self._gathering_timer = asyncio.get_running_loop().call_later(seconds, self.stop_gathering)
+    def _form_first_slices(self) -> None:
+        names = sorted(self._standing_by, key=lambda name: (name not in self._last_index, len(name), name))
+        self._standing_by = dict.fromkeys(names)
+        self._fill_free_indices(is_quiet=len(names) > _MOST_SLICES_LOGGED)
+        for name in itertools.islice(filter(self._has_idle_hosts, self.groups), _MOST_SLICES_LOGGED):
+            self._explain_wait(name)
 
     def _has_idle_hosts(self, name: str) -> bool:
         return len(self.groups[name]) > len(self._filled.get(name, ()))

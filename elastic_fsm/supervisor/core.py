@@ -87,6 +87,7 @@ class Supervisor:
         self._save_hosts = save_hosts
         self._hosts_save: asyncio.Handle | None = None
         self._records.on_change = self.state.assembly.on_new_index = self._save_hosts_soon
+        self.state.assembly.gathering.lacks_snapshot = self._lacks_snapshot
         if known_hosts and history.was_cut_short and history.checkpoint_dir == job.checkpoint_dir:
             self._expect_hosts_back()
 
@@ -128,10 +129,20 @@ class Supervisor:
 
     def _expect_hosts_back(self) -> None:
         """The last supervisor died, so its hosts may still hold the newest snapshot."""
-        history, snapshots = self._history, self.state.snapshots
-        snapshots.find_inherited = lambda: find_snapshot(self.membership.agents.values(), self.lineage, history)
-        is_ahead_of_disk = history.newest_save[1] > history.stored_step
-        self.state.assembly.expect_known_slices(lambda: is_ahead_of_disk and snapshots.find_newest() is None)
+        agents, assembly = self.membership.agents.values(), self.state.assembly
+        self.state.snapshots.find_inherited = lambda: find_snapshot(agents, self.lineage, self._history)
+        assembly.gathering.expected = assembly.indices.keys()
+
+    def _lacks_snapshot(self) -> bool:
+        """Whether the hosts that are here hold only a part of a snapshot that is ahead of the disk."""
+        snapshots = self.state.snapshots
+        if newest := snapshots.find_newest():
+            return newest.step > self.state.checkpoints.stored_step and snapshots.copies(newest) is None
+        return any(
+            record.lineage == self.lineage and record.step > self.state.checkpoints.stored_step
+            for agent in self.membership.agents.values()
+            for record in agent.records
+        )
 
     def _save_hosts_soon(self) -> None:
         """Changes that come together share one write."""

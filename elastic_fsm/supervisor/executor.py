@@ -197,7 +197,7 @@ class SupervisorExecutor:
         is_cut_short = ending.outcome is Outcome.COMPLETED and not (attempt and attempt.has_finished)
         teardown = self._tear_down(Outcome.FAILED if is_cut_short else ending.outcome, time_left)
         # A run that ends as it starts must still save what its hosts kept for it, and tell them to exit.
-        await self._state.assembly.wait_for_known_slices(min(self._state.policy.slices.lease, time_left / 2))
+        await self._state.assembly.gathering.wait_for_expected(min(self._state.policy.slices.lease, time_left / 2))
         if error := await self._state.checkpoints.write_newest():
             logger.error("the last checkpoint could not be written (%s); the one before it stands", error)
         await asyncio.wait([teardown], timeout=close.timeout)

@@ -65,6 +65,11 @@ def await_a_checkpoint():
         time.sleep(0.01)
 
 
+def await_a_spare():
+    while "stands by" not in (FOLDER / "output").read_text():
+        time.sleep(0.01)
+
+
 def start_a_helper():
     subprocess.Popen([sys.executable, "-c", "import threading; threading.Event().wait()"])
 
@@ -75,6 +80,10 @@ def raise_a_bug():
 
 def raise_an_ecc_error():
     raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ECC_UNCORRECTABLE: uncorrectable ECC error encountered")
+
+
+def find_a_service_unavailable():
+    raise jax.errors.JaxRuntimeError("UNAVAILABLE: failed to connect to all addresses")
 
 
 def find_the_tpu_busy():

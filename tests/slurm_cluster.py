@@ -1,107 +1,123 @@
-"""Starts a real one-node Slurm cluster in a temporary directory. It must run under `isolated.sh`."""
+"""Starts a real Slurm cluster whose nodes are hosts from `namespaces.py`. It must run under `isolated.sh`."""
 
 import contextlib
 import getpass
 import os
 import re
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
-from supervision import ENVIRONMENT
+from namespaces import Network
 
 PATH = f"{os.environ['PATH']}:/usr/sbin"
 IS_INSTALLED = all(shutil.which(name, path=PATH) for name in ("munged", "slurmctld", "slurmd", "sbatch"))
+CPUS, GPUS = 4, 2  # of each node, as far as Slurm knows
 
 # Slurm delays a requeued job until its credential expires. The short `cred_expire` and `sched_interval` cut that
-# delay from minutes to seconds.
+# delay from minutes to seconds. A job in the partition `urgent` preempts the others.
 CONFIGURATION = """\
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=controller({controller})
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={directory}/munge.socket,cred_expire=5
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={directory}/state
-SlurmdSpoolDir={directory}/spool
+SlurmdSpoolDir={directory}/spool-%n
 SlurmctldPidFile={directory}/slurmctld.pid
-SlurmdPidFile={directory}/slurmd.pid
+SlurmdPidFile={directory}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
 MailProg=/bin/true
 MessageTimeout=60
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
+GresTypes=gpu
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName={host} NodeAddr=127.0.0.1 CPUs=16
-PartitionName=all Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+ReturnToService=2
+{nodes}
+PartitionName=all Nodes=ALL Default=YES GraceTime=120
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
 class SlurmCluster:
-    """Runs Slurm's commands and daemons with the configuration in `directory`."""
+    """Runs Slurm's commands and daemons with the configuration in `directory`. `nodes` has each node's host."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, network, node_count, environment):
         self.directory = directory
-        self.environment = ENVIRONMENT | {"SLURM_CONF": str(directory / "slurm.conf"), "PATH": PATH}
+        self.environment = environment | {"SLURM_CONF": str(directory / "slurm.conf"), "PATH": PATH}
+        self._controller = network.add_host("controller")
+        self.nodes = {name: network.add_host(name) for name in (f"node{index}" for index in range(node_count))}
+        self._daemons = []
 
-    def run(self, *words, cwd=None):
+    def start(self):
+        directory = self.directory
+        self._write_configuration()
+        files = [f"--{kind}-file={directory}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        self._start_daemon(self._controller, "munged", "-F", "--force", f"--socket={directory}/munge.socket", *files)
+        self.wait_until((directory / "munge.socket").exists)
+        self._start_daemon(self._controller, "slurmctld", "-D")
+        for host in self.nodes.values():
+            self._start_daemon(host, "slurmd", "-D")
+        self.wait_until(lambda: self.run("sinfo", "--noheader", "--format=%t") == "idle")
+
+    def _write_configuration(self):
+        directory = self.directory
+        hosts = (self._controller, *self.nodes.values())
+        nodes = [f"NodeName={host.name} NodeAddr={host.address} CPUs={CPUS} Gres=gpu:{GPUS}" for host in hosts[1:]]
+        fields = {"controller": self._controller.address, "user": getpass.getuser(), "nodes": "\n".join(nodes)}
+        (directory / "slurm.conf").write_text(CONFIGURATION.format(directory=directory, **fields))
+        (directory / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")  # any device will do
+        (directory / "munge.key").touch(0o600)
+        (directory / "munge.key").write_bytes(os.urandom(128))
+        names = "".join(f"{host.address} {host.name}\n" for host in hosts)
+        (directory / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        for host in hosts:
+            assert host.start("mount", "--bind", directory / "hosts", "/etc/hosts").wait() == 0
+
+    def _start_daemon(self, host, *words):
+        with (self.directory / "log").open("a") as log:
+            self._daemons.append(host.start(*words, env=self.environment, stdout=log, stderr=log))
+
+    def reap_daemons(self):
+        for daemon in self._daemons:
+            daemon.wait()
+
+    def run(self, *words, cwd=None, **variables):
         """Runs a command, which must succeed, and returns its output."""
-        done = subprocess.run(list(map(str, words)), env=self.environment, cwd=cwd, capture_output=True, text=True)
+        environment = self.environment | variables
+        done = subprocess.run(list(map(str, words)), env=environment, cwd=cwd, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def start_daemon(self, *words):
-        with (self.directory / "log").open("a") as log:
-            return subprocess.Popen(list(map(str, words)), env=self.environment, stdout=log, stderr=log)
-
     def wait_until(self, condition):
         """Polls less often than `support.wait_until`, because each check may start a process."""
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 180
         while not (result := condition()):
-            assert time.monotonic() < deadline, (self.directory / "log").read_text()
+            assert time.monotonic() < deadline, (self.directory / "log").read_text()[-5000:]
             time.sleep(0.2)
         return result
 
     def job_fields(self, job_id):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", job_id)))
 
-    def processes(self):
-        """Returns every process of this cluster, orphans included, by the configuration path in its environment."""
-        found = psutil.process_iter(["environ"])
-        return [p for p in found if (p.info["environ"] or {}).get("SLURM_CONF", "").startswith(f"{self.directory}/")]
+    def mark_down(self, name):
+        """Does at once what Slurm does when a node has been silent for `SlurmdTimeout`."""
+        self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=test")
 
 
 @contextlib.contextmanager
-def one_node():
-    with tempfile.TemporaryDirectory() as name:  # pytest's own paths are too long for a socket
-        directory = Path(name)
-        slurm = SlurmCluster(directory)
-        daemons = []
-        host = socket.gethostname().partition(".")[0]
-        user = getpass.getuser()
-        (directory / "slurm.conf").write_text(CONFIGURATION.format(directory=directory, host=host, user=user))
-        (directory / "munge.key").touch(0o600)
-        (directory / "munge.key").write_bytes(os.urandom(128))
-        files = [f"--{kind}-file={directory}/munge.{kind}" for kind in ("key", "pid", "seed")]
-        try:
-            daemons.append(
-                slurm.start_daemon("munged", "--foreground", "--force", f"--socket={directory}/munge.socket", *files)
-            )
-            slurm.wait_until((directory / "munge.socket").exists)
-            daemons += [slurm.start_daemon("slurmctld", "-D"), slurm.start_daemon("slurmd", "-D")]
-            slurm.wait_until(lambda: slurm.run("sinfo", "--noheader", "--format=%t") == "idle")
-            yield slurm
-        finally:
-            started = {*slurm.processes(), *(psutil.Process(daemon.pid) for daemon in daemons)}
-            for process in started:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            for daemon in daemons:
-                daemon.wait()
-            slurm.wait_until(lambda: not slurm.processes())
+def cluster(node_count, environment):
+    """Gives a running cluster. Its jobs get `environment`, and all its processes end with their hosts."""
+    # pytest's own paths are too long for a socket.
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as after_hosts, Network() as network:
+        slurm = SlurmCluster(Path(name), network, node_count, environment)
+        after_hosts.callback(slurm.reap_daemons)
+        slurm.start()
+        yield slurm

@@ -14,6 +14,8 @@ from fake_schedulers import pod_command, run_batch_script
 from supervision import ENVIRONMENT
 from support import rows_taken
 
+from elastic_fsm.runtime.lock import lock_run_dir
+
 RELEASED = Path(__file__).parent / "data/released"
 RETRIES_OF_THE_JOBSET = 10
 PRELUDE = """
@@ -129,3 +131,13 @@ def test_sigterm_during_the_run_saves_first():
     assert run_pod()[0] == 143
     assert rows_taken(Path("run"))[-1] == "my-leave"
     assert any(Path("run/checkpoints").glob("[0-9]*"))
+
+
+def test_a_lock_that_an_earlier_start_still_holds_is_waited_for():
+    write_script("import logging; logging.basicConfig(level='INFO'); train()")
+    with lock_run_dir(Path("run")):
+        pod = start_pod()
+        assert any("lock" in line for line in pod.stdout)
+    with pod:
+        output, _ = pod.communicate(timeout=120)
+    assert pod.returncode == 0, output

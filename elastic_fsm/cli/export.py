@@ -1,6 +1,8 @@
 """`elastic-fsm export`: checks the flags, and prints a job file for Slurm or Kubernetes."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -11,27 +13,37 @@ from elastic_fsm.export.job_file import JobFile
 from elastic_fsm.export.slurm import batch_script
 from elastic_fsm.policy.loader import load_policy
 
-_COUNT = click.IntRange(1, 100_000)
+MAX_HOSTS = 10_000
+
+_COUNT = click.IntRange(min=1)
 
 
 @click.group()
 def export() -> None:
-    """Print a scheduler's job file that runs a script and restarts it as a policy says."""
+    """Print a scheduler's job file that runs a script under a supervisor, which recovers it as a policy says."""
 
 
 def export_command(function: Callable[..., None]) -> click.Command:
     """Makes `function` a subcommand of `export`, with the flags that all schedulers share."""
+
+    @functools.wraps(function)
+    def check_size(**flags: Any) -> None:
+        if (hosts := flags["slices"] * flags["workers_per_slice"]) > MAX_HOSTS:
+            raise click.UsageError(f"--slices times --workers-per-slice is {hosts:,} hosts; the most is {MAX_HOSTS:,}")
+        function(**flags)
+
+    command: Callable[..., None] = check_size
     for option in (
         click.argument("args", nargs=-1, type=click.UNPROCESSED),
         click.argument("script"),
         click.option("--workers-per-slice", type=_COUNT, default=1, show_default=True, help="Hosts in each slice."),
         click.option("--checkpoint-dir", help="A shared directory or a gs:// URL. Overrides the script's."),
         click.option("--run-dir", required=True, help="A directory that all hosts share. Overrides the script's."),
-        click.option("--slices", required=True, type=_COUNT, help="How many slices the job has."),
+        click.option("--slices", required=True, type=_COUNT, help="How many slices the job has, spares included."),
         click.option("--policy", required=True, help="A policy file, or a bundled name. Overrides the script's."),
     ):
-        function = option(function)
-    return export.command(context_settings={"allow_interspersed_args": False})(function)
+        command = option(command)
+    return export.command(context_settings={"allow_interspersed_args": False})(command)
 
 
 @export_command

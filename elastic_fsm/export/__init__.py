@@ -1,1 +1,1 @@
-"""Writes job files for Slurm and Kubernetes from a policy. Each runs `python -m elastic_fsm.task` on every host."""
+"""Writes job files for Slurm and Kubernetes from a policy. Each runs a supervisor, and an agent on every host."""

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from elastic_fsm.lint.linter import require_sound
-from elastic_fsm.policy.bundled import DEFAULT_POLICY, bundled_policies
 from elastic_fsm.policy.findings import Finding, PolicyError
-from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
 from elastic_fsm.policy.serialization import pack_policy
@@ -27,7 +25,7 @@ class ExportedJob:
     """A job to write a job file for. Raises `PolicyError` if the policy cannot work under a scheduler."""
 
     policy: Policy
-    offered_slices: int  # the value of --slices; the policy may allow the job fewer
+    offered_slices: int  # the value of --slices; those that the policy does not let the job use are spares
     workers_per_slice: int
     run_dir: str
     command: tuple[str, ...]  # the script and its arguments
@@ -48,6 +46,16 @@ class ExportedJob:
     @property
     def workers(self) -> int:
         return self.slices * self.workers_per_slice
+
+    @property
+    def hosts(self) -> int:
+        """The number of hosts to ask for, spares included."""
+        return self.offered_slices * self.workers_per_slice
+
+    @property
+    def preemption_signals(self) -> list[str]:
+        """The policy's, and SIGTERM, with which every scheduler ends a job."""
+        return sorted({*self.policy.preemption.signals, "SIGTERM"})
 
     @property
     def name(self) -> str:
@@ -74,7 +82,7 @@ class ExportedJob:
         cannot make the run disagree with it.
         """
         packed = pack_policy(self.policy)
-        packed["policy"]["preemption"]["signals"] = sorted({*self.policy.preemption.signals, "SIGTERM"})
+        packed["policy"]["preemption"]["signals"] = self.preemption_signals
         return [
             *("-P", "-m", "elastic_fsm", "run"),
             f"--exported={scheduler}",
@@ -108,35 +116,19 @@ class ExportedJob:
         ]
 
     def notes(self) -> Iterator[str]:
-        """Yields a sentence for each setting of the policy that no scheduler can honour."""
+        """Yields a sentence for each setting that the job treats differently than its user may expect."""
         policy = self.policy
-        if len(policy.sizes(self.offered_slices)) > 1:
-            yield f"slices.min: the job cannot shrink or grow. It always waits for {self.slices} slices."
-        if self.slices < self.offered_slices:
+        if not self.checkpoint_dir:
             yield (
-                f"slices.max, slices.sizes: there are no spares. The job asks for only {self.slices} of the "
-                f"{self.offered_slices} slices, so ctx.total_slices is {self.slices}."
+                "--checkpoint-dir: the checkpoints go to the run directory, which every host must share. A "
+                "checkpoint_dir in the script is not used; give this flag instead."
             )
-        yield "healing, slices.stable_for: the scheduler replaces nodes by its own rules, with no quarantine."
-        yield "retries.backoff, timeouts.wait: the scheduler decides how long a restart waits."
-        if not policy.snapshot.every.never:
-            yield "snapshot.every: after a loss, the in-memory snapshot is kept only if process 0 survives to save it."
         if "SIGTERM" not in policy.preemption.signals:
             yield "preemption.signals: SIGTERM is added, because the scheduler ends a job with it."
         if NEVER in (policy.preemption.grace, policy.timeouts.drain):
             yield (
                 "timeouts.drain, preemption.grace: a scheduler does not accept `never`, so the job asks for a grace "
                 f"period of {format_duration(self.grace_seconds)}."
-            )
-        if policy.exit_codes.preempted == policy.exit_codes.restart:
-            yield "exit_codes: `preempted` and `restart` are equal, so the scheduler treats a loss as a preemption."
-        default_rows = load_policy(bundled_policies()[DEFAULT_POLICY]).transitions
-        if policy.transitions != default_rows:
-            changed = {row.name or "a row with no name" for row in {*policy.transitions} ^ {*default_rows}}
-            yield (
-                f"transitions: the scheduler sees only exit codes, not your edits to the table "
-                f"({', '.join(sorted(changed)) or 'its order'}). Each process obeys the edits, but no row can resize "
-                "the job or recover it without a restart."
             )
 
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.model import Policy
 
+FORMAT = 2
+"""Format 1 ran `elastic_fsm.task` on each host. Format 2 runs a supervisor, and an agent on each host."""
+
 
 @dataclass(frozen=True)
 class JobFile:
@@ -14,15 +17,18 @@ class JobFile:
 
     text: str
     notes: tuple[str, ...]
-    """The settings that the scheduler cannot honour, and what the user must add. `text` has them as comments too."""
+    """What the user must add, and the settings that the job treats differently. `text` has them as comments too."""
 
 
 def header_comment(policy: Policy, notes: Sequence[str]) -> str:
     """Returns comment lines that name the policy which the file was exported from, and list the notes."""
     name = policy.position.label
-    origin = f"Exported by elastic-fsm with a copy of the policy {name}. Export again after you edit the policy."
+    origin = (
+        f"Exported by elastic-fsm in job file format {FORMAT}, with a copy of the policy {name}. "
+        "Export again after you edit the policy."
+    )
     lines = _comment_lines(origin, prefix="# ")
-    lines += ["#", "# Settings that the scheduler cannot honour, and what you must add:"]
+    lines += ["#", "# Before you submit it:"]
     lines += [line for note in notes for line in _comment_lines(note, prefix="# - ")]
     return "\n".join(lines)
 

@@ -1,0 +1,84 @@
+"""SIGKILL of a worker to the first finished step on all ranks, on Slurm: today's export beside the first release's.
+
+Needs Slurm, munge and this repository's history. Run it under `tests/isolated.sh`: each node is a set of namespaces.
+"""
+
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import common
+import recovery
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import slurm_cluster
+
+ROOT = Path(__file__).parents[1]
+FIRST_RELEASE = "3b691c6"
+TARGET = 10
+POLICY = "{version: 1, snapshot: {every: 10 steps}, checkpoint: {every: 20 steps}}"
+
+
+class SlurmJob(recovery.Job):
+    """A job that the package in the directory `source` exports and runs. It keeps its compiled programs."""
+
+    def __init__(self, slurm, folder, source):
+        super().__init__(folder, commands=[])
+        self.spans = []
+        self._slurm = slurm
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        self._run = functools.partial(slurm.run, cwd=folder, PYTHONPATH=str(source), **cache)
+        (folder / "policy.yaml").write_text(POLICY)
+        flags = ["--policy", "policy.yaml", "--slices", recovery.RANKS, "--run-dir", "run"]
+        export = [sys.executable, "-m", "elastic_fsm", "export", "slurm", *flags, recovery.JOB, folder, "ours"]
+        (folder / "job.sh").write_text(self._run(*export))
+
+    def time_a_recovery(self):
+        """Submits the job, kills a worker after a new checkpoint, and cancels the job once it has stepped again."""
+        before = recovery.newest_checkpoint(self)
+        job_id = self._run("sbatch", "--parsable", "--exclusive", "--output=log", "job.sh")
+        self.wait(lambda: recovery.newest_checkpoint(self) > before)
+        old = {(rank, pid) for _, pid, rank, _ in self.steps()}
+        killed = self._kill(victim=len(self.spans) % recovery.RANKS)
+
+        def firsts():
+            found = {rank: (when, step) for when, pid, rank, step in reversed(self.steps()) if (rank, pid) not in old}
+            return len(found) == recovery.RANKS and found.values()
+
+        times, steps = zip(*self.wait(firsts), strict=True)
+        assert min(steps) > before, "the state was not restored"
+        self._run("scancel", job_id)
+        self._slurm.wait_until(lambda: self._slurm.job_fields(job_id)["JobState"] == "CANCELLED")
+        self.spans.append((killed, max(times)))
+        return max(times) - killed
+
+    def _kill(self, victim):
+        """Kills a rank from its own node, where its process id means something. Returns the time of that."""
+        pid = next(pid for _, pid, rank, _ in reversed(self.steps()) if rank == victim)
+        node = self._slurm.nodes[f"node{victim}"]
+        killer = node.start("bash", "-c", f"kill -KILL {pid} && echo $EPOCHREALTIME", stdout=subprocess.PIPE)
+        return float(killer.communicate()[0].replace(b",", b"."))
+
+
+def unpack_first_release(folder):
+    folder.mkdir()
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", "elastic_fsm"], cwd=folder, check=True)
+    return folder
+
+
+if not slurm_cluster.IS_INSTALLED:
+    sys.exit("install slurmctld, slurmd, slurm-client and munge")
+with tempfile.TemporaryDirectory() as name, slurm_cluster.cluster(recovery.RANKS, recovery.ENVIRONMENT) as slurm:
+    today = SlurmJob(slurm, Path(name, "today"), ROOT.absolute())
+    released = SlurmJob(slurm, Path(name, "released"), unpack_first_release(Path(name, "source")))
+    seconds = common.interleave({"today": today.time_a_recovery, "released": released.time_a_recovery}, recovery.KILLS)
+    speedup = common.ratio(seconds, "released", "today")
+    ours, theirs = (recovery.describe(job.spans)[1] for job in (today, released))
+    line = f"recovery on Slurm: {ours}, {speedup:.1f} x faster than the first release's {theirs} (target {TARGET})"
+    common.report(line, speedup >= TARGET)
+    recovery.show_phases(today, today.spans)
+common.finish()

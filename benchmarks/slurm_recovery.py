@@ -37,9 +37,9 @@ class SlurmJob(recovery.Job):
 
     def time_a_recovery(self):
         """Submits the job, kills a worker after a new checkpoint, and cancels the job once it has stepped again."""
-        before = recovery.newest_checkpoint(self)
+        before = self._newest_checkpoint()
         job_id = self._run("sbatch", "--parsable", "--exclusive", "--output=log", "job.sh")
-        self.wait(lambda: recovery.newest_checkpoint(self) > before)
+        self.wait(lambda: self._newest_checkpoint() > before)
         old = {(rank, pid) for _, pid, rank, _ in self.steps()}
         killed = self._kill(victim=len(self.spans) % recovery.RANKS)
 
@@ -53,6 +53,10 @@ class SlurmJob(recovery.Job):
         self._slurm.wait_until(lambda: self._slurm.job_fields(job_id)["JobState"] == "CANCELLED")
         self.spans.append((killed, max(times)))
         return max(times) - killed
+
+    def _newest_checkpoint(self):
+        names = (path.name for path in self.folder.glob("run/checkpoints/*"))
+        return max(map(int, filter(str.isdecimal, names)), default=0)
 
     def _kill(self, victim):
         """Kills a rank from its own node, where its process id means something. Returns the time of that."""

@@ -19,7 +19,7 @@ _FAKE_SLURM_COMMANDS = {
         "show job")
             for file in ~/silence-*; do rm "$file" 2>/dev/null && exit 1; done
             echo " JobState=${{FAKE_JOB_STATE:-RUNNING}} PreemptTime=${{FAKE_PREEMPT_TIME:-None}} ReqNodeList=(null)"
-            echo " NodeList=${{FAKE_NODES_LEFT:-$SLURM_JOB_NODELIST}}" ;;
+            echo " NodeList=${{FAKE_NODES_LEFT:-$SLURM_JOB_NODELIST}} Restarts=${{FAKE_RESTARTS:-0}}" ;;
         "requeue {SLURM_JOB_ID}") touch ~/requeued ;;
     esac""",
 }

@@ -163,6 +163,10 @@ class TestTheSupervisor:
     def test_a_cancelled_job_is_not_requeued(self):
         assert run_job(export(), "exit 143", FAKE_JOB_STATE="COMPLETING") == (143, False)
 
+    def test_a_job_that_has_been_requeued_meanwhile_is_left_alone(self):
+        assert run_job(export(), "exit 143", SLURM_RESTART_COUNT="1", FAKE_RESTARTS="2") == (143, False)
+        assert run_job(export(), "exit 143", SLURM_RESTART_COUNT="2", FAKE_RESTARTS="2") == (143, True)
+
     def test_the_requeue_waits_for_a_controller_that_does_not_answer(self):
         assert run_job(export(), "touch silence-{1,2}; exit 143") == (143, True)
 

@@ -85,6 +85,10 @@ class SubmittedJob:
         self.wait_until(lambda: self.fields["JobState"] == state)
         assert int(self.fields["Restarts"]) == restarts, self.output
 
+    def lose(self, node):
+        node.kill()
+        self.slurm.mark_down(node.name)
+
     def assert_no_step_was_repeated(self):
         steps = [line["step"] for line in records(self.directory, "steps") if line["rank"] == 0]
         assert steps == list(range(result_of(self.directory)["step"]))
@@ -122,6 +126,16 @@ def job_near_time_limit(slurm, tmp_path_factory):
     return job
 
 
+@pytest.fixture(scope="module")
+def job_without_its_first_node(slurm, tmp_path_factory):
+    """A job whose agents are waiting for a supervisor, for `timeouts.wait`. Other tests run meanwhile."""
+    job = SubmittedJob(slurm, tmp_path_factory.mktemp("headless"), 2, {"timeouts": {"wait": "30s"}}, **STALLS)
+    job.wait_for_the_stall()
+    slurm.run("scontrol", "hold", job.id)
+    job.lose(job.nodes[0])
+    return job
+
+
 def kill_command(host, subcommand):
     """Kills the `elastic-fsm` command on this host."""
     [process] = [each for each in host.processes() if each.cmdline()[1:5] == ["-P", "-m", "elastic_fsm", subcommand]]
@@ -131,15 +145,14 @@ def kill_command(host, subcommand):
 # Recovery inside the allocation
 
 
-@pytest.mark.usefixtures("job_near_time_limit")
+@pytest.mark.usefixtures("job_near_time_limit", "job_without_its_first_node")
 def test_a_spare_takes_the_place_of_a_lost_node(slurm, undisturbed, tmp_path):
     job = SubmittedJob(slurm, tmp_path, 3, {"slices": {"min": 2, "max": 2}}, **STALLS)
     job.wait_for_the_stall()
     [(slices, _)] = job.attempts()
     node = job.nodes[slices[-1]]
-    node.cut_off()
-    node.kill()
-    slurm.mark_down(node.name)
+    node.cut_off()  # as in a power cut, so that only its silence tells
+    job.lose(node)
     job.wait_for_state("COMPLETED", restarts=0)
     assert job.attempts()[1:] == [(sorted({0, 1, 2} - {slices[-1]}), COMMITTED_STEP)]
     assert (result_of(tmp_path), job.checkpoints) == (undisturbed(), [30])
@@ -148,9 +161,7 @@ def test_a_spare_takes_the_place_of_a_lost_node(slurm, undisturbed, tmp_path):
 def test_under_replica_resize_the_job_goes_on_without_a_lost_node(slurm, tmp_path):
     job = SubmittedJob(slurm, tmp_path, 3, {"name": "replica_resize"}, **STALLS)
     job.wait_for_the_stall()
-    node = job.nodes[1]
-    node.kill()
-    slurm.mark_down(node.name)
+    job.lose(job.nodes[1])
     job.wait_for_state("COMPLETED", restarts=0)
     assert job.attempts() == [([0, 1, 2], 0), ([0, 2], COMMITTED_STEP)]
     result = result_of(tmp_path)
@@ -173,23 +184,10 @@ def test_a_killed_process_is_started_again_and_resumes_from_memory(slurm, undist
 def test_a_job_with_too_few_nodes_left_saves_and_is_requeued(slurm, undisturbed, tmp_path):
     job = SubmittedJob(slurm, tmp_path, 2, {}, **STALLS)
     job.wait_for_the_stall()
-    node = job.nodes[1]
-    node.kill()
-    slurm.mark_down(node.name)
+    job.lose(job.nodes[1])
     job.wait_for_state("COMPLETED", restarts=1)
     assert "the nodes of 1 of its 2 slices" in job.output
     assert (job.attempts()[1:], job.charges) == ([([0, 1], COMMITTED_STEP)], 1)
-    assert result_of(tmp_path) == undisturbed()
-
-
-def test_the_agents_save_and_requeue_a_job_that_has_lost_its_supervisors_node(slurm, undisturbed, tmp_path):
-    job = SubmittedJob(slurm, tmp_path, 2, {"timeouts": {"wait": "15s"}}, **STALLS)  # also the agents' wait
-    job.wait_for_the_stall()
-    node = job.nodes[0]
-    node.kill()
-    slurm.mark_down(node.name)
-    job.wait_for_state("COMPLETED", restarts=1)
-    assert job.attempts()[1:] == [([0, 1], COMMITTED_STEP)]
     assert result_of(tmp_path) == undisturbed()
 
 
@@ -214,6 +212,18 @@ def test_a_job_is_requeued_at_its_time_limit_and_loses_no_step_and_spends_no_ret
     assert job.charges == 0
     job.assert_no_step_was_repeated()
     assert result_of(job.directory) == undisturbed(result_of(job.directory)["step"])
+
+
+def test_the_agents_save_and_requeue_a_job_that_has_lost_its_supervisors_node(
+    slurm, undisturbed, job_without_its_first_node
+):
+    job = job_without_its_first_node
+    job.wait_for_state("PENDING", restarts=1)
+    assert job.checkpoints == [COMMITTED_STEP]
+    slurm.run("scontrol", "release", job.id)
+    job.wait_for_state("COMPLETED", restarts=1)
+    assert job.attempts()[1:] == [([0, 1], COMMITTED_STEP)]
+    assert result_of(job.directory) == undisturbed()
 
 
 # Endings

@@ -57,9 +57,9 @@ is_allocated() {
     scontrol show hostnames "$(job_field NodeList)" | grep -Fqx -- "$1"
 }
 
-# `scontrol requeue` would restart even a cancelled job.
+# `scontrol requeue` would restart even a cancelled job. A node that was cut off may find that its job has moved on.
 requeue_unless_ending() {
-    if [[ $(job_field JobState) == RUNNING ]]; then
+    if [[ $(job_field JobState) == RUNNING && $(job_field Restarts) == "${SLURM_RESTART_COUNT:-0}" ]]; then
         echo "elastic-fsm: requeueing the job" >&2
         scontrol requeue "$SLURM_JOB_ID"
     fi

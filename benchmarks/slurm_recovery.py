@@ -1,6 +1,7 @@
 """SIGKILL of a worker to the first finished step on all ranks, on Slurm: today's export beside the first release's.
 
 Needs Slurm, munge and this repository's history. Run it under `tests/isolated.sh`: each node is a set of namespaces.
+`slurm_recovery.py transformer` or `slurm_recovery.py linear` times one model alone.
 """
 
 import functools
@@ -15,16 +16,18 @@ import recovery
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import slurm_cluster
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).absolute().parents[1]
 FIRST_RELEASE = "3b691c6"
 TARGET = 10
+# Every new worker traces its step again, whoever starts it. The linear model shows a recovery without that time.
+SCRIPTS = {"transformer": ROOT / "benchmarks/transformer_job.py", "linear": ROOT / "benchmarks/linear_job.py"}
 POLICY = "{version: 1, snapshot: {every: 10 steps}, checkpoint: {every: 20 steps}}"
 
 
 class SlurmJob(recovery.Job):
     """A job that the package in the directory `source` exports and runs. It keeps its compiled programs."""
 
-    def __init__(self, slurm, folder, source):
+    def __init__(self, slurm, folder, script, source):
         super().__init__(folder, commands=[])
         self.spans = []
         self._slurm = slurm
@@ -32,7 +35,7 @@ class SlurmJob(recovery.Job):
         self._run = functools.partial(slurm.run, cwd=folder, PYTHONPATH=str(source), **cache)
         (folder / "policy.yaml").write_text(POLICY)
         flags = ["--policy", "policy.yaml", "--slices", recovery.RANKS, "--run-dir", "run"]
-        export = [sys.executable, "-m", "elastic_fsm", "export", "slurm", *flags, recovery.JOB, folder, "ours"]
+        export = [sys.executable, "-m", "elastic_fsm", "export", "slurm", *flags, script, folder, "ours"]
         (folder / "job.sh").write_text(self._run(*export))
 
     def time_a_recovery(self):
@@ -74,15 +77,22 @@ def unpack_first_release(folder):
     return folder
 
 
-if not slurm_cluster.IS_INSTALLED:
-    sys.exit("install slurmctld, slurmd, slurm-client and munge")
-with tempfile.TemporaryDirectory() as name, slurm_cluster.cluster(recovery.RANKS, recovery.ENVIRONMENT) as slurm:
-    today = SlurmJob(slurm, Path(name, "today"), ROOT.absolute())
-    released = SlurmJob(slurm, Path(name, "released"), unpack_first_release(Path(name, "source")))
+def compare(slurm, folder, script, first_release):
+    folder.mkdir()
+    today = SlurmJob(slurm, folder / "today", script, ROOT)
+    released = SlurmJob(slurm, folder / "released", script, first_release)
     seconds = common.interleave({"today": today.time_a_recovery, "released": released.time_a_recovery}, recovery.KILLS)
     speedup = common.ratio(seconds, "released", "today")
     ours, theirs = (recovery.describe(job.spans)[1] for job in (today, released))
-    line = f"recovery on Slurm: {ours}, {speedup:.1f} x faster than the first release's {theirs} (target {TARGET})"
+    line = f"{folder.name}: {ours}, {speedup:.1f} x faster than the first release's {theirs} (target {TARGET})"
     common.report(line, speedup >= TARGET)
     recovery.show_phases(today, today.spans)
+
+
+if not slurm_cluster.IS_INSTALLED:
+    sys.exit("install slurmctld, slurmd, slurm-client and munge")
+with tempfile.TemporaryDirectory() as name, slurm_cluster.cluster(recovery.RANKS, recovery.ENVIRONMENT) as slurm:
+    source = unpack_first_release(Path(name, "source"))
+    for model in sys.argv[1:] or SCRIPTS:
+        compare(slurm, Path(name, model), SCRIPTS[model], source)
 common.finish()

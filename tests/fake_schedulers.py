@@ -56,14 +56,9 @@ def run_batch_script(script, **variables):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
-def job_spec(manifest):
-    """Returns the spec of the Job that a JobSet creates for each slice."""
-    return manifest["spec"]["replicatedJobs"][0]["template"]["spec"]
-
-
 def pod_command(manifest, slice_=0, worker=0, restarts=0):
-    """Returns the arguments and the environment of one pod's container, with variables expanded as Kubernetes does."""
-    [container] = job_spec(manifest)["template"]["spec"]["containers"]
+    """Returns the arguments and the environment of a pod of a format 1 JobSet, expanded as Kubernetes does."""
+    [container] = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"]
     pod_metadata = {
         "metadata.labels['jobset.sigs.k8s.io/jobset-uid']": "7",
         "metadata.labels['jobset.sigs.k8s.io/jobset-name']": manifest["metadata"]["name"],

@@ -39,15 +39,6 @@ class ExportedJob:
                 raise PolicyError([Finding(setting.position, message, "bad-value")])
 
     @property
-    def slices(self) -> int:
-        """The number of slices to ask for. The job cannot resize, so it takes the most that the policy allows."""
-        return max(self.policy.sizes(self.offered_slices))
-
-    @property
-    def workers(self) -> int:
-        return self.slices * self.workers_per_slice
-
-    @property
     def hosts(self) -> int:
         """The number of hosts to ask for, spares included."""
         return self.offered_slices * self.workers_per_slice
@@ -88,25 +79,6 @@ class ExportedJob:
             f"--exported={scheduler}",
             f"--listen={listen}",
             f"--slices={self.offered_slices}",
-            f"--workers-per-slice={self.workers_per_slice}",
-            f"--run-dir={self.run_dir}",
-            *([f"--checkpoint-dir={self.checkpoint_dir}"] if self.checkpoint_dir else []),
-            f"--policy={_readable_json(packed)}",
-            "--",
-            *self.command,
-        ]
-
-    def task_arguments(self) -> list[str]:
-        """Returns the arguments of the `python` command that each host runs.
-
-        They contain the whole policy and not its path, so that a later edit to the policy file cannot make the run
-        disagree with the limits in the job file.
-        """
-        packed = pack_policy(self.policy)
-        packed["policy"]["preemption"]["signals"] = sorted({*self.policy.preemption.signals, "SIGTERM"})
-        return [
-            *("-P", "-m", "elastic_fsm.task"),
-            f"--slices={self.slices}",
             f"--workers-per-slice={self.workers_per_slice}",
             f"--run-dir={self.run_dir}",
             *([f"--checkpoint-dir={self.checkpoint_dir}"] if self.checkpoint_dir else []),

@@ -46,6 +46,7 @@ def command_of(job, index=0):
     """Returns the command and the variables of a Job's pod. The Job controller and the scheduler add these fields."""
     container(job)["env"].append({"name": "JOB_COMPLETION_INDEX", "value": str(index)})
     pod_spec(job)["nodeName"] = "node-7"
+    job["spec"]["template"]["metadata"]["labels"]["batch.kubernetes.io/controller-uid"] = "a-uid"
     return container_command(job["spec"]["template"], read_secret=lambda secret, key: f"the {key} in {secret}")
 
 

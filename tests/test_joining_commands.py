@@ -9,12 +9,15 @@ import threading
 
 import pytest
 from commands import command
-from supervision import ENVIRONMENT, TRAIN, Supervised, write_policy
+from supervision import ENVIRONMENT, TRAIN, Supervised, write_policy, write_script
 from support import init_fn, journal, quick, step_fn, wait_until
 
 from elastic_fsm import ElasticRuntimeError, Preempted, give_notice, run_with_policy
 from elastic_fsm.agent.processes import free_port
+from elastic_fsm.cli.exported import has_this_job_completed
 from elastic_fsm.cli.joining import TOKEN_VARIABLE, take_token
+from elastic_fsm.export.exported_job import ExportedJob
+from elastic_fsm.export.kubernetes_jobs import JOB_UID_VARIABLE
 from elastic_fsm.machine.healing import HealStage, SliceStatus
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.runtime.hosts_file import HostRecord, KnownHosts, read_hosts, void_snapshots, write_hosts
@@ -105,6 +108,38 @@ def test_a_held_lock_is_waited_for_and_an_error_before_the_run_is_classified(tmp
     with start_agent(port) as agent:
         job.ends_with(0)
     assert (agent.returncode, job.charges) == (0, 1)
+
+
+def exported_run(folder, script, uid):
+    """The supervisor's command in a Kubernetes job file, with one agent. Gives the exit codes of both."""
+    port, environment = free_port("127.0.0.1"), WITH_TOKEN | {JOB_UID_VARIABLE: uid}
+    job = ExportedJob(quick(), 1, 1, str(folder / "run"), (str(write_script(folder, script)),))
+    with start_agent(port, "--job-run-dir", folder / "run") as agent:
+        words = [sys.executable, *job.supervisor_arguments("kubernetes", f"127.0.0.1:{port}")]
+        return subprocess.run(words, env=environment, timeout=120).returncode, agent.wait(60)
+
+
+TRAINS = "import elastic_fsm; elastic_fsm.run_with_policy(lambda state, ctx: state, 'spot', num_steps=1)"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("script", ["raise SystemExit(143)", f"{TRAINS}; raise SystemExit(137)"])
+def test_in_a_job_file_a_scripts_exit_code_cannot_pass_for_a_death(script, tmp_path):
+    """D8"""
+    assert exported_run(tmp_path, script, uid="first") == (1, 0)
+
+
+@pytest.mark.long
+def test_pods_that_come_after_the_run_is_complete_exit_0(tmp_path, monkeypatch):
+    assert exported_run(tmp_path, TRAINS, uid="first") == (0, 0)
+    with start_agent(free_port("127.0.0.1"), "--job-run-dir", tmp_path / "run", "--wait", "10ms") as late:
+        assert late.wait(60) == 0
+    job, lines = ExportedJob(quick(), 1, 1, str(tmp_path / "run"), ("job.py",)), journal(tmp_path / "run")
+    words = [sys.executable, *job.supervisor_arguments("kubernetes", "127.0.0.1:1")]
+    subprocess.run(words, env=WITH_TOKEN | {JOB_UID_VARIABLE: "first"}, check=True, timeout=60)
+    assert journal(tmp_path / "run") == lines
+    monkeypatch.setenv(JOB_UID_VARIABLE, "applied again")
+    assert not has_this_job_completed(tmp_path / "run")
 
 
 def test_a_notice_from_another_thread_saves_a_run_in_one_process(tmp_path):

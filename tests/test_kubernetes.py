@@ -263,6 +263,16 @@ def test_a_killed_supervisor_pod_is_replaced_and_takes_its_agents_back(training,
     training.assert_recovers(pod, undisturbed)
 
 
+def test_an_evicted_supervisor_pod_saves_and_the_worker_pods_stay(training, undisturbed):
+    pod = training.start_and_commit(SUPERVISOR)
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+    training.cluster.request("POST", f"pods/{pod.name}/eviction", eviction)
+    training.assert_recovers(pod, undisturbed)
+    assert (pod.exit_code, training.charges) == (143, 0)
+    uid = training.cluster.request("GET", f"jobs/{SUPERVISOR}")["metadata"]["uid"]
+    assert (training.run_dir / "completed-by").read_text() == uid
+
+
 def test_a_bug_fails_the_job_without_a_retry(training):
     training.cluster.add_node("only", resources={"pods": 10})
     training.start(faults=[[0, 7, 1, "raise_a_bug"]])

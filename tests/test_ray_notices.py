@@ -57,6 +57,7 @@ def test_a_submitted_job_runs_in_the_folder_that_ray_has_sent(nodes, tmp_path):
     (project := tmp_path / "project").mkdir()
     shutil.copy(TRAIN, project / "job.py")
     flags = ["--ray", nodes.address, "--policy", "pause_resume", "--slices", "2", "--run-dir", tmp_path / "run"]
+    flags += ["--devices-per-slice", "2"]
     command = [sys.executable, "-m", "elastic_fsm", "run", *flags, "job.py", tmp_path, json.dumps({"steps": 3})]
     subprocess.run([sys.executable, "-c", SUBMIT, nodes.address, project, *command], env=ENVIRONMENT, check=True)
     assert (result_of(tmp_path)["step"], journal(tmp_path / "run")[-1]["outcome"]) == (3, "completed")

@@ -171,6 +171,10 @@ class JoiningAgent:
             self._lease.renew()
         if isinstance(order, KeepRecord):
             self._rescue.plan = order.plan
+        elif isinstance(order, Shutdown) and self._spec.outlasts_launches and not (order.is_final or self._is_leaving):
+            logger.info("%s; waiting for that", order.reason)
+            assert self._agent
+            self._agent.detach()
         elif isinstance(order, Shutdown):
             logger.info("%s; exiting", order.reason)
             self._end(order)

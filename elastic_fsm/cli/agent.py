@@ -1,20 +1,18 @@
 """The `agent` and `notice` commands, which talk to the port of `run --listen`."""
 
 import asyncio
-import os
 import socket
 from pathlib import Path
 
 import click
 
 from elastic_fsm.cli.common import DURATION, log_to_stderr
+from elastic_fsm.cli.exported import worker_pod_exit_code
 from elastic_fsm.cli.joining import ADDRESS, NAME, take_token, token_file_option
-from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.rpc.agent_messages import Shutdown
 from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.helper_messages import JoinSpec
 from elastic_fsm.rpc.join_messages import GiveNotice
-from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.logs import logging_in_background
 
 _join_option = click.option("--join", required=True, type=ADDRESS, help="Where the supervisor listens.")
@@ -30,7 +28,7 @@ _join_option = click.option("--join", required=True, type=ADDRESS, help="Where t
 @click.option("--address", metavar="IP", help="Where the other hosts reach this one.  [default: its route to --join]")
 @click.option("--wait", type=DURATION, help="For a supervisor.  [default: 10m for the first, then as its policy says]")
 @token_file_option
-@click.option("--job-run-dir", type=click.Path(path_type=Path), hidden=True)  # see `_exit_code_for_kubernetes`
+@click.option("--job-run-dir", type=click.Path(path_type=Path), hidden=True)  # in a Kubernetes job file
 @click.pass_context
 def agent(
     ctx: click.Context,
@@ -54,7 +52,7 @@ def agent(
         except (OSError, UnicodeError) as error:
             raise click.BadParameter(f"this host cannot listen there: {error}", param_hint="--address") from None
     name = name or f"{socket.gethostname()} ({slice_name})"
-    spec = JoinSpec(join, token, slice_name, name, place, address, wait)
+    spec = JoinSpec(join, token, slice_name, name, place, address, wait, outlasts_launches=job_run_dir is not None)
 
     async def serve() -> Shutdown:
         return await JoiningAgent(spec).run()
@@ -62,15 +60,7 @@ def agent(
     log_to_stderr()
     with logging_in_background():
         ending = asyncio.run(serve())
-    ctx.exit(_exit_code_for_kubernetes(ending, job_run_dir) if job_run_dir else ending.exit_code)
-
-
-def _exit_code_for_kubernetes(ending: Shutdown, run_dir: Path) -> int:
-    """A worker's Job replaces every pod that fails, so its agent exits 0 once the run is over, however it ended."""
-    if ending.exit_code == os.EX_UNAVAILABLE:  # the run may have ended while this pod was on its way
-        outcome = journal.read_history(run_dir / journal.FILE_NAME).outcome
-        return 0 if outcome in (Outcome.COMPLETED, Outcome.FAILED) else ending.exit_code
-    return 0 if ending.is_final else ending.exit_code
+    ctx.exit(worker_pod_exit_code(ending, job_run_dir) if job_run_dir else ending.exit_code)
 
 
 @click.command()

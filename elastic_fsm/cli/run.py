@@ -6,21 +6,19 @@ import importlib.util
 import json
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, log_to_stderr
+from elastic_fsm.cli.exported import has_this_job_completed, verdict_as_exit_code
 from elastic_fsm.cli.joining import ADDRESS, take_token, token_file_option
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.report.metrics import serve_metrics
 from elastic_fsm.rpc.file_messages import Address
-from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.supervisor.errors import ScriptExit, WorkerError
 from elastic_fsm.supervisor.job import MAX_HOSTS, JobSpec
 
 MAX_LOCAL_WORKERS = 1024
@@ -41,7 +39,7 @@ logger = logging.getLogger("elastic_fsm")
 )
 @click.option("--listen", type=ADDRESS, help="Run the workers on the hosts whose `elastic-fsm agent` joins here.")
 @token_file_option
-@click.option("--exported", type=click.Choice(["slurm", "kubernetes"]), hidden=True)  # see `_exit_codes_of_a_job_file`
+@click.option("--exported", type=click.Choice(["slurm", "kubernetes"]), hidden=True)  # --policy is then a packed policy
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on a Ray cluster: its head's HOST:PORT, or `auto`.")
 @click.option("--slice-label", metavar="KEY", help="On Ray, the node label that names each node's slice.")
 @click.option(
@@ -97,29 +95,16 @@ def run(
     job = JobSpec((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
     loaded = unpack_policy(json.loads(policy)) if exported else load_policy(policy)
     log_to_stderr()
-    with serve_metrics(job.run_dir, metrics), _exit_codes_of_a_job_file() if exported else contextlib.nullcontext():
+    if exported and has_this_job_completed(folder):
+        logger.info("this job has completed the run already")
+        return
+    with serve_metrics(job.run_dir, metrics), verdict_as_exit_code(folder) if exported else contextlib.nullcontext():
         if listen:
             _supervise_joined_hosts(job, loaded, token, listen, exported)
         elif ray is None:
             supervise(job, loaded, LocalCluster(job, loaded))
         else:
             _supervise_on_ray(job, loaded, ray, slice_label, working_dir, env)
-
-
-@contextlib.contextmanager
-def _exit_codes_of_a_job_file() -> Iterator[None]:
-    """A job file of format 2 gives `--exported`, and a packed policy. It takes exit code 1 as the verdict of failure.
-
-    A script's own code could pass for a death or a preemption, and have the job started again for ever.
-    """
-    try:
-        yield
-    except ScriptExit:
-        raise SystemExit(1) from None
-    except (ElasticRuntimeError, WorkerError) as error:
-        if isinstance(cause := error.__cause__ or error, WorkerError) and cause.exit_code:
-            cause.exit_code = 1
-        raise
 
 
 def _supervise_joined_hosts(job: JobSpec, policy: Policy, token: str, address: Address, exported: str | None) -> None:

@@ -110,7 +110,8 @@ class JoinedCluster:
     def _admit(self, join: Join, channel: Channel) -> None:
         own_address, link = channel.connection.getsockname()[0], AsyncChannel(channel)
         if len(self._supervisor.state.assembly.hosts) >= MAX_HOSTS:
-            link.send(Shutdown(os.EX_NOPERM, f"the supervisor already has {MAX_HOSTS} hosts, which is its limit"))
+            reason = f"the supervisor already has {MAX_HOSTS} hosts, which is its limit"
+            link.send(Shutdown(os.EX_NOPERM, reason, is_final=True))
         elif self._is_open:
             self._check_address(join)
             self._supervisor.admit(join, link)

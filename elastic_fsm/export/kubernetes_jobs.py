@@ -13,6 +13,8 @@ from elastic_fsm.export.kubernetes_yaml import Fields, dump_objects, literal, wi
 
 GPU = "nvidia.com/gpu"
 TPU = "google.com/tpu"
+JOB_UID_VARIABLE = "ELASTIC_FSM_JOB_UID"
+"""Tells a pod that replaces another from the first of a Job that has been applied again."""
 NODE_POOL_LABEL = "cloud.google.com/gke-nodepool"
 
 _PORT = 8470
@@ -66,6 +68,8 @@ class KubernetesJobs:
         arguments = self.job.supervisor_arguments("kubernetes", f"0.0.0.0:{_PORT}")
         container = self._container("supervisor", [literal(word) for word in arguments])
         container["resources"] = {"requests": {"cpu": "500m", "memory": "1Gi"}}
+        uid = {"fieldRef": {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+        container["env"].append({"name": JOB_UID_VARIABLE, "valueFrom": uid})
         # Without `containerName`, the exit code of a sidecar that the cluster adds would match too.
         verdict = {"containerName": container["name"], "operator": "In", "values": self.job.final_exit_codes}
         return {

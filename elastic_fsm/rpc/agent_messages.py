@@ -96,7 +96,7 @@ class Release(Message):
 class Shutdown(Message):
     exit_code: int = 0
     reason: str = ""  # for the agent's log
-    is_final: bool = False  # the run is over, and nothing should start it again
+    is_final: bool = False  # nothing should start this agent again
 
 
 # Agent to supervisor.

@@ -43,6 +43,7 @@ class JoinSpec(Message):
     place: int = 0
     address: str | None = None  # at which others reach it; by default, its end of the connection to the supervisor
     wait: float | None = None  # for a supervisor; by default, the policy says
+    outlasts_launches: bool = False  # it stays when a supervisor ends with the run unfinished, since the next will come
     rejoins: bool = True  # false if no later supervisor will have the token
     environment: Mapping[str, str] = field(default_factory=dict)  # added to the agent's own, for its workers
 

@@ -88,7 +88,7 @@ class Supervisor:
         self._hosts_save: asyncio.Handle | None = None
         self._records.on_change = self.state.assembly.on_new_index = self._save_hosts_soon
         self.state.assembly.gathering.lacks_snapshot = self._lacks_snapshot
-        if known_hosts and history.was_cut_short and history.checkpoint_dir == job.checkpoint_dir:
+        if known_hosts and history.checkpoint_dir == job.checkpoint_dir:
             self._expect_hosts_back()
 
     def admit(self, join: Join, link: Link) -> None:
@@ -128,10 +128,11 @@ class Supervisor:
         return await self.executor.wait_for_scripts(timeout)
 
     def _expect_hosts_back(self) -> None:
-        """The last supervisor died, so its hosts may still hold the newest snapshot."""
+        """The last supervisor's hosts may still hold the newest snapshot. If it died, they are sure to come."""
         agents, assembly = self.membership.agents.values(), self.state.assembly
         self.state.snapshots.find_inherited = lambda: find_snapshot(agents, self.lineage, self._history)
-        assembly.gathering.expected = assembly.indices.keys()
+        if self._history.was_cut_short:
+            assembly.gathering.expected = assembly.indices.keys()
 
     def _lacks_snapshot(self) -> bool:
         """Whether the hosts that are here hold only a part of a snapshot that is ahead of the disk."""

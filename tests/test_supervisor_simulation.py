@@ -10,7 +10,6 @@ from simulation.world import Scenario
 from elastic_fsm.machine import blame, events, observation, timing
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
-from elastic_fsm.rpc.agent_messages import Leaving
 from elastic_fsm.runtime.journal import History
 from elastic_fsm.supervisor import core
 from elastic_fsm.supervisor.departures import Departures
@@ -127,7 +126,7 @@ def test_the_simulation_catches_an_agent_that_is_let_go_too_soon(monkeypatch):
             lose_hosts(world, 0, down_for=100)
             wait(world, 5)
             world.may_be_blamed.add(1)
-            world.slots[1][0].send(Leaving())  # it has the only copy of slice 0's shards
+            world.slots[1][0].leave()  # it has the only copy of slice 0's shards
             wait(world, 5)
             assert world.storage.step == world.committed_step
 

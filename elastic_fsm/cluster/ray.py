@@ -65,7 +65,7 @@ class RayNodes:
         try:
             nodes = [node for node in ray.nodes() if node["Alive"]]
             draining = _draining_nodes()
-        except ray.exceptions.RayError as error:
+        except (ray.exceptions.RayError, RuntimeError) as error:
             raise ConnectionError(_last_line(error)) from None
         return [
             Host(

@@ -83,6 +83,9 @@ class SliceAssembly:
         self.groups[join.slice_name].append(host)
         self.update(join.slice_name)
         if not self.gathering.is_over:
+            if len(self.hosts) <= _MOST_SLICES_LOGGED:
+                ready = len(self._standing_by)
+                logger.info("%s has joined; %d of %d slices have their hosts", agent.name, ready, self._total_slices)
             self.gathering.on_arrival(self._standing_by.keys())
         elif not self.is_in_a_slice(host):
             self._explain_wait(join.slice_name)

@@ -1,7 +1,6 @@
 """What can go wrong. Each function injects one fault, and says how many retries it may cost."""
 
 from elastic_fsm.machine import events
-from elastic_fsm.rpc.agent_messages import Leaving
 from simulation.storage import FakeWriter
 from simulation.workers import SIGKILL
 
@@ -110,7 +109,7 @@ def partition(world):
 def evict_host(world):
     if (host := _pick_host(world, has_workers=True)) and not host.has_storage:
         world.may_be_blamed.update(host.slices)
-        host.send(Leaving())
+        host.leave()
     return 0
 
 

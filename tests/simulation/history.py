@@ -94,7 +94,7 @@ def _check_gpu_is_avoided(world):
 def _has_pending_faults(world):
     """Those that wait for their moment, and may strike in a later episode."""
     hosts = world.hosts.values()
-    is_network_bad = any(not host.link or host.link.drop_next or host.link.is_cut for host in hosts)
+    is_network_bad = any(not host.link or host.link.drop_next or host.link.is_cut or host.is_leaving for host in hosts)
     is_storage_slow = world.storage.delays or world.storage.busy_until > world.loop.now
     return is_network_bad or is_storage_slow or any(host.frozen_fork_server for host in hosts) or world.busy_devices
 

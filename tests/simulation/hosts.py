@@ -68,7 +68,7 @@ class FakeHost:
     def __init__(self, world, name, slices, has_storage):
         self.world, self.name, self.slices, self.has_storage = world, name, slices, has_storage
         self.files, self.records, self.processes, self.link = {}, {}, {}, None
-        self.instance = world.new_name()
+        self.instance, self.is_leaving = world.new_name(), False
         self.back_at = 0.0  # when its agent next joins, if it has none
         self.cut_until = 0.0  # until then it does not learn that the supervisor has given it up
         self.agent = None  # the supervisor's client of it
@@ -93,11 +93,24 @@ class FakeHost:
             self.world.on_agent_stopped(self)
         if not keeps_memory:
             self.files, self.records, self.instance = {}, {}, self.world.new_name()
+            self.is_leaving = False
             self.world.on_memory_lost(self)
+
+    def leave(self):
+        """Its agent has had SIGTERM. It exits when it is told to, or at its own deadline."""
+
+        def give_up(instance):
+            if instance == self.instance:
+                self.world.on_fault_struck(self.slices[0])
+                self.stop_agent(keeps_memory=False)
+
+        self.is_leaving = True
+        self.send(wire.Leaving())
+        self.world.loop.after(timing.leaving_timeout(self.world.policy), give_up, self.instance)
 
     def on_supervisor_gone(self, link):
         if link is self.link:
-            self.stop_agent(keeps_memory=True)
+            self.stop_agent(keeps_memory=not self.is_leaving)
 
     def send(self, message):
         if self.link:

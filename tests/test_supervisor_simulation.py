@@ -401,3 +401,14 @@ def test_a_host_under_notice_stays_out_although_another_of_its_slice_is_replaced
         world.slots[1][1].stop_agent(keeps_memory=False)
         assert wait(world, 60, until=lambda: len(sizes(world)) == 3)
         assert sizes(world) == [2, 1, 2] and world.loop.now > noticed_at + world.policy.preemption.grace
+
+
+def test_a_write_whose_hosts_are_all_cut_off_fails_once_and_waits_for_them():
+    """Each further try would fail at once, and a long outage would use up the retries."""
+    with simulated_world(0, Scenario()) as world:
+        world.storage.delays.append(15)
+        wait(world, 60, until=lambda: world.supervisor.state.checkpoints.writing)
+        cut_off(world, dict.fromkeys(range(3), 300))
+        assert not world.loop.run_until(world.run.done, world.loop.now + 290)
+        assert world.machine.failed_writes == 1
+        assert wait(world, 60, until=lambda: world.storage.step)

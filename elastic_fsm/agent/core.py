@@ -4,11 +4,13 @@ It decides nothing, and obeys one coordinator at a time. `main.py` and `joining.
 """
 
 import asyncio
+import contextlib
 import functools
 import os
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from elastic_fsm.agent.fork_client import ChildProcess, ForkServerClient
 from elastic_fsm.agent.processes import free_port
@@ -189,6 +191,9 @@ class Agent:
 
     def _start_workers(self, request: wire.StartWorkers) -> None:
         assert self._workers
+        if not request.attempt.compile_cache and (cache := self.settings.private_compile_cache):
+            with contextlib.suppress(OSError):
+                Path(cache).mkdir(mode=0o700)
         for worker in request.workers:
             spec = WorkerSpec(
                 attempt=request.attempt,

@@ -59,7 +59,7 @@ class JoiningAgent:
         self._instance = secrets.token_hex(8)
         self._loop = asyncio.get_running_loop()
         self._tasks = BackgroundTasks(self._on_own_error)
-        self._compile_cache = Path(tempfile.mkdtemp(prefix="elastic-fsm-"))
+        self._compile_cache = Path(tempfile.gettempdir(), f"elastic-fsm-{secrets.token_hex(8)}")  # made when needed
         self._agent: Agent | None = None  # until a supervisor has told it the policy
         self._rescue = Rescue(lambda: self._agent, self._tasks)
         self._lease: Lease | None = None
@@ -144,7 +144,7 @@ class JoiningAgent:
 
     async def _prepare(self, policy: Policy, host: str) -> Agent:
         """Keeps the fork servers, with all that they have imported, unless the policy has changed."""
-        for entry in self._compile_cache.iterdir():  # on CPU, entries from two versions of a script can deadlock
+        for entry in self._compile_cache.glob("*"):  # on CPU, entries from two versions of a script can deadlock
             entry.unlink()
         earlier, spec = self._agent, self._spec
         if earlier and (earlier.settings.policy, earlier.settings.host) == (policy, host):

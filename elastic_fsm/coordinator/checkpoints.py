@@ -56,7 +56,7 @@ class CheckpointCoordinator:
         self._first_start = first_start
         self._on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
         self._awaits_retry = False  # a write has failed, and the machine has not yet asked for it again
-        self._writes_next_commit = False  # the machine has asked for a write while there was no snapshot to write
+        self._writes_next_commit = False  # the machine has asked for a write while there was no whole snapshot
         self._expects_score = bool(policy.checkpoint.keep_best.by)  # until this launch's first checkpoint
         self._without_access: set[str] = set()
         self._turn = asyncio.Lock()
@@ -84,8 +84,11 @@ class CheckpointCoordinator:
     def write_again(self) -> None:
         """The machine's answer to a failed write."""
         self._awaits_retry = False
-        self._writes_next_commit = self._registry.newest is None
-        self.write_soon()
+        # A snapshot whose hosts are away says nothing of the storage, and must not use up the retries of the write.
+        if (newest := self._registry.newest) and self._registry.copies(newest):
+            self.write_soon()
+        else:
+            self._writes_next_commit = True
 
     def on_commit(self) -> None:
         if self._writes_next_commit:

@@ -44,8 +44,10 @@ class JoinedJob:
         self.start_supervisor()
         return self
 
-    def start_supervisor(self):
+    def start_supervisor(self, *more_flags):
+        """A later flag overrides an earlier one."""
         policy, flags, options = self._launch
+        flags += more_flags
         self.supervisor = Supervised(
             self.folder, policy, flags, environment=self.environment, prefix=self.head.prefix, **options
         )

@@ -166,3 +166,14 @@ def test_heartbeats_are_bounded_in_all_and_a_few_late_ones_are_no_freeze(workers
 
 def test_no_more_suspects_are_offered_than_the_job_needs():
     assert offered_slices(frozenset({0, 1, 2, 3}), frozenset({1, 2, 3}), fewest=2) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "has_stepped", "kind"),
+    [([1], False, Trigger.SLICE_DOWN), ([1, 0], False, Trigger.FATAL), ([1], True, Trigger.FATAL)],
+    ids=["only on the new host", "on a tried host too", "after the first step"],
+)
+def test_a_bug_is_a_new_hosts_fault_only_if_it_alone_cannot_start(ranks, has_stepped, kind):
+    reports = [raised(rank, ModuleNotFoundError("No module named 'mylib'")) for rank in ranks]
+    diagnosis = diagnose_failure(RULES, reports, FailureContext(True, has_stepped, untried=frozenset({1})))
+    assert (diagnosis.kind, diagnosis.down) == (kind, {1} if kind is Trigger.SLICE_DOWN else set())

@@ -70,16 +70,18 @@ def lines(name):
 
 
 def test_the_notes_are_in_the_header_and_on_standard_error():
-    result = export({"timeouts": {"drain": "never"}, "preemption": {"signals": "SIGUSR1"}}, "a\nb.py")
+    result = export({"timeouts": {"drain": "never", "wait": "1m"}, "preemption": {"signals": "SIGUSR1"}}, "a\nb.py")
     top = " ".join(re.match(r"(#.*\n)+", result.stdout)[0].replace("#", "").split())
-    for said in ("checkpoint_dir in the script", "SIGTERM is added", "never", "a b.py"):
+    for said in ("checkpoint_dir in the script", "SIGTERM is added", "never", "a b.py", "SlurmdTimeout"):
         assert said in top
         assert said in result.stderr
     assert "job file format 2" in top
 
 
 def test_there_is_no_note_about_a_setting_that_the_job_does_not_use():
-    assert not re.search("checkpoint_dir|never|SIGTERM is", export("spot", "--checkpoint-dir", "a", "b.py").stderr)
+    assert not re.search(
+        "checkpoint_dir|never|SlurmdTimeout|SIGTERM is", export("spot", "--checkpoint-dir", "a", "b.py").stderr
+    )
 
 
 @pytest.mark.parametrize(

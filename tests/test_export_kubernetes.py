@@ -74,7 +74,7 @@ def test_an_image_is_required(kind):
         *("--run-dir=/", "--run-dir=gs://a/b", "--checkpoint-dir=/tmp/a", "--image="),
         *("--gpus=0", "--cpus=0", "--cpus=many", "--memory=200", "--memory=200GB", "--memory=200m"),
         *("--tpu=v6e 8", "--tpu-topology=16", "--node-selector=spot", "--node-selector=a=b=c"),
-        *("--env=A", "--env=A=\udcff", "--env=ELASTIC_FSM_TOKEN=abc"),
+        *("--env=A", "--env=A=\udcff", "--env=ELASTIC_FSM_TOKEN=abc", "--env=NODE_NAME=a", "--tpu=v6e"),
     ],
 )
 def test_a_value_that_cannot_work_is_refused_with_its_flag(flag):

@@ -126,8 +126,43 @@ def test_with_no_new_supervisor_the_agents_save_what_was_committed(tmp_path, unb
         assert [job.agents[name].wait(120) for name in "bc"] == [69, 69]
         assert "the agents have saved the snapshot of step 10" in job.agent_log("b")
     assert [each["step"] for each in command_json("checkpoints", "list", tmp_path / "run")] == [10]
+    assert command_json("report", job.run_dir)["stored_step"] == 10
     Supervised(tmp_path, "pause_resume", ("--slices", 3, *location), steps=STEPS).ends_with(0)
     assert (job.restored_steps(), result_of(tmp_path)) == ([0, 10], unbroken)
+    assert [line["input"]["step"] for line in job.journal if line["event"] == "stored"] == [10, STEPS]
+
+
+@pytest.mark.parametrize("mistake", ["run directory", "port"])
+def test_a_mistyped_restart_of_the_supervisor_loses_no_committed_step(tmp_path, mistake):
+    with joined(tmp_path, 2, changes={"timeouts": {"wait": "1h"}}, faults=stall_at(7)).start() as job:
+        job.until(lambda: job.journal)
+        for name in "ab":
+            job.start_agent(name, "--wait", "8s" if mistake == "port" else "1h")
+        job.await_step(7)
+        job.kill_supervisor()
+        job.start_supervisor(*(("--listen", "0.0.0.0:1") if mistake == "port" else ("--run-dir", tmp_path / "typo")))
+        job.until((job.run_dir / "checkpoints/5").exists)
+        job.until(lambda: ("no agent has joined" if mistake == "port" else "starting attempt 1") in job.output)
+
+
+def test_a_spare_on_which_the_script_cannot_start_is_named_and_left_out(tmp_path):
+    changes = {"slices": QUICK["slices"] | {"max": 2}, "healing": {"quarantine": {"after": 1}}}
+    options = {"steps": None, "pause": 0.05, "faults": [[0, -1, 2, "raise_a_bug"]]}
+    with joined(tmp_path, 3, policy="replica_resize", changes=changes, **options).start("a", "b", "c") as job:
+        job.until(lambda: job.has_committed(1))
+        job.hosts["b"].kill()
+        job.until(lambda: job.has_committed(3))
+    assert [line["slices"] for line in job.journal if line.get("row") == "start"] == [[0, 1], [0, 2], [0]]
+    assert "my own bug; its host is c" in job.output
+
+
+def test_an_agent_that_the_other_hosts_could_not_reach_is_sent_away(tmp_path):
+    with joined(tmp_path, 2).start() as job:
+        job.start_agent("a", "--address", "127.0.0.1")
+        job.until(lambda: "a has joined" in job.output)
+        job.start_agent("b")
+        assert job.agents["a"].wait(120) == 77
+        assert "refused a: other hosts cannot reach its loopback address" in job.output
 
 
 def test_a_host_that_is_cut_off_for_good_writes_nothing_while_the_run_has_a_supervisor(tmp_path):

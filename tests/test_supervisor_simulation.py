@@ -165,7 +165,9 @@ def test_devices_that_are_busy_at_a_restart_are_the_fault_of_their_slice():
         worker_on(world, 2).die(SIGKILL)
         recover(world)
         assert world.machine.active == (0, 1)
-        assert f"slice_down (rank 2 on slice 2: {BUSY_ERROR[1]}), with slice 2 down" in messages(world)
+        assert f"slice_down (rank 2 on slice 2: {BUSY_ERROR[1]}; its host is host 2.0), with slice 2 down" in messages(
+            world
+        )
 
 
 def test_a_slice_that_hangs_twice_with_a_live_heartbeat_is_left_out():
@@ -253,7 +255,10 @@ def test_a_death_is_the_root_cause_although_its_news_comes_after_its_peers_error
         world.slots[0][0].link.stalled_until = world.loop.now + 3
         worker_on(world, 0).die(SIGKILL)
         recover(world)
-        assert "slice_down (rank 0 on slice 0 was killed by SIGKILL), with slice 0 down" in messages(world)
+        assert (
+            "slice_down (rank 0 on slice 0 was killed by SIGKILL; its host is host 0.0), with slice 0 down"
+            in messages(world)
+        )
 
 
 def test_a_notice_costs_no_step_and_no_retry():
@@ -290,7 +295,7 @@ def test_living_workers_hear_that_a_bug_has_failed_the_run():
     with simulated_world(0, Scenario()) as world:
         worker_on(world, 1).raise_error(Trigger.FATAL, "ZeroDivisionError: my own bug")
         world.loop.run_until(world.run.done, world.loop.now + 60)
-        assert str(world.run.result()) == "rank 1 on slice 1: ZeroDivisionError: my own bug"
+        assert str(world.run.result()) == "rank 1 on slice 1: ZeroDivisionError: my own bug; its host is host 1.0"
         assert (Outcome.FAILED in world.heard, world.disk_at_end) == (True, world.committed_step)
 
 

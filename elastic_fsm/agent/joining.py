@@ -92,11 +92,19 @@ class JoiningAgent:
     async def _serve_supervisors(self) -> None:
         wait = self._wait_or(FIRST_WAIT_SECONDS)
         while found := await self._unless_given_up(self._find_supervisor(wait)):
+            if (plan := self._rescue.plan) and plan.lineage != found[1].lineage and plan.run_dir != found[1].run_dir:
+                logger.warning(
+                    "this supervisor runs %s; first saving what is held of %s", found[1].run_dir, plan.run_dir
+                )
+                found[0].close()
+                await self._rescue.ask()
+                self._rescue.plan = None
+                continue
             agent = await self._join(*found)
             if self._is_leaving or self._gives_up.is_set() or not self._spec.rejoins:
                 break
             wait = self._wait_or(timing.new_supervisor_wait(agent.settings.policy))
-            logger.warning("lost the supervisor; killed this host's workers, and kept its snapshots")
+            logger.warning("the connection to the supervisor has ended; killed the workers, and kept the snapshots")
             await agent.wait_for_processes(agent.settings.policy.timeouts.kill)  # the next ones need their devices
         if self._rescue.is_unsupervised.is_set():
             await self._rescue.ask()
@@ -171,7 +179,7 @@ class JoiningAgent:
             self._lease.renew()
         if isinstance(order, KeepRecord):
             self._rescue.plan = order.plan
-        elif isinstance(order, Shutdown) and self._spec.outlasts_launches and not (order.is_final or self._is_leaving):
+        elif isinstance(order, Shutdown) and order.continues and self._spec.outlasts_launches and not self._is_leaving:
             logger.info("%s; waiting for that", order.reason)
             assert self._agent
             self._agent.detach()
@@ -210,6 +218,7 @@ class JoiningAgent:
                 self._expect_pings(agent)
                 agent.resume()
             else:
+                logger.warning("the supervisor has given this host up, or has gone")
                 agent.detach()
             return
         logger.error("the supervisor at %s does not answer; giving up", spec.supervisor)
@@ -228,6 +237,7 @@ class JoiningAgent:
             return
         self._is_leaving = True
         if self._agent is None or self._rescue.is_unsupervised.is_set():
+            logger.warning("received %s, with no supervisor to tell; exiting", name)
             self._gives_up.set()
             return
         timeout = timing.leaving_timeout(self._agent.settings.policy)

@@ -119,10 +119,11 @@ class _Rescuer:
         plan = self._plan
         run_dir, history = Path(plan.run_dir), journal.History()
         if has_run_dir := await off_loop(functools.partial(sees_run_dir, plan.run_dir, plan.lineage)):
-            if await off_loop(functools.partial(is_locked, run_dir)):
-                return _SUPERVISED
-            await off_loop(lambda: stack.enter_context(lock_run_dir(run_dir, is_rescue=True)))
             history = await off_loop(functools.partial(journal.read_history, run_dir / journal.FILE_NAME))
+            if not await off_loop(functools.partial(is_locked, run_dir)):
+                await off_loop(lambda: stack.enter_context(lock_run_dir(run_dir, is_rescue=True)))
+            elif history.launch_has_attempt:  # otherwise it is a new supervisor, which the hosts have not reached
+                return _SUPERVISED
         elif plan.location is None or await off_loop((run_dir / journal.FILE_NAME).exists):
             reason = f"{run_dir} cannot be seen from this host, or its run has been rewound or replaced"
             return RescueEnded(False, f"the newest snapshot is not saved: {reason}")

@@ -55,7 +55,7 @@ def complete(folder: str, described: Description, stores: Sequence[str], summary
             keys[f"{name_of(address)}/.zarray"] = zarr_metadata(array.shape, array.dtype, array.shape)
             keys[f"{name_of(address)}/{chunks.position_name((0,) * array.ndim)}"] = array.tobytes()
     entries = []
-    nbytes = 0
+    nbytes = sum(value.nbytes for value in values.values() if isinstance(value, np.ndarray))  # the small arrays
     for number, (address, entry) in enumerate(zip(layout.addresses, described["leaves"], strict=True)):
         if "value" not in entry:
             shape, dtype = entry["shape"], np.dtype(entry["dtype"])

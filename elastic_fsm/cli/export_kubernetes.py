@@ -14,7 +14,7 @@ from elastic_fsm.cli.export import export_command, print_job_file
 from elastic_fsm.export.exported_job import MAX_NAME_LENGTH, ExportedJob
 from elastic_fsm.export.jobset import jobset_manifest
 from elastic_fsm.export.kubernetes import kubernetes_manifest
-from elastic_fsm.export.kubernetes_jobs import GPU, TPU, Accelerators, KubernetesJobs
+from elastic_fsm.export.kubernetes_jobs import GPU, OWN_VARIABLES, TPU, Accelerators, KubernetesJobs
 from elastic_fsm.policy.loader import load_policy
 
 _MAX_CHIPS_PER_HOST = 8
@@ -35,7 +35,7 @@ _VALID_VALUES = {
     "--secret": (_OBJECT_NAME, "a Secret's name, of a-z, 0-9, . and -"),
     "--service-account": (_OBJECT_NAME, "a service account's name, of a-z, 0-9, . and -"),
     "--queue": (_LABEL_VALUE, "a LocalQueue's name, of up to 63 characters"),
-    "--tpu": (_LABEL_VALUE, "a type of TPU, such as tpu-v6e-slice"),
+    "--tpu": (rf"(?=tpu){_LABEL_VALUE}", "GKE's name for a type of TPU, such as tpu-v6e-slice"),
     "--tpu-topology": (r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}", "a topology, such as 4x4 or 2x2x4"),
     "--cpus": (rf"{_POSITIVE_NUMBER}m?", "a number of CPUs, such as 8 or 500m"),
     "--memory": (rf"{_POSITIVE_NUMBER}[MGT]i?", "an amount with its unit, such as 200Gi"),
@@ -118,6 +118,8 @@ def _kubernetes_jobs(
     environment = dict(each.split("=", 1) for each in env)
     if "ELASTIC_FSM_TOKEN" in environment:
         raise click.BadParameter("the token must not be in the job file; use --secret", param_hint="--env")
+    if taken := OWN_VARIABLES.intersection(environment):
+        raise click.BadParameter(f"the job file sets {min(taken)} itself", param_hint="--env")
     return KubernetesJobs(
         job=job,
         name=name,

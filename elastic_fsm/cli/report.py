@@ -1,5 +1,6 @@
 """`elastic-fsm report`: shows where a real run's time went, from its journal."""
 
+import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,10 @@ import click
 from elastic_fsm.cli.common import OUTPUT, echo_lines, write_page
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import page, text
-from elastic_fsm.report.breakdown import RUNNING
+from elastic_fsm.report.breakdown import CRASHED, RUNNING
 from elastic_fsm.report.run import RecordedRun
 from elastic_fsm.report.verify import verify
+from elastic_fsm.runtime import hosts_file
 from elastic_fsm.sim.results import GoodputResult
 
 
@@ -25,7 +27,8 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
     run = RecordedRun(run_dir)
     result = run.catch_up()
     shown = replace(result, outcome="interrupted") if run.was_interrupted else result  # JSON keeps `preempted`
-    summary = _summary(run, shown)
+    stored_step = _stored_step(run, result)
+    summary = _summary(run, shown, stored_step)
     verified = verify(run.path) if check else None
     if check:
         summary.append(f"verified: replaying the journal gives the same {verified:,} decisions")
@@ -35,7 +38,7 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
         details = {
             "state": last.state,
             "step": last.step,
-            "stored_step": last.budget.stored_step,
+            "stored_step": stored_step,
             "costs": costs and vars(costs),
             "incidents": [*map(vars, run.incidents)],
             "failed_writes": run.failed_writes,
@@ -49,12 +52,23 @@ def report(run_dir: Path, check: bool, as_json: bool, html: Path | None) -> None
         write_page(html, page.render_page(f"The run in {run.path.parent}", summary, [shown], healthy, run.incidents))
 
 
-def _summary(run: RecordedRun, result: GoodputResult) -> list[str]:
+def _stored_step(run: RecordedRun, result: GoodputResult) -> int:
+    """The agents of a supervisor that has died may have written a checkpoint since the journal's last line."""
+    steps, run_dir = [run.breakdown.last.budget.stored_step], run.path.parent
+    if result.outcome == CRASHED and (run_dir / hosts_file.FILE_NAME).exists():
+        from elastic_fsm.checkpoint.catalog import find_storage
+
+        with contextlib.suppress(Exception):  # a report needs only the journal, and may be made far from the storage
+            steps += find_storage(str(run_dir)).steps()
+    return max(steps)
+
+
+def _summary(run: RecordedRun, result: GoodputResult, stored_step: int) -> list[str]:
     """The lines above the breakdown: where the run stands, and its measured costs."""
     last = run.breakdown.last
     measurer = run.breakdown.cost_measurer
     status = last.state if result.outcome == RUNNING else result.outcome
-    saved = f"step {last.budget.stored_step} on disk" if last.budget.stored_step else "no steps saved to disk"
+    saved = f"step {stored_step} on disk" if stored_step else "no steps saved to disk"
     lines = [
         f"{run.path}: {text.count_slices(result.slices)} over {format_duration(result.duration)}; "
         f"{status} at step {last.step}, with {saved}"

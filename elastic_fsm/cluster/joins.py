@@ -30,6 +30,7 @@ from elastic_fsm.supervisor.job import MAX_HOSTS, JobSpec
 
 REFUSALS_LOGGED_A_MINUTE = 10
 
+_OUT_OF_REACH = "other hosts cannot reach its loopback address; give it --address, or the --join that they have"
 _JOIN_SECONDS = 120.0  # for an agent that has proved itself, to look at the run directory and offer its host
 
 logger = logging.getLogger("elastic_fsm")
@@ -49,7 +50,7 @@ class JoinedCluster:
         self._first_join = threading.Lock()
         self._has_compile_cache = False
         self._refusals = 0.0, 0  # when the present minute began, and how many it has had
-        self._uses_loopback: set[bool] = set()
+        self._has_remote_host = False
 
     async def start(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -60,6 +61,7 @@ class JoinedCluster:
         except OSError as error:
             raise ElasticRuntimeError(f"cannot listen on {self.address}: {error}") from None
         logger.info("listening for agents on %s", self.address)
+        self._loop.call_later(self._policy.slices.lease, self._warn_if_alone)
 
     def stop_starting(self) -> None:
         self._is_open = False
@@ -107,13 +109,16 @@ class JoinedCluster:
 
     # On the event loop.
 
+    def _warn_if_alone(self) -> None:
+        if self._storage_agent is None and self._is_open:
+            logger.warning("no agent has joined at %s yet; each host needs `elastic-fsm agent --join`", self.address)
+
     def _admit(self, join: Join, channel: Channel) -> None:
         own_address, link = channel.connection.getsockname()[0], AsyncChannel(channel)
-        if len(self._supervisor.state.assembly.hosts) >= MAX_HOSTS:
-            reason = f"the supervisor already has {MAX_HOSTS} hosts, which is its limit"
-            link.send(Shutdown(os.EX_NOPERM, reason, is_final=True))
+        if refusal := self._check(join):
+            logger.warning("refused %s: %s", join.name, refusal)
+            link.send(Shutdown(os.EX_NOPERM, f"refused: {refusal}"))
         elif self._is_open:
-            self._check_address(join)
             self._supervisor.admit(join, link)
             self._storage_agent = self._storage_agent or self._start_storage_agent(own_address)
             return
@@ -126,15 +131,19 @@ class JoinedCluster:
         self._supervisor.state.tasks.spawn(agent.start(self._supervisor))
         return agent
 
-    def _check_address(self, join: Join) -> None:
-        with contextlib.suppress(ValueError):  # a name
-            is_loopback = ipaddress.ip_address(join.ready.host).is_loopback
-            if self._uses_loopback == {not is_loopback}:
-                logger.warning(
-                    "some agents have joined over loopback, where the others cannot reach them; "
-                    "give those --address, or have them join at the same address as the others"
-                )
-            self._uses_loopback.add(is_loopback)
+    def _check(self, join: Join) -> str | None:
+        """Why the host cannot be used, if so. The first that is not on loopback sends away those that are."""
+        hosts = self._supervisor.state.assembly.hosts
+        if len(hosts) >= MAX_HOSTS:
+            return f"the supervisor has {MAX_HOSTS} hosts, which is its limit"
+        if _is_on_loopback(join):
+            return _OUT_OF_REACH if self._has_remote_host else None
+        if not self._has_remote_host:
+            self._has_remote_host = True
+            for host in list(hosts.values()):
+                logger.warning("refused %s: %s", host.agent.name, _OUT_OF_REACH)
+                host.agent.dismiss(os.EX_NOPERM, f"refused: {_OUT_OF_REACH}")
+        return None
 
     def _answer(self, request: Message) -> Answer:
         state = self._supervisor.state
@@ -148,3 +157,10 @@ class JoinedCluster:
         for host in list(state.assembly.groups[request.slice_name]):
             state.departures.on_notice(host)
         return Answer()
+
+
+def _is_on_loopback(join: Join) -> bool:
+    try:
+        return ipaddress.ip_address(join.ready.host).is_loopback
+    except ValueError:  # --address may be a name
+        return join.ready.host == "localhost"

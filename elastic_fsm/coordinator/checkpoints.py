@@ -183,6 +183,8 @@ class CheckpointCoordinator:
             if not found.was_rewound:
                 logger.warning("the checkpoint of step %d is gone; restoring step %d", self.stored_step, step)
             self._post(events.Rewound(step), None)
+        if step > self.stored_step and self._inherited_step is not None:  # written as the last launch died, or after
+            self._post(events.Stored(step), None)
         self._on_disk = step
         self.stored_step = step
         self.last_checkpoint = Progress(step)

@@ -92,8 +92,8 @@ class ExportedJob:
         policy = self.policy
         if not self.checkpoint_dir:
             yield (
-                "--checkpoint-dir: the checkpoints go to the run directory, which every host must share. A "
-                "checkpoint_dir in the script is not used; give this flag instead."
+                "The checkpoints go to the run directory, which every host must share. For another place, give "
+                "--checkpoint-dir; a checkpoint_dir in the script is not used."
             )
         if "SIGTERM" not in policy.preemption.signals:
             yield "preemption.signals: SIGTERM is added, because the scheduler ends a job with it."

@@ -15,6 +15,7 @@ GPU = "nvidia.com/gpu"
 TPU = "google.com/tpu"
 JOB_UID_VARIABLE = "ELASTIC_FSM_JOB_UID"
 """Tells a pod that replaces another from the first of a Job that has been applied again."""
+OWN_VARIABLES = frozenset({JOB_UID_VARIABLE, "JOB_COMPLETION_INDEX", "NODE_NAME", "SLICE_INDEX"})
 NODE_POOL_LABEL = "cloud.google.com/gke-nodepool"
 
 _PORT = 8470

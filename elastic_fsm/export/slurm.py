@@ -15,6 +15,7 @@ from elastic_fsm.export.job_file import JobFile, header_comment
 from elastic_fsm.policy.quantities import NEVER
 
 _EARLY_SIGNAL_SECONDS = 60  # Slurm may send the signal that warns of the time limit this much too early
+_NODE_TIMEOUT_SECONDS = 300  # Slurm's default SlurmdTimeout
 _MAX_WARNING_SECONDS = 65535  # the most that `sbatch --signal` accepts
 
 _HEAD = """\
@@ -198,6 +199,11 @@ def _notes(job: ExportedJob, image: str | None) -> Iterator[str]:
         f"preemption.grace: the job is warned {_warning_seconds(job)} s before its time limit. "
         "The warning before a preemption is set by the cluster's administrator, with GraceTime and KillWait."
     )
+    if job.policy.timeouts.wait <= _NODE_TIMEOUT_SECONDS:
+        yield (
+            "timeouts.wait: Slurm may take 5 minutes (SlurmdTimeout) to mark a node down, so a job that is short of "
+            "nodes may fail before it can be requeued."
+        )
     if job.policy.exit_codes.preempted == job.policy.exit_codes.restart:
         yield "exit_codes: `preempted` and `restart` are equal, so the job is requeued where a restart would do."
     yield "Each agent has its own node. Give sbatch the partition, CPUs, memory and GPUs, such as --gpus-per-node=8."

@@ -99,6 +99,7 @@ class FailureContext:
     job_has_stepped: bool  # some attempt has completed a step, so the script and the installation are sound
     attempt_has_stepped: bool
     unreaped: frozenset[int] = frozenset()  # slices on which a killed worker has not exited
+    untried: frozenset[int] = frozenset()  # ranks on hosts that have never completed a step, though other hosts have
 
 
 @value
@@ -108,7 +109,7 @@ class Diagnosis:
     kind: Trigger
     message: str
     rule: str = ""
-    rank: int | None = None  # whose report is the root cause
+    rank: int | None = None  # whose report or silence is the root cause
     down: frozenset[int] = frozenset()  # slices to heal
     faulty: frozenset[int] = frozenset()  # those of `down` with bad hardware, whose memory is not trusted either
     lagging: int | None = None  # the slice that alone was behind in a hang
@@ -130,6 +131,7 @@ def diagnose_failure(policy: Blame, reports: Sequence[FailureReport], context: F
     down = faulty.union(
         (report.slice for report in died if report.lost_with is None),
         (report.slice for report in reports if _lacks_devices(report, context)),
+        _misconfigured_slices(reports, context),
     )
     kind = Trigger.SLICE_DOWN if cause.slice in down else cause.kind
     return Diagnosis(kind, cause.message, cause.rule, cause.rank, down, faulty)
@@ -150,19 +152,29 @@ def _lacks_devices(report: FailureReport, context: FailureContext) -> bool:
     return is_memory_held or (ErrorTrait.NO_DEVICES in report.traits and ErrorTrait.RELAYED not in report.traits)
 
 
+def _misconfigured_slices(reports: Sequence[FailureReport], context: FailureContext) -> set[int]:
+    """A script that has trained elsewhere, and fails to start only on new hosts, lacks something on those hosts."""
+    bugs = [report for report in reports if report.kind in _BUGS and not report.has_died]
+    if context.attempt_has_stepped or not all(report.rank in context.untried for report in bugs):
+        return set()
+    return {report.slice for report in bugs}
+
+
 def diagnose_hang(workers: Sequence[WorkerStatus], limit: str) -> Diagnosis:
     """`limit` names the time limit that has passed."""
     message = f"no work finished in time: {limit}"
     if frozen := frozen_workers(workers):
         down = frozenset(worker.slice for worker in frozen)
-        return Diagnosis(Trigger.HANG, f"{frozen[0]} does not answer, and {message}", down=down)
+        return Diagnosis(Trigger.HANG, f"{frozen[0]} does not answer, and {message}", rank=frozen[0].rank, down=down)
     if mismatch := diagnose_early_finish(workers, steps_past=0):
         return mismatch
     if not (behind := _behind(workers)):
         return Diagnosis(Trigger.HANG, message)
     lagging = behind[0].slice if all(worker.slice == behind[0].slice for worker in behind) else None
     where = f", at {behind[0].location}" if behind[0].location else ""
-    return Diagnosis(Trigger.HANG, f"{behind[0]} is behind the others{where}, and {message}", lagging=lagging)
+    return Diagnosis(
+        Trigger.HANG, f"{behind[0]} is behind the others{where}, and {message}", rank=behind[0].rank, lagging=lagging
+    )
 
 
 def frozen_workers(workers: Sequence[WorkerStatus]) -> list[WorkerStatus]:

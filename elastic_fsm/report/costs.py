@@ -122,6 +122,8 @@ class _WriteTimer:
         if isinstance(event, events.Committed):
             self._commit_times[event.step] = event.time
         elif isinstance(event, events.Stored):
+            if entry.state is State.RESUMING and event.step not in self._commit_times:  # it may only have been found
+                return
             samples = self._measured if event.step in self._commit_times else self._estimated
             began = max(self._commit_times.get(event.step, self._decided_at), self._stored_at)
             samples.append(max(0.0, event.time - began))

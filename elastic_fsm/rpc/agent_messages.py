@@ -96,7 +96,8 @@ class Release(Message):
 class Shutdown(Message):
     exit_code: int = 0
     reason: str = ""  # for the agent's log
-    is_final: bool = False  # nothing should start this agent again
+    is_final: bool = False  # the run is over for good
+    continues: bool = False  # the run has stopped, and its next launch will go on with it
 
 
 # Agent to supervisor.

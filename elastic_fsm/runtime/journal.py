@@ -84,6 +84,7 @@ class History:
     inherited_step: int | None = None  # the step at which the run's first attempt began, once one has
     checkpoint_dir: str | None = None  # of the last launch that began an attempt, so not a mistyped one
     newest_save: tuple[int, int] = (0, 0)  # the attempt and the step of the last save that was committed or restored
+    launch_has_attempt: bool = False  # the last launch has begun an attempt
 
     @property
     def stored_step(self) -> int:
@@ -153,6 +154,8 @@ def history_of(entries: Iterable["Entry"]) -> History:
             data_end=data_end,
             inherited_step=inherited_step,
             checkpoint_dir=checkpoint_dir,
+            launch_has_attempt=bool(entry.slices)
+            or (history.launch_has_attempt and not isinstance(entry.input, events.Started)),
             newest_save=_newest_save(history.newest_save, entry.input),
         )
     # After any other ending, the user may have added data.

@@ -187,6 +187,7 @@ class SupervisedAttempt:
     def _on_first_step(self, event: events.Stepped) -> None:
         state = self._state
         state.has_stepped = True
+        state.tried_hosts.update(worker.host for worker in self.group.workers)
         self._detector.has_stepped = True
         state.post(event, None)
         self._saves.repair_replicas()
@@ -211,6 +212,9 @@ class SupervisedAttempt:
         state, slices = self._state, self.group.slices
         if diagnosis.kind is not Trigger.HANG or diagnosis.down:  # the table may choose to wait out a plain hang
             self.end()
+        if diagnosis.rank is not None and state.has_other_hosts:
+            host = self.group.workers[diagnosis.rank].host
+            diagnosis = replace(diagnosis, message=f"{diagnosis.message}; its host is {host}")
         cause = WorkerError(diagnosis.message)
         if error and diagnosis.rank is not None:
             self.group.workers[diagnosis.rank].process.log(error.traceback)

@@ -104,7 +104,9 @@ class FailureDetector:
             await asyncio.sleep(timing.EVIDENCE_SECONDS)
             await self._sync_with_agents()
             await self._wait_for_exit_codes(self._failures[1:])
-        context = FailureContext(self._state.has_stepped, self.has_stepped, self._state.health.unreaped_slices)
+        state, tried = self._state, self._state.tried_hosts
+        untried = frozenset(worker.rank for worker, _ in self._failures if tried and worker.host not in tried)
+        context = FailureContext(state.has_stepped, self.has_stepped, state.health.unreaped_slices, untried)
         diagnosis = blame.diagnose_failure(self._state.policy.healing.blame, self._reports(), context)
         errors = (error for worker, error in self._failures if error and worker.rank == diagnosis.rank)
         self._on_diagnosis(diagnosis, next(errors, None))

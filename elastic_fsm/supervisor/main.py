@@ -135,7 +135,9 @@ def _order_to_exit(error: BaseException | None) -> Shutdown:
     if isinstance(error, KeyboardInterrupt):
         return Shutdown(endings.exit_code(error), "the run was stopped", is_final=True)
     if isinstance(error, SystemExit) and not isinstance(error, ScriptExit):
-        return Shutdown(endings.exit_code(error), "the run has stopped, and continues at its next launch")
+        return Shutdown(
+            endings.exit_code(error), "the run has stopped, and continues at its next launch", continues=True
+        )
     return Shutdown(1, "the run has failed, and the supervisor's log says why", is_final=True)
 
 

@@ -1,6 +1,6 @@
 """What all the attempts of a supervised run share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
 from elastic_fsm.coordinator.handover import Handover
@@ -32,6 +32,7 @@ class SupervisorState:
     saved_at: int | None  # the step at which the last attempt stopped and saved, if it did
     has_stepped: bool  # some attempt of this run has completed a step
     num_steps: int | None = None
+    tried_hosts: set[str] = field(default_factory=set)  # those that have completed a step in this launch
 
     def __post_init__(self) -> None:
         self.tasks = BackgroundTasks(self.report_own_error)
@@ -39,6 +40,10 @@ class SupervisorState:
         self.departures = Departures(
             self.policy, self.assembly, self.snapshots, self.checkpoints, self.tasks, lambda: self.health.prober
         )
+
+    @property
+    def has_other_hosts(self) -> bool:
+        return self.handover is not None
 
     def report_own_error(self, error: BaseException) -> None:
         """A bug in the supervisor must end the run, and not leave the machine waiting."""

@@ -40,6 +40,10 @@ class WorkerHandle:
         return f"rank {self.rank} on slice {self.slice}"
 
     @property
+    def host(self) -> str:
+        return self.process.agent.name
+
+    @property
     def step(self) -> int | None:
         return self.progress[0] if self.progress else None
 

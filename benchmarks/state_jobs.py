@@ -9,10 +9,21 @@ import common  # noqa: F401 (it must come before JAX)
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from joined_job import JoinedJob
 from local_hosts import add_host, kill_host
 from supervision import ENVIRONMENT, TRAIN, Supervised, SupervisedOnHosts, records, write_policy
 
-__all__ = ["JOB", "MIB", "Supervised", "SupervisedOnHosts", "add_host", "kill_host", "records", "write_policy"]
+__all__ = [
+    "JOB",
+    "MIB",
+    "JoinedJob",
+    "Supervised",
+    "SupervisedOnHosts",
+    "add_host",
+    "kill_host",
+    "records",
+    "write_policy",
+]
 
 MIB = 2**20
 JOB = {"script": TRAIN.with_name("large_state.py"), "environment": ENVIRONMENT | {"JAX_NUM_CPU_DEVICES": "1"}}

@@ -1,4 +1,4 @@
-"""A cluster whose hosts are agents on this machine, each with memory and an address of its own.
+"""A cluster whose hosts are agents on this machine, each with memory of its own.
 
 As a script it takes the place of `elastic-fsm run`. A host exists for as long as its file in FOLDER/hosts does.
 """
@@ -25,10 +25,10 @@ from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.main import supervise
 
 
-def add_host(folder, name, ip="127.0.0.1", prefix=()):
+def add_host(folder, name, prefix=()):
     """`a.1` is a host of the slice `a`. `prefix` is a command to start its agent under."""
     (folder / "hosts").mkdir(exist_ok=True)
-    (folder / "host").write_text(json.dumps({"ip": ip, "prefix": prefix}))
+    (folder / "host").write_text(json.dumps(prefix))
     (folder / "host").rename(folder / "hosts" / name)
 
 
@@ -48,22 +48,21 @@ def kill_host(folder, name, processes=None):
 
 
 class LocalHosts:
-    def __init__(self, folder, own_address):
-        self.own_address, self._files = own_address, folder / "hosts"
+    own_address = "127.0.0.1"
+
+    def __init__(self, folder):
+        self._files = folder / "hosts"
         (folder / "empty").mkdir(exist_ok=True)  # an agent copies its working directory
 
     def hosts(self):
-        hosts = []
-        for file in sorted(self._files.iterdir()):
-            with contextlib.suppress(FileNotFoundError):
-                hosts.append(Host(file.name, json.loads(file.read_text())["ip"], {SLICE_LABEL: file.stem}, {}))
-        return hosts
+        files = sorted(self._files.iterdir())
+        return [Host(file.name, self.own_address, {SLICE_LABEL: file.stem}, {}) for file in files]
 
     def start_agent(self, host, spec, timeout):
         file, (ours, theirs) = self._files / host.id, socket.socketpair()
         with theirs:
             subprocess.Popen(
-                [*json.loads(file.read_text())["prefix"], *python_command("elastic_fsm.agent.main")],
+                [*json.loads(file.read_text()), *python_command("elastic_fsm.agent.main")],
                 env=os.environ | {"TEST_HOST": str(file), "TMPDIR": str(self._files.parent)},
                 cwd=self._files.parent / "empty",
                 stdin=theirs.fileno(),
@@ -79,7 +78,6 @@ def main():
         parser.add_argument(flag)
     parser.add_argument("--slices", type=int)
     parser.add_argument("--workers-per-slice", type=int)
-    parser.add_argument("--address", default="127.0.0.1")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args(sys.argv[2:])
     run_dir, policy = Path(options.run_dir), load_policy(options.policy)
@@ -92,7 +90,7 @@ def main():
         checkpoint_dir=options.checkpoint_dir,
     )
     log_to_stderr()
-    supervise(job, policy, NodeCluster(LocalHosts(run_dir.parent, options.address), job, policy, SLICE_LABEL, ()))
+    supervise(job, policy, NodeCluster(LocalHosts(run_dir.parent), job, policy, SLICE_LABEL, ()))
 
 
 if __name__ == "__main__":

@@ -70,6 +70,13 @@ def test_a_malformed_address_is_refused(address):
     assert "--join" in command("agent", "--join", address, "--slice", "a", code=2).stderr
 
 
+@pytest.mark.parametrize("packed", ['{"policy": ', "{}", "[]"])
+def test_a_job_file_whose_policy_was_damaged_by_an_edit_is_refused(packed, monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, "a token")
+    flags = "--exported=slurm", "--listen=127.0.0.1:1", "--policy", packed
+    assert "export it again" in command(*RUN, *flags, TRAIN, code=2).stderr
+
+
 def test_a_port_that_is_taken_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

@@ -1,8 +1,8 @@
 """Keeps an agent joined to a supervisor on another host, through silences, and from one supervisor to the next.
 
-the connection is silent   the processes are stopped, until the supervisor confirms that the host still counts
-it ends                    the processes are killed, the snapshots are kept, and the agent dials again
-nobody answers in time     the agents write their newest snapshot to storage, and exit
+When the connection is silent, the agent stops its processes until the supervisor confirms that the host still counts.
+When it ends, the agent kills them, keeps the snapshots, and dials again. If nobody answers in time, the agents write
+their newest snapshot to storage, and exit.
 """
 
 import asyncio
@@ -92,15 +92,14 @@ class JoiningAgent:
     async def _serve_supervisors(self) -> None:
         wait = self._wait_or(FIRST_WAIT_SECONDS)
         while found := await self._unless_given_up(self._find_supervisor(wait)):
-            if (plan := self._rescue.plan) and plan.lineage != found[1].lineage and plan.run_dir != found[1].run_dir:
-                logger.warning(
-                    "this supervisor runs %s; first saving what is held of %s", found[1].run_dir, plan.run_dir
-                )
-                found[0].close()
+            channel, welcome = found
+            if self._holds_another_run(welcome):
+                logger.warning("this supervisor runs %s; saving the last run's snapshot first", welcome.run_dir)
+                channel.close()
                 await self._rescue.ask()
                 self._rescue.plan = None
                 continue
-            agent = await self._join(*found)
+            agent = await self._join(channel, welcome)
             if self._is_leaving or self._gives_up.is_set() or not self._spec.rejoins:
                 break
             wait = self._wait_or(timing.new_supervisor_wait(agent.settings.policy))
@@ -110,6 +109,11 @@ class JoiningAgent:
             await self._rescue.ask()
         preempted = self._agent.settings.policy.exit_codes.preempted if self._agent else 128 + signal.SIGTERM
         self._end(Shutdown(preempted if self._is_leaving else os.EX_UNAVAILABLE))
+
+    def _holds_another_run(self, welcome: Welcome) -> bool:
+        """A new lineage in the same directory is a rewind or a fresh start, which must not be undone."""
+        plan = self._rescue.plan
+        return plan is not None and plan.lineage != welcome.lineage and plan.run_dir != welcome.run_dir
 
     async def _find_supervisor(self, wait: float) -> tuple[Channel, Welcome] | None:
         address, deadline, reason = self._spec.supervisor, self._loop.time() + wait, ""

@@ -12,8 +12,7 @@ from elastic_fsm.export.exported_job import ExportedJob
 from elastic_fsm.export.job_file import JobFile
 from elastic_fsm.export.slurm import batch_script
 from elastic_fsm.policy.loader import load_policy
-
-MAX_HOSTS = 10_000
+from elastic_fsm.supervisor.job import MAX_HOSTS
 
 _COUNT = click.IntRange(min=1)
 

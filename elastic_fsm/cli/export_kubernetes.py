@@ -11,6 +11,7 @@ import click
 from elastic_fsm.api import bucket_url
 from elastic_fsm.cli.common import checked
 from elastic_fsm.cli.export import export_command, print_job_file
+from elastic_fsm.cli.joining import TOKEN_VARIABLE
 from elastic_fsm.export.exported_job import MAX_NAME_LENGTH, ExportedJob
 from elastic_fsm.export.jobset import jobset_manifest
 from elastic_fsm.export.kubernetes import kubernetes_manifest
@@ -116,7 +117,7 @@ def _kubernetes_jobs(
     job = _exported_job(**shared_flags)
     name = name or job.name
     environment = dict(each.split("=", 1) for each in env)
-    if "ELASTIC_FSM_TOKEN" in environment:
+    if TOKEN_VARIABLE in environment:
         raise click.BadParameter("the token must not be in the job file; use --secret", param_hint="--env")
     if taken := OWN_VARIABLES.intersection(environment):
         raise click.BadParameter(f"the job file sets {min(taken)} itself", param_hint="--env")

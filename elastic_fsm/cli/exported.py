@@ -1,11 +1,17 @@
 """What `run` and `agent` do differently in a job file of format 2, whose scheduler acts on their exit codes."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import click
+
 from elastic_fsm.export.kubernetes_jobs import JOB_UID_VARIABLE
+from elastic_fsm.policy.findings import PolicyError
+from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.rpc.agent_messages import Shutdown
 from elastic_fsm.runtime import journal
@@ -13,6 +19,15 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.supervisor.errors import ScriptExit, WorkerError
 
 _COMPLETED_BY = "completed-by"
+
+
+def read_packed_policy(text: str) -> Policy:
+    try:
+        return unpack_policy(json.loads(text))
+    except PolicyError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise click.UsageError(f"the job file's copy of the policy is damaged ({error!r}); export it again") from None
 
 
 @contextlib.contextmanager

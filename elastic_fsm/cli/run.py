@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import json
 import logging
 import os
 from pathlib import Path
@@ -12,11 +11,10 @@ import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, log_to_stderr
-from elastic_fsm.cli.exported import has_this_job_completed, verdict_as_exit_code
+from elastic_fsm.cli.exported import has_this_job_completed, read_packed_policy, verdict_as_exit_code
 from elastic_fsm.cli.joining import ADDRESS, take_token, token_file_option
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.report.metrics import serve_metrics
 from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.supervisor.job import MAX_HOSTS, JobSpec
@@ -93,7 +91,7 @@ def run(
     folder = checked(local_folder, run_dir, "--run-dir")
     location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
     job = JobSpec((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
-    loaded = unpack_policy(json.loads(policy)) if exported else load_policy(policy)
+    loaded = read_packed_policy(policy) if exported else load_policy(policy)
     log_to_stderr()
     if exported and has_this_job_completed(folder):
         logger.info("this job has completed the run already")

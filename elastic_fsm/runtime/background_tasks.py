@@ -16,9 +16,6 @@ class BackgroundTasks:
         task.add_done_callback(self._forget)
         return task
 
-    async def wait_for_one(self) -> None:
-        await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
-
     def cancel(self) -> None:
         for task in self._running:
             task.cancel()

@@ -17,6 +17,7 @@ from supervision import write_policy
 HOSTS = "abc"
 LEASE = 3
 CHANGES = {"slices": {"lease": f"{LEASE}s", "poll_interval": "1s"}, "preemption": {"grace": "2s"}}
+STRUCK = (-signal.SIGKILL, 128 + signal.SIGKILL, 143, -signal.SIGTERM)  # the last, before a handler is in place
 
 
 class ChaoticJob(JoinedJob):
@@ -39,11 +40,11 @@ class ChaoticJob(JoinedJob):
                 del self.lasting[victim]
                 undo()
         if (code := self.supervisor.process.poll()) is not None:
-            assert code in (-signal.SIGKILL, 128 + signal.SIGKILL, 143), self.output
+            assert code in STRUCK, self.output
             self.start_supervisor()
         for name, agent in self.agents.items():
             if (code := agent.poll()) is not None:
-                assert code in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGKILL, 143), self.agent_log(name)
+                assert code in STRUCK, self.agent_log(name)
                 self.losses.append(time.time())
                 self.start_agent(name)
 

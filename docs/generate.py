@@ -48,6 +48,8 @@ EXAMPLES = {
     "unreachable-state": rows("name: run, from: RESUMING, on: resumed, to: FAILED"),
     "unhandled-event": rows("name: stuck, remove: true"),
     "endless-retry": rows("from: RUNNING, on: transient, to: DRAINING, do: abort"),
+    "endless-rollback": rows("name: out-of-rollbacks, remove: true", parent="unattended"),
+    "lost-good-save": rows("from: RUNNING, on: bad_numbers, to: FAILED, do: snapshot", parent="unattended"),
     "endless-wait": rows("from: WAITING_FOR_SLICES, on: timeout"),
     "ignored-job-limit": "extends: batch_job\ntransitions: [{from: RUNNING, on: job_timeout}]",
     "retried-bug": rows("from: RUNNING, on: fatal, guard: retries < max_retries, to: DRAINING, do: [charge, abort]"),

@@ -47,6 +47,17 @@ healing:                # under a supervisor: suspend a sick slice, wait, resume
     hangs: 2                              # it alone was behind in this many hangs in a row
     avoid_for: 10m                        # leave it out this long, if the job can run without it
 
+numerics:
+  watch: []             # names given to ctx.log, such as [loss], to check for NaN and spikes
+  spike: {window: 128, deviations: 8, rise: 20%, in_a_row: 3}
+  compare_replicas: false
+  max_rollbacks: 5      # in a row with no checked progress
+  max_trials: 16        # likewise, to find a slice that corrupts results
+  quarantine_for: 1d
+  skip: {initial: 20, factor: 2, total: 2000}   # steps' worth of data
+
+stragglers: {slower_by: 1.5, evict: false, avoid_for: 30m}
+
 # The first row whose state, event and guard match is taken.
 transitions:
   # Told to leave. These rows come first, so a signal wins over any later fault.
@@ -54,6 +65,8 @@ transitions:
   - {name: keep-saving, from: DRAINING, on: [terminate, interrupt], guard: saving}
   - {name: leave-now, from: any, on: [terminate, interrupt], to: DRAINING, outcome: preempted}
   - {name: leave, from: DRAINING, on: [drained, stranded, timeout, job_timeout, loss, fatal, out_of_memory],
+     guard: leaving, to: DRAINING, outcome: preempted}
+  - {name: leave-unsaved, from: DRAINING, on: [bad_numbers, trial_ended],
      guard: leaving, to: DRAINING, outcome: preempted}
 
   # The healthy path.
@@ -76,6 +89,24 @@ transitions:
   # Other events that spend no retry.
   - {name: replay-to-data-end, from: [RUNNING, DRAINING], on: data_ended, to: DRAINING, do: abort}
   - {name: write-again, from: any, on: write_failed, guard: failed_writes <= max_retries or leaving}
+
+  # Bad numbers: go back to a good save. Replay; if the fault repeats, blame a slice, or else the data.
+  - {name: out-of-rollbacks, from: [RESUMING, RUNNING, DRAINING], on: [bad_numbers, trial_ended],
+     guard: rollbacks >= max_rollbacks, to: FAILED}
+  - {name: quarantine-slice, from: [RESUMING, RUNNING, DRAINING], on: [bad_numbers, trial_ended],
+     guard: slice_blamed, to: DRAINING, do: [quarantine, rollback, abort]}
+  - {name: bisect-slices, from: [RESUMING, RUNNING, DRAINING], on: [bad_numbers, trial_ended],
+     guard: can_bisect, to: DRAINING, do: [bisect, abort]}
+  - {name: out-of-skips, from: [RESUMING, RUNNING, DRAINING], on: [bad_numbers, trial_ended],
+     guard: data_blamed and not can_skip, to: FAILED}
+  - {name: skip-data, from: [RESUMING, RUNNING, DRAINING], on: [bad_numbers, trial_ended],
+     guard: data_blamed, to: DRAINING, do: [skip, rollback, abort]}
+  - {name: replay, from: [RESUMING, RUNNING, DRAINING], on: [bad_numbers, trial_ended],
+     to: DRAINING, do: [rollback, abort]}
+
+  # Slow hosts.
+  - {name: evict-slice, from: RUNNING, on: slow_slice, guard: eviction_pays, to: DRAINING, do: [evict, snapshot]}
+  - {name: undo-eviction, from: RUNNING, on: still_slow, do: readmit}
 
   # Faults that a retry cannot fix.
   - {name: cannot-write, from: any, on: write_failed, to: FAILED}

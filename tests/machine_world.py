@@ -209,9 +209,9 @@ class World:
         match action:
             case Decision():
                 self.decisions.append(action)
-            case Resume(number, slices, data_end):
+            case Resume(number, slices, plan):
                 assert attempt.over and number == attempt.number + 1, "two attempts overlap or share a number"
-                assert data_end == self.data_end, "the attempt would step past the end of the data"
+                assert plan.data_end == self.data_end, "the attempt would step past the end of the data"
                 self.attempt = Attempt(number, slices, max(self.memory, self.disk), self.num_steps)
                 self.from_worker += [events.Measured(number, self.misfits), events.Resumed(number, self.attempt.step)]
             case Run():

@@ -37,7 +37,7 @@ def guarded(*guards, source="RUNNING"):
 def test_the_bundled_policies_are_clean_and_proved_without_jax():
     script = "import sys; sys.modules['jax'] = None; from elastic_fsm.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", script, "lint", *bundled_policies()], capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "6 policies are clean and proved\n")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "7 policies are clean and proved\n")
 
 
 def test_huge_limits_give_the_same_model_as_small_ones():

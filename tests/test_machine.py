@@ -7,7 +7,7 @@ import pytest
 from machine_script import ALL, Script
 
 from elastic_fsm.machine import events
-from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save, Write
+from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save, StepPlan, Write
 from elastic_fsm.policy.vocabulary import LOSSES, State, Trigger
 
 PREEMPTED = ("DRAINING", "preempted")
@@ -204,7 +204,7 @@ def test_the_next_attempt_is_told_where_the_data_ends():
     job = Script().run()
     job.data_ends(7)
     job.drained()
-    assert (job.poll(), job.actions) == ("start", [Resume(2, ALL, data_end=7)])
+    assert (job.poll(), job.actions) == ("start", [Resume(2, ALL, plan=StepPlan(data_end=7))])
 
 
 @pytest.mark.parametrize(("step", "row"), [(6, "replay-to-data-end"), (7, "bug"), (8, "bug")])

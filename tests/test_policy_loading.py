@@ -19,7 +19,7 @@ from elastic_fsm.policy.quantities import Interval
 from elastic_fsm.policy.serialization import pack_policy, unpack_policy
 from elastic_fsm.policy.vocabulary import LOSSES, State
 
-BUNDLED = ["batch_job", "fail_fast", "heal_cells", "pause_resume", "replica_resize", "spot"]
+BUNDLED = ["batch_job", "fail_fast", "heal_cells", "pause_resume", "replica_resize", "spot", "unattended"]
 
 
 def names(policy):
@@ -34,7 +34,7 @@ def test_the_defaults():
     assert (policy.retries.backoff.initial, policy.retries.backoff.factor, policy.retries.backoff.max) == (1, 2, 300)
     assert vars(policy.timeouts) == {
         "job": math.inf, "first_step": 1800, "step": 600, "drain": 25, "save": 1800, "wait": 3600, "resume": 600,
-        "kill": 10,
+        "kill": 10, "learns_step": False,
     }  # fmt: skip
     assert (policy.snapshot.every, policy.checkpoint.every) == (Interval(seconds=30), Interval(seconds=600))
     assert (policy.exit_codes.preempted, policy.exit_codes.restart) == (143, 42)

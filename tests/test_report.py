@@ -19,8 +19,8 @@ from elastic_fsm.machine.blame import WorkerStatus, diagnose_hang
 from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.report.run import RecordedRun
-from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.driver import Driver
+from elastic_fsm.runtime.history import open_run_dir
 
 BOTH, FIRST, EPOCH = frozenset({0, 1}), frozenset({0}), 1_800_000_000
 WAITING = State.WAITING_FOR_SLICES
@@ -59,7 +59,7 @@ class ScriptedRun(Driver):
     """Writes a journal by feeding the real driver a script of events. It also acts as the executor, doing nothing."""
 
     def __init__(self, run_dir, script, policy="pause_resume"):
-        with journal.open_run_dir(run_dir) as (history, journal_writer):
+        with open_run_dir(run_dir) as (history, journal_writer):
             super().__init__(load_policy(policy), record=journal_writer.append, now=self.now)
             for self.time, self.step, event in script:
                 if isinstance(event, events.Started) and history.budget:

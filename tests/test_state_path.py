@@ -32,6 +32,7 @@ from elastic_fsm.coordinator.directory import Directory
 from elastic_fsm.coordinator.hosts import Participant
 from elastic_fsm.coordinator.registry import SnapshotRegistry
 from elastic_fsm.coordinator.saves import AttemptSaves, Coordinator
+from elastic_fsm.machine.actions import StepPlan
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.rpc.agent_messages import AgentReady
 from elastic_fsm.rpc.file_messages import KeepFiles
@@ -39,7 +40,7 @@ from elastic_fsm.rpc.process_messages import WriterSpec
 from elastic_fsm.rpc.server import RangeClient, Server
 from elastic_fsm.rpc.snapshot_messages import SnapshotTaken
 from elastic_fsm.rpc.storage_messages import StorageSpec
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.history import History
 from elastic_fsm.training.embedded_agent import WORKER, EmbeddedAgent, LoopLink
 
 SPEC = WriterSpec("127.0.0.1", "token")
@@ -82,7 +83,12 @@ class Hosts:
             self.policy, storage, History(), self, self.registry, lambda *_: None, lambda: 1.0
         )
         saves = AttemptSaves(
-            Coordinator(self.policy, self, self.registry, self.checkpoints), 1, workers[:-1], self, self.errors.append
+            Coordinator(self.policy, self, self.registry, self.checkpoints),
+            1,
+            StepPlan(),
+            workers[:-1],
+            self,
+            self.errors.append,
         )
         for rank, worker in enumerate(workers):
             worker.process.on_message = functools.partial(saves.on_message, rank)

@@ -15,7 +15,7 @@ from support import bits, init_fn, journal, quick, rows_taken, step_fn, wait_unt
 from elastic_fsm import ElasticRuntimeError, load_checkpoint, run_with_policy
 from elastic_fsm.checkpoint import array_store
 from elastic_fsm.checkpoint.file_systems import MountedFileSystem
-from elastic_fsm.runtime.journal import read_history
+from elastic_fsm.runtime.history import read_history
 
 POLICY = quick(checkpoint={"every": "2 steps", "keep": 2}, retries={"max": 2})
 

@@ -10,7 +10,7 @@ from simulation.world import Scenario
 from elastic_fsm.machine import blame, events, observation, timing
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.history import History
 from elastic_fsm.supervisor import core
 from elastic_fsm.supervisor.departures import Departures
 

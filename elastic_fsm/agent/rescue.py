@@ -30,6 +30,7 @@ from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.background import off_loop
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.error_to_event import summarize
+from elastic_fsm.runtime.history import History, read_history
 from elastic_fsm.runtime.lock import is_locked, lock_run_dir
 
 _SUPERVISED = RescueEnded(True, "nothing is saved from here, since the run still has a supervisor")
@@ -117,9 +118,9 @@ class _Rescuer:
 
     async def _write(self, stack: contextlib.ExitStack) -> RescueEnded:
         plan = self._plan
-        run_dir, history = Path(plan.run_dir), journal.History()
+        run_dir, history = Path(plan.run_dir), History()
         if has_run_dir := await off_loop(functools.partial(sees_run_dir, plan.run_dir, plan.lineage)):
-            history = await off_loop(functools.partial(journal.read_history, run_dir / journal.FILE_NAME))
+            history = await off_loop(functools.partial(read_history, run_dir / journal.FILE_NAME))
             if not await off_loop(functools.partial(is_locked, run_dir)):
                 await off_loop(lambda: stack.enter_context(lock_run_dir(run_dir, is_rescue=True)))
             elif history.launch_has_attempt:  # otherwise it is a new supervisor, which the hosts have not reached
@@ -138,8 +139,8 @@ class _Rescuer:
         outcome = f"the snapshot of step {snapshot.step} is not needed, since step {newest_step} is in storage"
         if snapshot.step > newest_step:
             write = CheckpointWrite(snapshot, self, SnapshotRegistry(self), without_access=set())
-            path = await write.run(BeginCheckpoint(storage, plan.run, snapshot.step, snapshot.name))
-            outcome = f"the agents have saved the snapshot of step {snapshot.step} as {path}"
+            published = await write.run(BeginCheckpoint(storage, plan.run, snapshot.step, snapshot.name))
+            outcome = f"the agents have saved the snapshot of step {snapshot.step} as {published.path}"
         for agent in self.agents.values():
             agent.release(set(agent.files))
         await asyncio.wait([agent.sync() for agent in self.agents.values()])

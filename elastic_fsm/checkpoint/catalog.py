@@ -14,6 +14,7 @@ from elastic_fsm.checkpoint.storage import Storage
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.history import read_history
 from elastic_fsm.runtime.hosts_file import void_snapshots
 from elastic_fsm.runtime.lock import lock_run_dir
 
@@ -37,7 +38,7 @@ def find_storage(path: str) -> Storage:
     if files.exists(f"{path}/{MANIFEST}"):
         raise ElasticRuntimeError(f"{path} is one checkpoint; name its run directory or its checkpoint_dir")
     if not path.startswith("gs://") and files.exists(f"{path}/{journal.FILE_NAME}"):
-        return Storage(path, journal.read_history(Path(path, journal.FILE_NAME)).checkpoint_dir)
+        return Storage(path, read_history(Path(path, journal.FILE_NAME)).checkpoint_dir)
     return Storage(path, None if files.exists(f"{path}/checkpoints") else path)
 
 

@@ -32,7 +32,8 @@ def _has_orbax_bits(dtype: np.dtype[Any]) -> bool:
 
 def digest(header: Description) -> str:
     """A hash of the values that may differ between processes. Those with the same digest have the same header."""
-    own = [header["position"], [entry["value"] for entry in header["leaves"] if "value" in entry]]
+    values = [entry["value"] for entry in header["leaves"] if "value" in entry]
+    own = [header["position"], header["nan_at_start"], header["readings"], values]
     return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:32]
 
 
@@ -51,4 +52,5 @@ def merge(headers: Sequence[Description]) -> Description:
         leaves.append(entries[0] | {"variants": values} if "value" in entries[0] and differ(values) else entries[0])
     positions = [header["position"] for header in headers]
     position = [own for [own] in positions] if differ(positions) else first["position"]
-    return first | {"leaves": leaves, "position": position}
+    nan_at_start = sorted({path for header in headers for path in header["nan_at_start"] or ()})
+    return first | {"leaves": leaves, "position": position, "nan_at_start": nan_at_start}

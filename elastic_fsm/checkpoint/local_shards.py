@@ -21,6 +21,7 @@ from elastic_fsm.checkpoint import chunks, json_values, tree_structure
 from elastic_fsm.checkpoint.chunks import Index, Shape
 from elastic_fsm.checkpoint.description import Description, Entry, can_be_chunked
 from elastic_fsm.checkpoint.layout import may_differ
+from elastic_fsm.checkpoint.nan_scan import can_hold_nan, holds_nan
 from elastic_fsm.checkpoint.snapshot import Leaf, StateSnapshot
 from elastic_fsm.checkpoint.snapshot_files import chunk_key
 from elastic_fsm.checkpoint.transfer import ALIGNMENT
@@ -54,6 +55,13 @@ class Shard:
     def shape(self) -> Shape:
         return chunks.extent(self.index)
 
+    def data_in(self, flattened: StateSnapshot) -> Any:
+        """The shard in the live state: an array on one device, or on the host."""
+        array = flattened.leaves[self.leaf].value
+        if self.device is None:
+            return array
+        return next(each.data for each in array.addressable_shards if each.device is self.device)
+
     def chunk_spans(self) -> Iterator[tuple[str, int, int]]:
         """Each chunk's key, offset and size."""
         shape = chunks.chunk_shape(self.shape, self.dtype.itemsize)
@@ -71,6 +79,7 @@ class LocalShards:
         self.by_content: dict[str, list[Shard]] = collections.defaultdict(list)
         self.file_bytes = collections.Counter[str]()  # by content
         self.total_bytes = 0  # of the arrays that are kept in chunks, over all processes
+        self._small_leaves_with_nan: list[str] = []
         self._tilings: dict[tuple[str, ...], int] = {}
         self._entries = [self._add(number, leaf) for number, leaf in enumerate(flattened.leaves)]
         self.outline = replace(flattened, leaves=list(map(_without_array, flattened.leaves)))
@@ -85,10 +94,22 @@ class LocalShards:
             "tilings": list(self._tilings),
         }
 
+    def leaves_with_nan(self, read: Callable[[str, Shard], NDArray[Any]]) -> list[str]:
+        """The paths of those of which this process's part holds NaN. `read` takes a content, and one of its shards."""
+        numbers = {
+            shard.leaf
+            for content, own in self.by_content.items()
+            for shard in own
+            if can_hold_nan(shard.dtype) and holds_nan(read(content, shard))
+        }
+        return [*(self.outline.leaves[number].path for number in sorted(numbers)), *self._small_leaves_with_nan]
+
     def _add(self, number: int, leaf: Leaf) -> Entry:
         array = leaf.value
         if not _is_kept_in_chunks(array):
-            return {"value": json_values.encode(_own_value(array))}
+            if holds_nan(own := _own_value(array)):
+                self._small_leaves_with_nan.append(leaf.path)
+            return {"value": json_values.encode(own)}
         sharding = array.sharding if isinstance(array, jax.Array) else None
         tiling = _tiling(sharding, array.shape, self._process, self._process_of)
         shard_bytes = math.prod(tiling.shard_shape) * array.dtype.itemsize

@@ -29,6 +29,7 @@ class Summary:
     nbytes: int | None = None  # of its arrays
     permanent: bool = False  # it is kept for `checkpoint.keep_every`
     scores: dict[str, float] = field(default_factory=dict)  # for `checkpoint.keep_best`
+    new_nan: str = ""  # the path of a leaf in which NaN has appeared since the run began
 
 
 def encode(summary: Summary, described: Description) -> bytes:

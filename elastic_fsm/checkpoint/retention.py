@@ -19,8 +19,14 @@ def best_steps(rules: Checkpoint, summaries: Mapping[int, Summary]) -> list[int]
     return [step for _, step in ranked[: best.count]]
 
 
-def expired_steps(rules: Checkpoint, summaries: Mapping[int, Summary]) -> list[int]:
+def newest_good_step(summaries: Mapping[int, Summary], checked_through: int | None = None) -> int:
+    """Of the newest checkpoint with no new NaN, among those up to `checked_through` if that is set. 0 if none."""
+    steps = (step for step, summary in summaries.items() if not summary.new_nan)
+    return max((step for step in steps if checked_through is None or step <= checked_through), default=0)
+
+
+def expired_steps(rules: Checkpoint, summaries: Mapping[int, Summary], checked_through: int | None = None) -> list[int]:
     """The steps to delete, of those that have these summaries."""
-    best = best_steps(rules, summaries)
+    kept = [*best_steps(rules, summaries), newest_good_step(summaries, checked_through) or None]
     older = (step for place, step in enumerate(sorted(summaries, reverse=True)) if place >= rules.keep)
-    return [step for step in older if not summaries[step].permanent and step not in best]
+    return [step for step in older if not summaries[step].permanent and step not in kept]

@@ -20,6 +20,8 @@ from elastic_fsm.checkpoint.tree_structure import Signature, describe_leaf, flat
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
+_OPTIONAL_FIELDS = ("nan_at_start", "steps_skipped", "readings", "longest_step")  # older manifests lack them
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -59,10 +61,15 @@ class CheckpointMetadata:
     finished_within: int | None  # the `num_steps` under which a step called `ctx.finish()`
     first_signature: Signature  # of the state that the run began with, to compare with `init_fn`'s at a restore
     aliases: TreeAliases = field(default_factory=TreeAliases)
+    nan_at_start: list[str] | None = None  # the leaves that held NaN when the run began; None until they are scanned
+    steps_skipped: int = 0  # `ctx.data_step` less `ctx.step`
+    readings: dict[str, Any] = field(default_factory=dict)  # the state of the spike rule, for each watched name
+    longest_step: float = 0.0  # in seconds, under `timeouts.step: auto`
 
     def to_json(self) -> dict[str, Any]:
         """Returns the manifest's fields. The stepping time is left out, because it counts only within one launch."""
-        plain_fields = {name: getattr(self, name) for name in ("position", "finished_within", "first_signature")}
+        names = ("position", "finished_within", "first_signature", *_OPTIONAL_FIELDS)
+        plain_fields = {name: getattr(self, name) for name in names}
         return {"step": self.progress.step, **plain_fields, "quirks": vars(self.aliases)}
 
     @classmethod
@@ -73,6 +80,7 @@ class CheckpointMetadata:
             finished_within=data["finished_within"],
             first_signature=data["first_signature"],
             aliases=TreeAliases(**data.get("quirks", {})),
+            **{name: data[name] for name in _OPTIONAL_FIELDS if name in data},
         )
 
     def is_complete(self, num_steps: int | None) -> bool:

@@ -7,9 +7,10 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from elastic_fsm.checkpoint import chunks, description, transfer
-from elastic_fsm.checkpoint.local_shards import LocalShards
+from elastic_fsm.checkpoint.local_shards import LocalShards, Shard
 from elastic_fsm.checkpoint.snapshot import StateSnapshot
 from elastic_fsm.checkpoint.snapshot_files import append_table
 from elastic_fsm.rpc.file_messages import FileInfo
@@ -50,14 +51,14 @@ class SnapshotBuffers:
         self._resize(shards.file_bytes)
         transfer.to_host(
             [
-                (
-                    np.ndarray(shard.shape, shard.dtype, self._buffers[content].memory, shard.offset),
-                    _data_on(shard.device, flattened.leaves[shard.leaf].value),
-                )
+                (self.view(content, shard), shard.data_in(flattened))
                 for content, own in shards.by_content.items()
                 for shard in own
             ]
         )
+
+    def view(self, content: str, shard: Shard) -> NDArray[Any]:
+        return np.ndarray(shard.shape, shard.dtype, self._buffers[content].memory, shard.offset)
 
     def finish(self, shards: LocalShards) -> list[tuple[FileInfo, SharedFile]]:
         """Adds the checksums to the files that `fill` has filled. Returns them, after a new file with the header."""
@@ -73,7 +74,3 @@ class SnapshotBuffers:
     def _resize(self, file_bytes: Mapping[str, int]) -> None:
         kept = {content: old for content, old in self._buffers.items() if len(old.memory) == file_bytes.get(content)}
         self._buffers = {content: kept.get(content) or _Buffer(size) for content, size in file_bytes.items()}
-
-
-def _data_on(device: Any, array: Any) -> Any:
-    return array if device is None else next(each.data for each in array.addressable_shards if each.device is device)

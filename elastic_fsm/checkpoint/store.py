@@ -23,6 +23,8 @@ from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.lock import lock_inode
 
+_LONGEST_PATH = 200  # of a leaf, in a summary, which must stay short
+
 
 def is_inconclusive(policy: Policy, error: Exception) -> bool:
     """Whether this error could also happen with good storage and a good checkpoint, so that it shows no damage."""
@@ -64,15 +66,17 @@ class CheckpointStore:
                     raise
                 damaged[str(step)] = summarize(error)
             else:
-                self._require_own(task.run, step, manifest.decode_summary(data))
+                self._require_own(task.run, step, summary := manifest.decode_summary(data))
+                if summary and summary.new_nan and self._policy.numerics.watch:
+                    damaged[str(step)] = f"NaN has appeared in {summary.new_nan}"
+                    continue
                 source = wire.CheckpointSource(step, folder, zlib.crc32(data), proxy=None)
                 break
         if source is None and (steps or task.stored_step):
             raise self._unreadable(damaged, task.stored_step)
         storage.remove_leftovers()
         is_behind = source is not None and source.step < task.stored_step
-        rewound = storage.files.names(storage.rewound) if is_behind else []
-        was_rewound = any(name.startswith(f"{task.stored_step}-") for name in rewound)
+        was_rewound = is_behind and self._was_rewound(task.stored_step)
         return wire.CheckpointFound(source, damaged, len(steps), self._free_bytes(), was_rewound)
 
     def set_aside_damaged(self, task: wire.SetAsideDamaged) -> wire.TaskDone:
@@ -83,6 +87,15 @@ class CheckpointStore:
             for step, reason in task.damaged.items()
         ]
         return wire.TaskDone(tuple(warnings))
+
+    def set_aside_newer(self, task: wire.SetAsideNewer) -> wire.NewerSetAside:
+        storage = self._storage
+        self._require_same_place()
+        self._own_summaries(task.run)
+        paths = tuple(storage.set_aside(step, storage.rewound) for step in storage.steps() if step > task.step)
+        # If the journal's checkpoint is simply not here, the location may be wrong, and the restore must say so.
+        is_missing = task.stored_step not in (0, *storage.steps()) and not self._was_rewound(task.stored_step)
+        return wire.NewerSetAside(paths, task.stored_step if is_missing else max(storage.steps(), default=0))
 
     def begin(self, task: wire.BeginCheckpoint) -> wire.Draft:
         """Makes a folder for the hosts to write into."""
@@ -112,7 +125,8 @@ class CheckpointStore:
                 run=task.begun.run.started,
                 snapshot=task.begun.snapshot,
                 permanent=retention.is_permanent(self._policy.checkpoint, step, previous),
-                scores=dict(task.scores),
+                scores=dict(task.notes.scores),
+                new_nan=task.notes.new_nan[:_LONGEST_PATH],
             )
             self._require_draft(task.draft, cancelled)
             self._delete_abandoned_stores(task)
@@ -121,14 +135,17 @@ class CheckpointStore:
             storage.files.delete(f"{task.draft.folder}/{task.draft.token}")
             array_store.write_files(task.draft.folder, {MANIFEST: data})
             storage.publish(task.draft.folder, step)
-        for expired in retention.expired_steps(self._policy.checkpoint, summaries):
+        for expired in retention.expired_steps(self._policy.checkpoint, summaries, task.notes.good_step):
             if expired < step:
                 storage.discard(expired)
-        return wire.CheckpointPublished(storage.folder(step))
+        return wire.CheckpointPublished(storage.folder(step), retention.newest_good_step(summaries))
 
     def discard_draft(self, task: wire.DiscardDraft) -> wire.TaskDone:
         self._storage.discard_draft(task.draft.folder)
         return wire.TaskDone()
+
+    def _was_rewound(self, step: int) -> bool:
+        return any(name.startswith(f"{step}-") for name in self._storage.files.names(self._storage.rewound))
 
     def _require_draft(self, draft: wire.Draft, cancelled: threading.Event) -> None:
         if not self._storage.files.exists(f"{draft.folder}/{draft.token}") or cancelled.is_set():

@@ -50,6 +50,8 @@ def _result(request: WithFiles, policy: Policy, client: RangeClient, cancelled: 
             return CheckpointStore(task.storage, policy).find(task)
         case wire.SetAsideDamaged():
             return CheckpointStore(task.storage, policy).set_aside_damaged(task)
+        case wire.SetAsideNewer():
+            return CheckpointStore(task.storage, policy).set_aside_newer(task)
         case wire.BeginCheckpoint():
             return CheckpointStore(task.storage, policy).begin(task)
         case wire.WriteShards():

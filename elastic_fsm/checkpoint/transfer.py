@@ -36,6 +36,11 @@ def to_host(pairs: Sequence[tuple[_Array, Any]]) -> None:
         _copy_window(window)
 
 
+def on_host(source: Any) -> _Array:
+    """One shard, for a quick look. On CPU it is a view, which keeps the shard from being donated while it lives."""
+    return np.asarray(_start_copy(source, source.nbytes))
+
+
 def _copy_window(pairs: Sequence[tuple[_Array, Any]]) -> None:
     sources = [_start_copy(source, target.nbytes) for target, source in pairs]
     copies: list[tuple[_Array, _Array]] = []

@@ -16,6 +16,7 @@ from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.rpc.agent_messages import Shutdown
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.history import read_history
 from elastic_fsm.supervisor.errors import ScriptExit, WorkerError
 
 _COMPLETED_BY = "completed-by"
@@ -57,6 +58,6 @@ def has_this_job_completed(run_dir: Path) -> bool:
 def worker_pod_exit_code(ending: Shutdown, run_dir: Path) -> int:
     """A worker's Job replaces every pod that fails, so its agent exits 0 once the run is over, however it ended."""
     if ending.exit_code == os.EX_UNAVAILABLE:  # the run may have ended while this pod was on its way
-        outcome = journal.read_history(run_dir / journal.FILE_NAME).outcome
+        outcome = read_history(run_dir / journal.FILE_NAME).outcome
         return 0 if outcome in (Outcome.COMPLETED, Outcome.FAILED) else ending.exit_code
     return 0 if ending.is_final else ending.exit_code

@@ -11,16 +11,18 @@ from elastic_fsm.machine.actions import Abort, Resume, Run, Save
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.machine.state import MachineState
+from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
-from elastic_fsm.runtime import journal, signals
+from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.command_loop import CommandLoop
 from elastic_fsm.runtime.commands import Command, CommandQueue
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
 from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.event_queue import EventQueue
+from elastic_fsm.runtime.history import History, open_run_dir
 from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.probe_runner import ProbeRunner
@@ -54,7 +56,8 @@ class FunctionCall(CommandLoop):
 
     def __init__(self, policy: Policy, total: int, callbacks: AttemptCallbacks) -> None:
         super().__init__(CommandQueue())
-        self._policy = policy
+        # The function has no `ctx.log`, so no readings could ever show one of its checkpoints to be good.
+        self._policy = override(policy, {"numerics": {"watch": []}}, "with_policy") if policy.numerics.watch else policy
         self._total = total
         self._callbacks = callbacks
         self._event_queue = EventQueue()
@@ -90,10 +93,10 @@ class FunctionCall(CommandLoop):
     def run_in(self, run_dir: Path | None) -> Any:
         """Returns the function's result. Signals are handled, and a journal is kept in `run_dir` if it is given."""
         with logging_in_background(), contextlib.ExitStack() as stack:
-            history = journal.History()
+            history = History()
             journal_writer = None
             if run_dir:
-                history, journal_writer = stack.enter_context(journal.open_run_dir(run_dir))
+                history, journal_writer = stack.enter_context(open_run_dir(run_dir))
             self._step = history.stored_step
             work_left = history.outcome is not Outcome.COMPLETED
             stack.enter_context(signals.report_signals((*self._policy.preemption.signals, CTRL_C), self._on_signal))

@@ -21,7 +21,7 @@ def memory_warnings(
     state_bytes, all_workers = sizes[0].total_bytes, sum(own.values())
     # Shards that are in enough places already are not copied, and slices on one host share their copies.
     replicas = 0 if len(own) == 1 else max(0, state_bytes * min(policy.snapshot.copies, domains) - all_workers)
-    generations = 1 if policy.snapshot.every.never else snapshot_generations(state_bytes)
+    generations = 1 if policy.snapshot.every.never else snapshot_generations(policy, state_bytes)
     for worker, size in zip(workers, sizes, strict=True):
         needed = generations * (own[worker.agent.name] + replicas // len(own))
         if size.free_memory is not None and needed > size.free_memory:

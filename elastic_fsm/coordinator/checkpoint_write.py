@@ -32,15 +32,15 @@ class CheckpointWrite:
         self._registry = registry
         self._without_access = without_access
 
-    async def run(self, begin: wire.BeginCheckpoint) -> str:
-        """Returns the path of the published checkpoint, or raises `StorageError`."""
+    async def run(self, begin: wire.BeginCheckpoint) -> wire.CheckpointPublished:
+        """Publishes the checkpoint, or raises `StorageError`."""
         self.draft = await run_task(await self._hosts.storage_agent(), begin, wire.Draft)
         stores = [] if self.draft.is_published else await self._write_parts(self._share_out())
         agent = await self._hosts.storage_agent()
         snapshot = self._snapshot
         headers = _sources(self._directory(), snapshot.digests, agent)
-        publish = wire.PublishCheckpoint(begin, self.draft, tuple(stores), snapshot.digests, headers, snapshot.scores)
-        return (await run_task(agent, publish, wire.CheckpointPublished, headers)).path
+        publish = wire.PublishCheckpoint(begin, self.draft, tuple(stores), snapshot.digests, headers, snapshot.notes)
+        return await run_task(agent, publish, wire.CheckpointPublished, headers)
 
     def _share_out(self) -> list[wire.WritePart]:
         parts = []

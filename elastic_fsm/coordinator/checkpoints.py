@@ -14,6 +14,7 @@ from elastic_fsm.coordinator.hosts import Hosts
 from elastic_fsm.coordinator.registry import CommittedSnapshot, SnapshotRegistry
 from elastic_fsm.coordinator.writers import run_task, running_task, transient_error
 from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.narration import describe_new_nan
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
@@ -23,7 +24,7 @@ from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.driver import PostEvent
 from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import StorageError
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.history import History
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -54,10 +55,11 @@ class CheckpointCoordinator:
         self._registry = registry
         self._post = post
         self._first_start = first_start
-        self._on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
+        self.on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
         self._awaits_retry = False  # a write has failed, and the machine has not yet asked for it again
         self._writes_next_commit = False  # the machine has asked for a write while there was no whole snapshot
         self._expects_score = bool(policy.checkpoint.keep_best.by)  # until this launch's first checkpoint
+        self._set_aside_after: int | None = None  # the checkpoints after this step are in doubt, and still in place
         self._without_access: set[str] = set()
         self._turn = asyncio.Lock()
         self._write_ended = asyncio.Event()
@@ -97,37 +99,41 @@ class CheckpointCoordinator:
 
     async def write_newest(self) -> StorageError | None:
         """Waits for any earlier write, and writes the snapshot that is the newest then. The machine hears of it."""
+        try:
+            await self.set_aside_doubtful()
+        except StorageError as error:
+            return self._report_failure(error)
         async with self._turn:
             return await self._write(newest) if (newest := self._registry.find_newest()) else None
 
     async def wait_until_on_disk(self, step: int) -> None:
-        while self._on_disk < step:
+        while self.on_disk < step:
             await self._write_ended.wait()
 
     async def _write(self, snapshot: CommittedSnapshot) -> StorageError | None:
-        if snapshot.step <= self._on_disk:
+        if snapshot.step <= self.on_disk or snapshot.is_in_doubt:
             return None
         write = CheckpointWrite(snapshot, self._hosts, self._registry, self._without_access)
         self.writing = snapshot.step
         try:
             with self._registry.using(snapshot):
-                path = await self._within_time_limit(write, snapshot)
+                published = await self._within_time_limit(write, snapshot)
         except StorageError as cause:
-            error = StorageError(replace(cause.failure, message=f"could not write a checkpoint: {cause}"))
             await self._discard_draft(write)
-            self._awaits_retry = True
-            fault = describe_fault(self._policy, error, attempt=None)
-            self._post(events.WriteFailed(fault.kind, fault.message, fault.rule), error)
-            return error
+            return self._report_failure(cause)
         finally:
             self.writing = None
             self._write_ended.set()
             self._write_ended.clear()
-        self._on_disk = snapshot.step
+        self.on_disk = snapshot.step
         self.stored_step = snapshot.step
         self._awaits_retry = False
-        self.on_stored(CheckpointStored(snapshot.step, path))
-        if self._expects_score and not snapshot.scores:
+        stored = CheckpointStored(snapshot.step, published.path)
+        if new_nan := snapshot.notes.new_nan:
+            stored = replace(stored, new_nan=new_nan, step_without_nan=published.step_without_nan)
+            logger.warning("%s", describe_new_nan(stored.event(), self._storage.run_dir))
+        self.on_stored(stored)
+        if self._expects_score and not snapshot.notes.scores:
             logger.warning(
                 "keep_best will not keep the checkpoint of step %d: ctx.log has had no finite value of that name (%s)",
                 snapshot.step,
@@ -138,7 +144,14 @@ class CheckpointCoordinator:
             self._registry.discard(snapshot)
         return None
 
-    async def _within_time_limit(self, write: CheckpointWrite, snapshot: CommittedSnapshot) -> str:
+    def _report_failure(self, cause: StorageError) -> StorageError:
+        error = StorageError(replace(cause.failure, message=f"could not write a checkpoint: {cause}"))
+        self._awaits_retry = True
+        fault = describe_fault(self._policy, error, attempt=None)
+        self._post(events.WriteFailed(fault.kind, fault.message, fault.rule), error)
+        return error
+
+    async def _within_time_limit(self, write: CheckpointWrite, snapshot: CommittedSnapshot) -> wire.CheckpointPublished:
         seconds = self._policy.timeouts.save
         try:
             async with asyncio.timeout(None if seconds == NEVER else seconds):
@@ -156,6 +169,32 @@ class CheckpointCoordinator:
                 async with asyncio.timeout(timing.GRACE_SECONDS):
                     task = wire.DiscardDraft(self._storage, write.draft)
                     await run_task(await self._hosts.storage_agent(), task, wire.TaskDone)
+
+    # Going back to a good save.
+
+    def doubt_after(self, step: int) -> None:
+        """The checkpoints after this step must be set aside before the next restore or write."""
+        knows_the_storage = self.first_found is not None and not self._awaits_retry
+        if not knows_the_storage or max(self.stored_step, self.writing or 0) > step:
+            self._set_aside_after = step
+
+    async def set_aside_doubtful(self) -> None:
+        """Raises `StorageError`, and is then still to be done."""
+        if self._set_aside_after is not None:
+            async with self._turn:
+                if (step := self._set_aside_after) is not None:
+                    task = wire.SetAsideNewer(self._storage, self.identity(), step, self.stored_step)
+                    self._on_set_aside(await run_task(await self._hosts.storage_agent(), task, wire.NewerSetAside))
+
+    def _on_set_aside(self, done: wire.NewerSetAside) -> None:
+        for path in done.paths:
+            logger.warning("a checkpoint that bad numbers followed is set aside as %s", path)
+        self._set_aside_after = None
+        self.on_disk = min(self.on_disk, done.stored_step)
+        if done.stored_step < self.stored_step:
+            self.stored_step = done.stored_step
+            self.last_checkpoint = Progress(done.stored_step)
+            self._post(events.SetAside(done.stored_step), None)
 
     # Restoring.
 
@@ -185,7 +224,7 @@ class CheckpointCoordinator:
             self._post(events.Rewound(step), None)
         if step > self.stored_step and self._inherited_step is not None:  # written as the last launch died, or after
             self._post(events.Stored(step), None)
-        self._on_disk = step
+        self.on_disk = step
         self.stored_step = step
         self.last_checkpoint = Progress(step)
         self._last_location = self._storage.location

@@ -11,18 +11,20 @@ from elastic_fsm.coordinator.hosts import Participant
 from elastic_fsm.coordinator.rank_reports import RankReports
 from elastic_fsm.coordinator.registry import CommittedSnapshot, SnapshotRegistry
 from elastic_fsm.coordinator.saves import AttemptSaves, Coordinator
+from elastic_fsm.coordinator.speed import SpeedMonitor
 from elastic_fsm.machine import blame, events, timing
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.rpc import snapshot_messages as wire
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.speed_messages import SpeedMessage
 from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.driver import PostEvent
 from elastic_fsm.runtime.error_to_event import describe_fault
-from elastic_fsm.runtime.errors import StorageError
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.errors import ElasticRuntimeError, StorageError
+from elastic_fsm.runtime.history import History
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -56,6 +58,7 @@ class EmbeddedCoordinator:
         self._reports = RankReports(len(hosts))
         self._attempt = 0
         self._saves: AttemptSaves | None = None
+        self._speed: SpeedMonitor | None = None
         self._restoring: asyncio.Task[None] | None = None
         self._last_writes: dict[CommittedSnapshot | None, asyncio.Task[None]] = {}
         for rank, worker in enumerate(self._workers):
@@ -78,6 +81,14 @@ class EmbeddedCoordinator:
     def on_commit(self, at: Progress) -> None:
         """Each process tells its own machine."""
 
+    def on_checked(self, step: int) -> None:
+        """Likewise."""
+
+    def on_verdict(self, verdict: events.NumbersBad | events.TrialPassed) -> None:
+        self._post(
+            verdict, ElasticRuntimeError(verdict.fault.message) if isinstance(verdict, events.NumbersBad) else None
+        )
+
     def on_commit_failed(self, reason: str) -> None:
         self._post(events.Faulted(self._attempt, Trigger.TRANSIENT, reason), ConnectionError(reason))
 
@@ -90,25 +101,39 @@ class EmbeddedCoordinator:
             case wire.RestoreWanted():
                 if self._reports.collect(rank, message):
                     self._stop_restoring()
-                    self._restoring = self._tasks.spawn(self._begin_attempt(message.attempt))
+                    self._restoring = self._tasks.spawn(self._begin_attempt(message))
             case wire.WriteWanted() if rank == 0 and self.checkpoints:
                 self._tasks.spawn(self._write(self.checkpoints, message.is_retry))
+            case wire.DiscardWanted() if rank == 0:
+                self._end_attempt()  # so that a snapshot on its way is not committed
+                self._coordinator.discard_after(message.after)
+            case SpeedMessage() if self._speed:
+                self._speed.on_message(rank, message)
             case wire.FlushWanted():
                 self._stop_restoring()
                 self._tasks.spawn(self._flush(self._workers[rank]))
             case wire.SnapshotMessage() if self._saves:
                 self._saves.on_message(rank, message)
 
-    async def _begin_attempt(self, attempt: int) -> None:
+    async def _begin_attempt(self, wanted: wire.RestoreWanted) -> None:
         await self._wait_for_commit()  # a fault in a step does not spoil a snapshot that was taken before it
-        if self._saves:
-            self._saves.end()
-        self._attempt = attempt
-        self._saves = AttemptSaves(self._coordinator, attempt, self._workers, self, self._on_own_error)
+        self._end_attempt()
+        attempt = self._attempt = wanted.attempt
+        saves = self._saves = AttemptSaves(
+            self._coordinator, attempt, wanted.plan, self._workers, self, self._on_own_error
+        )
+        self._speed = SpeedMonitor(self._policy, attempt, self._workers, self._broadcast, self._post)
         try:
-            await self._saves.restore()
+            await saves.restore()
         except StorageError as error:
             self._broadcast(wire.RestoreFailed(attempt, error.failure))
+
+    def _end_attempt(self) -> None:
+        if self._saves and self._speed:
+            self._saves.end()
+            self._speed.end()
+        self._saves = None
+        self._speed = None
 
     def _stop_restoring(self) -> None:
         if self._restoring:

@@ -15,7 +15,7 @@ from elastic_fsm.coordinator.registry import CommittedSnapshot, ShardFile
 from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.handover_messages import HeldFile, KeepRecord, RescuePlan, SnapshotRecord
 from elastic_fsm.rpc.storage_messages import RunIdentity, StorageSpec
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.history import History
 
 RESCUERS = 3
 """How many hosts are told how to reach all the others. Telling every host would cost the square of their number."""
@@ -43,7 +43,7 @@ class Handover:
             name=snapshot.name,
             content_count=len(snapshot.contents),
             digest_count=len(snapshot.digests),
-            scores=snapshot.scores,
+            notes=snapshot.notes,
             files=(),
         )
         for agent, files in parts.items():
@@ -89,7 +89,7 @@ def _assemble(parts: Sequence[tuple[AgentClient, SnapshotRecord]]) -> CommittedS
         step=record.step,
         digests=tuple(digest_of.get(process, commonest) for process in range(record.digest_count)),
         files=[ShardFile(file.info, agent.name, file.slice, file.origin) for agent, file in held],
-        scores=record.scores,
+        notes=record.notes,
     )
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from elastic_fsm.coordinator.hosts import Hosts
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.rpc.file_messages import FileInfo
+from elastic_fsm.rpc.storage_messages import RetentionNotes
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -38,7 +39,8 @@ class CommittedSnapshot:
     step: int
     digests: tuple[str, ...]  # the contents of its headers: by process index, or one for all
     files: list[ShardFile]
-    scores: Mapping[str, float]
+    notes: RetentionNotes
+    is_in_doubt: bool = False  # bad numbers followed it, so it must not be written
 
     def __post_init__(self) -> None:
         self.contents = frozenset(file.info.content for file in self.files)
@@ -53,7 +55,9 @@ class SnapshotRegistry:
         self.newest: CommittedSnapshot | None = None
         self.on_release: Callable[[], None] = lambda: None  # called when `held_steps` has shrunk, except by a commit
         self.find_inherited: Callable[[], CommittedSnapshot | None] = lambda: None
+        self.good_step: int | None = None  # under `numerics.watch`, the saves up to this step are good
         self._hosts = hosts
+        self._older: list[CommittedSnapshot] = []  # kept while `newest` is not known to be good; the oldest first
         self._in_use: list[CommittedSnapshot] = []
 
     @property
@@ -90,9 +94,32 @@ class SnapshotRegistry:
         self._release_unused()
         return self.newest
 
-    def commit(self, snapshot: CommittedSnapshot) -> None:
+    def commit(self, snapshot: CommittedSnapshot, generations: int) -> None:
+        """`generations` is how many snapshots the workers can hold, with the next one."""
+        if self.newest and self.good_step is not None and snapshot.step > self.good_step:
+            # Room is left for a good one, and for the one that has waited longest, so that some are checked in time.
+            unchecked = [each for each in (*self._older, self.newest) if each.step > self.good_step]
+            self._older = [*self._newest_good(), *unchecked[: generations - 3]]
+        else:
+            self._older = []
         self.newest = snapshot
         self._release_unused()
+
+    def mark_good(self, step: int) -> None:
+        """The saves up to this step are good, so those before the newest of them are not needed."""
+        self.good_step = step
+        good = self._newest_good()
+        for snapshot in [each for each in self._older if each.step <= step and each not in good]:
+            self.discard(snapshot)
+
+    def discard_after(self, step: int) -> None:
+        """Goes back to the newest snapshot that is no later than this step, if there is one."""
+        in_doubt = [each for each in self._held() if each.step > step]
+        kept = [each for each in (*self._older, self.newest) if each and each.step <= step]
+        self.newest, self._older = kept[-1] if kept else None, kept[:-1]
+        for snapshot in in_doubt:
+            snapshot.is_in_doubt = True
+            self._release(snapshot)
 
     def discard_memory_of(self, slices: Collection[int]) -> None:
         """The files go at once, so that no later supervisor can take them for good ones."""
@@ -106,9 +133,12 @@ class SnapshotRegistry:
             self._forget_unless_whole(slices)
 
     def discard(self, snapshot: CommittedSnapshot) -> None:
-        if self.newest is snapshot:
-            self.newest = None
-            self._release(snapshot)
+        """The older ones go with the newest, since a checkpoint may be ahead of them."""
+        discarded = [*self._older, snapshot] if self.newest is snapshot else [snapshot] * (snapshot in self._older)
+        self._older = [each for each in self._older if each not in discarded]
+        self.newest = None if self.newest is snapshot else self.newest
+        for each in discarded:
+            self._release(each)
 
     def survives_loss_of(self, is_doomed: Callable[[ShardFile], bool]) -> bool:
         if (newest := self.newest) is None or self.copies(newest) is None:
@@ -126,7 +156,11 @@ class SnapshotRegistry:
             self._release(snapshot)
 
     def _held(self) -> list[CommittedSnapshot]:
-        return [self.newest, *self._in_use] if self.newest else self._in_use
+        return [*self._older, self.newest, *self._in_use] if self.newest else self._in_use
+
+    def _newest_good(self) -> list[CommittedSnapshot]:
+        """A list of one, or of none."""
+        return [each for each in (*self._older, self.newest) if each and each.step <= (self.good_step or 0)][-1:]
 
     def _is_held(self, file: ShardFile) -> bool:
         agent = self._hosts.agents.get(file.host)

@@ -17,13 +17,18 @@ from elastic_fsm.coordinator.hosts import Hosts, Participant
 from elastic_fsm.coordinator.rank_reports import RankReports
 from elastic_fsm.coordinator.registry import CommittedSnapshot, ShardFile, SnapshotRegistry
 from elastic_fsm.coordinator.replication import FailureDomains, replicate
+from elastic_fsm.coordinator.save_checks import SaveChecks
 from elastic_fsm.coordinator.writers import local_names
-from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import StepPlan
+from elastic_fsm.machine.numerics import good_step_after_restore
+from elastic_fsm.machine.schedule import Progress, snapshot_generations
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc import snapshot_messages as wire
 from elastic_fsm.rpc.agent_messages import Deliver, Send
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import FileSource
+from elastic_fsm.rpc.storage_messages import RetentionNotes
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 
 logger = logging.getLogger("elastic_fsm")
@@ -40,12 +45,21 @@ class Coordinator:
     handover: Handover | None = None  # None if no snapshot can outlive the coordinator
     has_checked_capacity: bool = False
 
+    def discard_after(self, step: int) -> None:
+        """Carries out the machine's `Discard`. A save that has become good since the machine last heard stays."""
+        step = max(step, self.registry.good_step or 0)
+        self.registry.discard_after(step)
+        if self.checkpoints:
+            self.checkpoints.doubt_after(step)
+
 
 class SaveObserver(Protocol):
     """Whoever runs the attempt, and reports to the machine."""
 
     def on_restoring(self, step: int, source: str) -> None: ...
     def on_commit(self, at: Progress) -> None: ...
+    def on_checked(self, step: int) -> None: ...
+    def on_verdict(self, verdict: events.NumbersBad | events.TrialPassed) -> None: ...
     def on_commit_failed(self, reason: str) -> None: ...
     def on_uneven_snapshot(self, steps: list[int]) -> None: ...
 
@@ -55,6 +69,7 @@ class AttemptSaves:
         self,
         coordinator: Coordinator,
         attempt: int,
+        plan: StepPlan,
         workers: Sequence[Participant],
         observer: SaveObserver,
         on_own_error: Callable[[BaseException], None],
@@ -64,6 +79,9 @@ class AttemptSaves:
         self._registry = coordinator.registry
         self._checkpoints = coordinator.checkpoints
         self._attempt = attempt
+        self._plan = plan
+        self._checks = SaveChecks(len(workers))
+        self._state_bytes = 0
         self._workers = workers
         self._observer = observer
         self._domains = FailureDomains(workers)
@@ -99,20 +117,30 @@ class AttemptSaves:
             self._start_deadline(message.at.step)
             if taken := self._reports.collect(rank, message):
                 self._committing = self._tasks.spawn(self._commit(taken))
+        elif isinstance(message, wire.ReadingsPassed):
+            self._checks.on_passed(message.step)
+            self._announce_good_save()
         elif isinstance(message, wire.RestoreRead) and (reads := self._reports.collect(rank, message)):
             if self._damage and not self._damage.done():
                 self._damage.set_result(next((read.damage for read in reads if read.damage), None))
         elif isinstance(message, wire.StateSized) and (sizes := self._reports.collect(rank, message)):
+            self._state_bytes = sizes[0].total_bytes
             self._check_capacity(sizes)
 
     # Restoring.
 
     async def restore(self) -> None:
         """Has the workers restore the newest snapshot, else the newest good checkpoint. Raises `StorageError`."""
-        if (snapshot := await self._registry.choose_for_restore()) is not None:
+        if self._checkpoints:
+            await self._checkpoints.set_aside_doubtful()
+        snapshot = await self._registry.choose_for_restore()
+        if snapshot and self._checkpoints and snapshot.step < self._checkpoints.on_disk:  # only after a rollback
+            self._registry.discard(snapshot)
+        elif snapshot:
             with self._registry.using(snapshot):
                 damage = await self._restore_snapshot(snapshot)
             if damage is None:
+                self._begin_from(snapshot.step)
                 self.broadcast(wire.RestoreAccepted(self._attempt))
                 return
             message = "the in-memory snapshot of step %d is damaged (%s); going back to the newest checkpoint on disk"
@@ -121,6 +149,7 @@ class AttemptSaves:
         if self._checkpoints:
             await self._restore_checkpoint(self._checkpoints)
         else:
+            self._begin_from(0)
             self.broadcast(self._restore_message())
 
     def repair_replicas(self) -> None:
@@ -154,6 +183,7 @@ class AttemptSaves:
             async with checkpoints.newest_checkpoint(damaged) as found:
                 if (source := found.checkpoint) is None:
                     await checkpoints.accept(found)
+                    self._begin_from(0)
                     self.broadcast(self._restore_message())
                     return
                 self._observer.on_restoring(source.step, "disk")
@@ -161,13 +191,21 @@ class AttemptSaves:
                 self.broadcast(replace(restore, checkpoint=source, last_checkpoint=Progress(source.step)))
                 if (damage := await self._wait_for_reads()) is None:
                     await checkpoints.accept(found)
+                    self._begin_from(source.step)
                     self.broadcast(wire.RestoreAccepted(self._attempt))
                     return
             damaged = {**found.damaged, str(source.step): damage}
 
+    def _begin_from(self, step: int) -> None:
+        known = [good for good in (self._plan.good_step, self._registry.good_step) if good is not None]
+        rules = self._coordinator.policy.numerics
+        self._registry.good_step = good_step_after_restore(rules, max(known, default=None), step)
+        self._checks.saved_step = step
+
     def _restore_message(self, snapshot: wire.SnapshotSource | None = None) -> wire.Restore:
         last_checkpoint = self._checkpoints.last_checkpoint if self._checkpoints else Progress()
-        return wire.Restore(self._attempt, last_checkpoint, self._registry.held_steps, snapshot)
+        on_disk = self._checkpoints.on_disk if self._checkpoints else 0
+        return wire.Restore(self._attempt, last_checkpoint, self._registry.held_steps, snapshot, stored_step=on_disk)
 
     async def _wait_for_reads(self) -> str | None:
         self._damage = asyncio.get_running_loop().create_future()
@@ -198,6 +236,10 @@ class AttemptSaves:
         if any(report.at.step != at.step for report in reports):
             self._observer.on_uneven_snapshot([report.at.step for report in reports])
             return
+        if verdict := self._verdict(reports):
+            self._cancel_deadline()
+            self._observer.on_verdict(verdict)
+            return
         if self._repairing:
             self._repairing.cancel()
         snapshot = self._assemble(reports)
@@ -208,13 +250,29 @@ class AttemptSaves:
             return
         finally:
             self._cancel_deadline()
-        self._registry.commit(snapshot)
+        self._registry.commit(snapshot, snapshot_generations(self._coordinator.policy, self._state_bytes))
         self._observer.on_commit(at)
+        self._checks.saved_step = at.step
+        self._announce_good_save()
+        snapshot.notes = replace(snapshot.notes, good_step=self._registry.good_step)
         if self._checkpoints:
             if self._checkpoint_due == at.step:
                 self._checkpoints.write_as_scheduled(snapshot, at)
             self._checkpoints.on_commit()
         self.broadcast(wire.SnapshotCommitted(at, self._registry.held_steps))
+
+    def _verdict(self, reports: Sequence[wire.SnapshotTaken]) -> events.NumbersBad | events.TrialPassed | None:
+        """Why this snapshot must not be committed. A trial takes one at its end, only to have it checked."""
+        if fault := self._checks.replica_fault(reports):
+            return events.NumbersBad(self._attempt, fault)
+        is_trial = self._plan.trial_end is not None and reports[0].at.step > self._checks.saved_step
+        return events.TrialPassed(self._attempt) if is_trial else None
+
+    def _announce_good_save(self) -> None:
+        if (step := self._checks.take_good_step()) is not None:
+            self._observer.on_checked(step)
+            self.broadcast(wire.SaveChecked(step))
+            self._registry.mark_good(step)
 
     def _assemble(self, reports: Sequence[wire.SnapshotTaken]) -> CommittedSnapshot:
         files: list[ShardFile] = []
@@ -225,13 +283,14 @@ class AttemptSaves:
             files += (ShardFile(info, worker.agent.name, worker.slice, origin) for info in report.files)
         digests = tuple(report.files[0].content for report in sorted(reports, key=lambda each: each.process_index))
         scores = next((report.scores for report in reports if report.scores), {})
+        new_nan = next((report.new_nan for report in reports if report.new_nan), "")
         return CommittedSnapshot(
             name=files[0].info.name,
             attempt=self._attempt,
             step=reports[0].at.step,
             digests=digests if len(set(digests)) > 1 else digests[:1],
             files=files,
-            scores=scores,
+            notes=RetentionNotes(scores, new_nan, self._registry.good_step),
         )
 
     async def _replicate(self, snapshot: CommittedSnapshot) -> None:

@@ -32,7 +32,7 @@ STATIC = {
     "long-drain": Rule(False, "A drain may outlast the grace time."),
     "never-saved": Rule(False, "Nothing is saved on schedule, so each loss throws all the work away."),
     "unnamed-best": Rule(False, "`keep_best` names no value to go by, so it keeps nothing."),
-    "unlimited-retries": Rule(False, "No count and no time limits the retries."),
+    "unlimited-retries": Rule(False, "No count and no time limits the retries, or the rollbacks."),
     "false-guard": Rule(False, "A guard that can never hold."),
     "shadowed-row": Rule(False, "Earlier rows take every case of a row."),
     "never-matches": Rule(
@@ -49,6 +49,8 @@ PROOFS = {
     "endless-retry": Rule(
         True, "Attempts or checkpoint writes can be retried for ever, with no progress and no limit reached."
     ),
+    "endless-rollback": Rule(True, "Bad numbers can send the run back for ever, with no limit reached."),
+    "lost-good-save": Rule(True, "A state with bad numbers can be saved, or returned, in place of a good one."),
     "endless-wait": Rule(True, "A wait can outlast its timeout for ever."),
     "ignored-job-limit": Rule(True, "The run can step or wait on after `timeouts.job`."),
     "retried-bug": Rule(True, "The run goes on after a fatal error."),
@@ -60,7 +62,7 @@ PROOFS = {
     "discarded-work": Rule(False, "A healthy attempt can be left without a save."),
     "never-grows": Rule(False, "A job that has shrunk stays small when every slice is back."),
     "ignored-signal": Rule(False, "After SIGTERM or Ctrl-C, the run does something other than save and leave."),
-    "over-budget": Rule(False, "More retries can be spent than a limit allows."),
+    "over-budget": Rule(False, "More retries, rollbacks or skips can be spent than a limit allows."),
     "skipped-backoff": Rule(False, "An attempt can start before its backoff is over."),
     "stuck-healer": Rule(False, "A sick slice can stay unhealed for ever, though no setting says `never`."),
     "too-complex": Rule(False, "The table has too many cases to explore, so nothing is proved."),

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from elastic_fsm.lint.shrink import ShrunkenPolicy
 from elastic_fsm.lint.state_space import Edge
 from elastic_fsm.machine import events
-from elastic_fsm.machine.actions import Close, Resume, Run, Save
+from elastic_fsm.machine.actions import Close, Discard, Resume, Run, Save
+from elastic_fsm.machine.numerics import NumericsState
+from elastic_fsm.machine.skips import total_steps
 from elastic_fsm.machine.state import Decision, facts
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import VERDICTS, Effect, Outcome, State, Trigger
 
 _NO_FAULTS = (
     Trigger.POLLED,
@@ -18,7 +20,10 @@ _NO_FAULTS = (
     Trigger.DRAINED,
     Trigger.NOTICE,
     Trigger.DATA_ENDED,
+    Trigger.SLOW_SLICE,
+    Trigger.STILL_SLOW,
 )
+_WHILE_HEALTHY = (Trigger.POLLED, Trigger.SLOW_SLICE, Trigger.STILL_SLOW)
 _WORTH_A_RETRY = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.CRASHED)
 
 Violation = tuple[str, str]
@@ -52,6 +57,8 @@ def violations(model: ShrunkenPolicy, edge: Edge) -> Iterator[Violation]:
     if isinstance(edge.move.event, events.Noticed) and before.phase is State.RUNNING and not _saves(edge):
         advice = "write `{from: RUNNING, on: notice, to: DRAINING, do: checkpoint}`"
         yield "ignored-notice", f"a notice starts no save, so the work since the last one is thrown away; {advice}"
+    if decision and decision.trigger in VERDICTS and (message := _good_save_violation(edge)):
+        yield "lost-good-save", message
     if decision and not state.signal:
         yield from _needless_losses(model, edge, decision)
     if isinstance(edge.move.event, events.Polled) and before.live and not decision:
@@ -65,9 +72,9 @@ def violations(model: ShrunkenPolicy, edge: Edge) -> Iterator[Violation]:
         yield "false-completion", "the run completes with steps left; guard that with `finished`"
     if state.signal and (message := _signal_violation(edge, outcome)):
         yield "ignored-signal", message
-    for name, spent, limit in _budgets(model, edge):
+    for what, name, spent, limit in _budgets(model, edge):
         if spent > limit and not outcome:
-            yield "over-budget", f"a retry is spent past retries.{name}; guard it, or put the row that fails first"
+            yield "over-budget", f"a {what} is spent past {name}; guard it, or put the row that fails first"
     setting = state.timeout.setting.removeprefix("timeouts.")
     if not outcome and setting and state.timeout.time == NEVER != getattr(policy.timeouts, setting):
         yield "endless-wait", f"nothing comes of timeouts.{setting}, so {state.phase} may never end; add a `to`"
@@ -76,11 +83,13 @@ def violations(model: ShrunkenPolicy, edge: Edge) -> Iterator[Violation]:
 def may_be_in_cycle(model: ShrunkenPolicy, edge: Edge) -> bool:
     """Whether a cycle through this move is acceptable.
 
-    It is if the move makes progress, is a new event from outside (a notice, a signal, a returning slice), cannot
-    recur for ever, or spends a retry under a policy that sets no limit.
+    It is if the move makes progress, is a new event from outside (a notice, a signal, a slow or a returning slice),
+    cannot recur for ever, or spends a retry under a policy that sets no limit.
     """
     event, row = edge.move.event, edge.decision and edge.decision.row
-    if isinstance(event, events.Committed | events.Noticed | events.Signalled | events.Measured):
+    if isinstance(
+        event, events.Committed | events.Checked | events.Noticed | events.Signalled | events.Measured | events.Timed
+    ):
         return True
     if isinstance(event, events.Polled) and edge.before.live:  # a slice has come back
         return facts(model.policy, edge.reached, 0.0).usable_slices > len(edge.before.active)
@@ -88,8 +97,35 @@ def may_be_in_cycle(model: ShrunkenPolicy, edge: Edge) -> bool:
         return True
     if isinstance(event, events.WriteFailed) and _failed_writes_are_bounded(model, edge):
         return True
+    if (known := _numerics_before(edge)) and _spends_a_numerics_budget(model, edge, known):
+        return True
     retries = model.policy.retries
     return bool(row and Effect.CHARGE in row.effects and retries.max == retries.total == NEVER)
+
+
+def _numerics_before(edge: Edge) -> NumericsState | None:
+    """What a move about bad numbers has set up. It is None for any other move."""
+    return dict(edge.move.changes).get("numerics")
+
+
+def _spends_a_numerics_budget(model: ShrunkenPolicy, edge: Edge, before: NumericsState) -> bool:
+    """The machine itself limits the trials. Rollbacks end if a row stops them, or the policy asks for no limit."""
+    after, is_unlimited = edge.reached.numerics, model.policy.numerics.max_rollbacks == NEVER
+    return after.trials > before.trials or (
+        after.rollbacks > before.rollbacks and (is_unlimited or not edge.move.can_recur)
+    )
+
+
+def _good_save_violation(edge: Edge) -> str | None:
+    """The message of a finding, if a state that is known to be bad could take the place of the good save."""
+    state = edge.reached
+    if _saves(edge):
+        return "a state with bad numbers is saved on the way out; leave out `do: snapshot`"
+    if state.ending and state.ending.outcome is Outcome.COMPLETED:
+        return "the run completes with bad numbers as its result; write `to: FAILED`, or go back with `do: abort`"
+    if state.numerics.must_discard and Discard(state.numerics.good_step or 0) not in edge.actions[:2]:
+        return "saves that are in doubt stay in place, and may be restored; this is a bug in elastic-fsm"
+    return None
 
 
 def _failed_writes_are_bounded(model: ShrunkenPolicy, edge: Edge) -> bool:
@@ -114,6 +150,9 @@ def cycle_violation(cycle: Sequence[Edge]) -> Violation:
     if any(isinstance(edge.move.event, events.WriteFailed) for edge in cycle):
         advice = "guard the row with `failed_writes <= max_retries`, and end the run as FAILED after that"
         return "endless-retry", f"checkpoint writes can fail for ever, and the run never ends; {advice}"
+    if any(map(_numerics_before, cycle)):
+        advice = "spend a `rollback` on the way, and end the run once `rollbacks >= max_rollbacks`"
+        return "endless-rollback", f"the run can go back for ever with no checked progress; {advice}"
     if any(isinstance(action, Resume) for edge in cycle for action in edge.actions):
         advice = "`charge` a retry on the way, and guard that with `retries < max_retries`"
         if all(edge.decision.trigger in _NO_FAULTS for edge in cycle if edge.decision):
@@ -135,7 +174,7 @@ def _needless_losses(model: ShrunkenPolicy, edge: Edge, decision: Decision) -> I
             "needless-stop",
             f"the run fails on `{trigger}` with retries left; guard it, or write `retries: {{max: 0}}`",
         )
-    if before.phase is State.RUNNING and trigger is Trigger.POLLED and not (edge.reached.live or _saves(edge)):
+    if before.phase is State.RUNNING and trigger in _WHILE_HEALTHY and not (edge.reached.live or _saves(edge)):
         yield "discarded-work", "a healthy attempt is left with no save; write `to: DRAINING` and `do: snapshot`"
     cannot_stop = before.phase is State.DRAINING and not before.live and trigger in (Trigger.TIMEOUT, Trigger.STRANDED)
     if cannot_stop and decision.to in (State.WAITING_FOR_SLICES, State.RESUMING):
@@ -164,10 +203,16 @@ def _signal_violation(edge: Edge, outcome: Outcome | None) -> str | None:
     return None
 
 
-def _budgets(model: ShrunkenPolicy, edge: Edge) -> Iterator[tuple[str, int, float]]:
-    """If the move spends a retry: the name, the count and the limit of each retry setting."""
+def _budgets(model: ShrunkenPolicy, edge: Edge) -> Iterator[tuple[str, str, int, float]]:
+    """If the move spends a retry or a rollback: which, and the name, the count and the limit of each setting."""
     limits, budget = model.policy.retries, edge.reached.budget
     if budget.total_retries > edge.before.budget.total_retries:
-        yield "max", budget.retries, limits.max
-        yield "total", budget.total_retries, limits.total
-        yield "unexplained", budget.unexplained_retries, limits.unexplained
+        yield "retry", "retries.max", budget.retries, limits.max
+        yield "retry", "retries.total", budget.total_retries, limits.total
+        yield "retry", "retries.unexplained", budget.unexplained_retries, limits.unexplained
+    if (before := _numerics_before(edge)) is not None:
+        rules, after = model.policy.numerics, edge.reached.numerics
+        if after.rollbacks > before.rollbacks:
+            yield "rollback", "numerics.max_rollbacks", after.rollbacks, rules.max_rollbacks
+        if after.skips != before.skips:
+            yield "skip", "numerics.skip.total", total_steps(after.skips), rules.skip.total

@@ -49,6 +49,9 @@ def _conflicts(policy: Policy) -> Iterator[_Conflict]:
     if retries.max == retries.total == timeouts.job == NEVER:
         result = "a job that cannot progress holds its cluster for ever; limit one of them"
         yield "unlimited-retries", ("retries.max", "retries.total", "timeouts.job"), result
+    if policy.numerics.max_rollbacks == timeouts.job == NEVER:
+        result = "a job whose numbers stay bad holds its cluster for ever; limit one of them"
+        yield "unlimited-retries", ("numerics.max_rollbacks", "timeouts.job"), result
 
 
 def _backoff_past_the_job(policy: Policy) -> str | None:

@@ -88,6 +88,7 @@ def _numbers(tree: ast.AST) -> Iterator[_Number]:
                         isinstance(name, ast.Name)
                         and isinstance(number, ast.Constant)
                         and isinstance(number.value, int)
+                        and not name.id.endswith("rollbacks")  # no state keeps that count, so it need not shrink
                     ):
                         yield _Number(
                             number, number.value, name.id.endswith("_slices"), not isinstance(op, same_for_next)

@@ -6,10 +6,10 @@ at 0. A deadline is either in the future or never, and any that is in the future
 
 import ast
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
+from elastic_fsm.lint.moves import ATTEMPT, Move, speed_moves, verdict_moves
 from elastic_fsm.lint.shrink import ShrunkenPolicy
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Action
@@ -22,13 +22,22 @@ from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.table import Row
-from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, VERDICTS, Effect, Outcome, State, Trigger
 
 _FUTURE = 1.0  # the time of every deadline that has not fired yet
-_ATTEMPT = 1  # the number of every attempt
+_ON_SPEED = (Trigger.SLOW_SLICE, Trigger.STILL_SLOW)
 # These triggers are raised only while an attempt is under way.
 _NEED_AN_ATTEMPT = frozenset(
-    {*LOSSES, Trigger.RESUMED, Trigger.MISFIT, Trigger.FINISHED, Trigger.NOTICE, Trigger.OUT_OF_MEMORY}
+    {
+        *LOSSES,
+        Trigger.RESUMED,
+        Trigger.MISFIT,
+        Trigger.FINISHED,
+        Trigger.NOTICE,
+        Trigger.OUT_OF_MEMORY,
+        *VERDICTS,
+        *_ON_SPEED,
+    }
 )
 _PLAIN_LOSSES = (Trigger.TRANSIENT, Trigger.HANG, Trigger.PREEMPTED, Trigger.SLICE_DOWN)
 _ENDED: dict[Outcome | None, MachineState] = {
@@ -36,15 +45,6 @@ _ENDED: dict[Outcome | None, MachineState] = {
     for outcome in Outcome
     for phase in [State.FAILED if outcome is Outcome.FAILED else State.DRAINING]
 }
-
-
-class Move(NamedTuple):
-    """One thing that can happen next. Counterexample files store its `name`, so a name must never change."""
-
-    name: str
-    event: events.Event
-    changes: tuple[tuple[str, Any], ...] = ()  # fields of the state to set first, such as a deadline that is now due
-    can_recur: bool = True  # False for a failed write whose next repeat would have a higher count
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,18 @@ class StateSpace:
         self._retry_caps = caps
         self._tries_failed_writes = _is_worth_exploring(Trigger.WRITE_FAILED, policy)
         self._tries_data_end = _is_worth_exploring(Trigger.DATA_ENDED, policy)
+        # The bundled rows for these are explored under the policies that turn them on.
+        checks_numbers = bool(policy.numerics.watch) or policy.numerics.compare_replicas
+        self._tries_verdicts = checks_numbers or any(_has_own_rows(trigger, policy) for trigger in VERDICTS)
+        self._tries_speed = policy.stragglers.evict or any(_has_own_rows(trigger, policy) for trigger in _ON_SPEED)
+        compared = [terms for row in policy.transitions if row.guard for terms in _comparisons(row.guard.text)]
+        numbers = {int(term) for terms in compared if "rollbacks" in terms for term in terms if term.isdecimal()}
+        self._verdict_moves = functools.cache(lambda active: list(verdict_moves(policy, active, numbers)))
+        self._retries_matter = any(
+            Effect.CHARGE in row.effects or any("retries" in name for name in names)
+            for row, names in guarded
+            if not (VERDICTS.isdisjoint(row.triggers) and set(_ON_SPEED).isdisjoint(row.triggers))
+        )
         # If every row treats several kinds of loss alike, it is enough to try one of them.
         alike = {tuple(kind in row.triggers for row in policy.transitions): kind for kind in _PLAIN_LOSSES}
         self._kinds = [*alike.values(), Trigger.UNKNOWN, Trigger.OUT_OF_MEMORY]
@@ -116,19 +128,19 @@ class StateSpace:
             for count in range(total, len(state.active) * state.live - 1, -1):
                 healthy = frozenset(range(count))
                 yield Move(
-                    f"a poll finds {count} of {total} slices healthy", events.Polled(_ATTEMPT, state.phase, healthy)
+                    f"a poll finds {count} of {total} slices healthy", events.Polled(ATTEMPT, state.phase, healthy)
                 )
         if state.phase is State.DRAINING:
             yield Move(
-                "the save is done" if state.live else "the clean-up is done", events.Drained(_ATTEMPT, state.live)
+                "the save is done" if state.live else "the clean-up is done", events.Drained(ATTEMPT, state.live)
             )
             if not state.live and "retry_refused" in self._read:
-                yield Move("the caller refuses a retry", events.Drained(_ATTEMPT, False, retry_refused=True))
+                yield Move("the caller refuses a retry", events.Drained(ATTEMPT, False, retry_refused=True))
         if state.live:
             yield from self._attempt_moves(state)
             yield Move("the process dies and is started again", events.Started(total, state.budget, mid_attempt=True))
         elif state.phase is State.DRAINING:
-            yield Move("the process cannot rejoin its peers", events.Stranded(_ATTEMPT))
+            yield Move("the process cannot rejoin its peers", events.Stranded(ATTEMPT))
         yield Move("a fatal error", events.Faulted(None, Trigger.FATAL))
         yield from self._deadline_moves(state)
         yield from (Move(name, events.Signalled(name)) for name in ("SIGTERM", "SIGINT"))
@@ -149,23 +161,25 @@ class StateSpace:
     def _attempt_moves(self, state: MachineState) -> Iterator[Move]:
         last = state.active[-1]
         if state.phase is State.RESUMING:
-            yield Move("the state is restored", events.Resumed(_ATTEMPT, 0))
+            yield Move("the state is restored", events.Resumed(ATTEMPT, 0))
             if self._has_sizes_to_rule_out:
-                yield Move(
-                    "the state does not divide", events.Measured(_ATTEMPT, state.ruled_out | {len(state.active)})
-                )
+                yield Move("the state does not divide", events.Measured(ATTEMPT, state.ruled_out | {len(state.active)}))
         else:
             if not state.finished:
-                yield Move("the last step is done", events.Finished(_ATTEMPT))
+                yield Move("the last step is done", events.Finished(ATTEMPT))
                 if self._tries_data_end:
-                    yield Move("the data ends inside a step", events.DataEnded(_ATTEMPT, 1))
-            yield Move("a new step is committed", events.Committed(_ATTEMPT, 1))
+                    yield Move("the data ends inside a step", events.DataEnded(ATTEMPT, 1))
+            is_watched = self.model.policy.numerics.watch
+            yield Move("a new step is committed", events.Checked(1) if is_watched else events.Committed(ATTEMPT, 1))
+            if self._retries_matter or not (state.budget.retries or state.budget.total_retries):
+                yield from self._verdict_moves(state.active) if self._tries_verdicts else ()
+                yield from speed_moves(state.active) if self._tries_speed and state.phase is State.RUNNING else ()
         for kind in self._kinds:
             name = "a hang" if kind is Trigger.HANG else f"an error: {kind}"
-            yield Move(name, events.Faulted(_ATTEMPT, kind))
+            yield Move(name, events.Faulted(ATTEMPT, kind))
             for count in range(1, len(state.active) + 1) if kind in self._kinds_by_lost else ():
                 healthy = self._all.difference(state.active[-count:])
-                yield Move(f"{name}, with {count} of its slices down", events.Faulted(_ATTEMPT, kind, healthy=healthy))
+                yield Move(f"{name}, with {count} of its slices down", events.Faulted(ATTEMPT, kind, healthy=healthy))
         yield Move("a preemption notice", events.Noticed(frozenset({last})))
 
     def _deadline_moves(self, state: MachineState) -> Iterator[Move]:
@@ -182,7 +196,7 @@ class StateSpace:
         if state.ending and state.ending.outcome is not Outcome.RESTART:
             return _ENDED[state.ending.outcome]
         counts = {name: min(cap, getattr(state.budget, name)) for name, cap in self._retry_caps.items()}
-        budget = Budget(0.0, _ATTEMPT, **counts)
+        budget = Budget(0.0, ATTEMPT, **counts)
         if state.ending:
             return replace(_ENDED[Outcome.RESTART], budget=budget)
         read = self._read if state.live else self._read_between_attempts
@@ -224,13 +238,14 @@ def _is_worth_exploring(trigger: Trigger, policy: Policy) -> bool:
     They are tried on the bundled tables, and where a policy has its own rows for them. A policy that has no such rows,
     or only inherits them, therefore gets no finding from events that it was not written for.
     """
+    return policy.transitions in bundled_tables() or _has_own_rows(trigger, policy)
 
-    def rows_on_trigger(table: Sequence[Row]) -> list[Row]:
-        return [row for row in table if trigger in row.triggers]
 
-    if policy.transitions in bundled_tables():
-        return True
-    return rows_on_trigger(policy.transitions) not in ([], rows_on_trigger(bundled_tables()[0]))
+def _has_own_rows(trigger: Trigger, policy: Policy) -> bool:
+    own, bundled = (
+        [row for row in table if trigger in row.triggers] for table in (policy.transitions, bundled_tables()[0])
+    )
+    return own not in ([], bundled)
 
 
 def _count_caps(policy: Policy) -> dict[str, int]:

@@ -1,8 +1,22 @@
 """The actions that the machine asks its driver to carry out. Each says which event must answer it."""
 
+from dataclasses import field
+
 from elastic_fsm.machine.frozen_dataclass import value
+from elastic_fsm.machine.skips import SkippedRange
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.vocabulary import State
+
+
+@value
+class StepPlan:
+    """What an attempt's step loop must know of the attempts before it."""
+
+    data_end: int | None = None  # the step at which the data is known to run out
+    good_step: int | None = None  # under `numerics.watch`, the saves up to this step are good
+    skips: tuple[SkippedRange, ...] = ()
+    trial_end: int | None = None  # makes the attempt a trial: it stops at this step, and commits nothing
+    hung_at: int | None = None  # under `timeouts.step: auto`, the learned limit applies only after this step
 
 
 @value
@@ -11,7 +25,7 @@ class Resume:
 
     attempt: int
     slices: tuple[int, ...]
-    data_end: int | None = None  # the step at which the data is known to run out
+    plan: StepPlan = field(default_factory=StepPlan)
 
 
 @value
@@ -42,6 +56,13 @@ class Write:
 
 
 @value
+class Discard:
+    """Give up the snapshots after this step, and set aside the checkpoints after it, before any restore or write."""
+
+    after: int
+
+
+@value
 class Poll:
     """Ask which slices are healthy. Answer `Polled`. `schedule.poll` makes these; `Machine.step` never does."""
 
@@ -62,4 +83,4 @@ class Close:
     timeout: float
 
 
-Action = Decision | Resume | Run | Save | Abort | Write | Poll | Close
+Action = Decision | Resume | Run | Save | Abort | Write | Discard | Poll | Close

@@ -9,7 +9,12 @@ from elastic_fsm.policy.model import Backoff, Growth
 from elastic_fsm.policy.vocabulary import Facts
 
 _LONGEST_WAIT = 1e12  # keeps a backoff with no maximum within a float
-_LIMITS = {"retries": "max", "total_retries": "total", "unexplained_retries": "unexplained"}
+_LIMITS = {
+    "retries": "retries.max",
+    "total_retries": "retries.total",
+    "unexplained_retries": "retries.unexplained",
+    "rollbacks": "numerics.max_rollbacks",
+}
 
 
 def charge(budget: Budget, unexplained: bool) -> Budget:
@@ -28,12 +33,13 @@ def refill(budget: Budget, best_step: int) -> Budget:
 
 
 def exhausted_limits(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:
-    """The names of the retry settings that have run out, among those that a guard on `variables` reads."""
-    return tuple(
-        f"retries.{key}"
-        for counter, key in _LIMITS.items()
+    """The names of the settings that have run out, among those that a guard on `variables` reads."""
+    counted = tuple(
+        setting
+        for counter, setting in _LIMITS.items()
         if f"max_{counter}" in variables and getattr(facts, counter) >= getattr(facts, f"max_{counter}")
     )
+    return (*counted, "numerics.skip.total") if "can_skip" in variables and not facts.can_skip else counted
 
 
 def write_delay(backoff: Backoff, failed_writes: int) -> float:

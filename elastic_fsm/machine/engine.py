@@ -4,23 +4,25 @@ A step records the event in the state (`observation.py`), looks up the row of th
 (`table.py`), and enters the state that the row names.
 """
 
-from elastic_fsm.machine.actions import Abort, Action, Close, Resume, Run, Save, Write
+from elastic_fsm.machine import numerics, skips, stragglers
+from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Resume, Run, Save, StepPlan, Write
+from elastic_fsm.machine.bisection import next_move
 from elastic_fsm.machine.budget import backoff_delay, charge, exhausted_limits
-from elastic_fsm.machine.events import Event, Tick
+from elastic_fsm.machine.events import Event, NumbersBad, Started, Tick
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.observation import fallback_trigger, is_late, observe
-from elastic_fsm.machine.state import Deadline, Decision, MachineState, facts
+from elastic_fsm.machine.state import Deadline, Decision, MachineState, allowed_sizes, facts
 from elastic_fsm.machine.table import Table
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import Effect, Facts, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import VERDICTS, Effect, Facts, Outcome, State, Trigger
 
 Step = tuple[MachineState, tuple[Action, ...]]
 
 OPTIONAL_TRIGGERS = frozenset({Trigger.POLLED, Trigger.NOTICE})
 """The run can go on without a row for these. After any other it would stand still, so it fails instead."""
 
-TRIGGERS_WITH_FALLBACK = frozenset({Trigger.WRITE_FAILED, Trigger.DATA_ENDED})
+TRIGGERS_WITH_FALLBACK = VERDICTS | {Trigger.WRITE_FAILED, Trigger.DATA_ENDED, Trigger.SLOW_SLICE, Trigger.STILL_SLOW}
 """Tables written for an earlier release have no row for these, and get `fallback_trigger` in their place."""
 
 _NO_DEADLINE = Deadline()
@@ -49,7 +51,12 @@ class Machine:
         if state.write_again_at <= event.time and type(event) is Tick and not state.ending:
             return replace(state, write_again_at=NEVER), (Write(),)
         state, trigger = observe(self.policy, state, event)
-        return self._decide(state, trigger, event) if trigger else (state, ())
+        state, actions = self._decide(state, trigger, event) if trigger else (state, ())
+        if state.numerics.must_discard and isinstance(event, NumbersBad | Started):
+            # Whatever the row says, and before its actions: no restore and no ending may use a save that is in doubt.
+            assert state.numerics.good_step is not None
+            actions = (*actions[:1], Discard(state.numerics.good_step), *actions[1:])
+        return state, actions
 
     def _decide(self, state: MachineState, trigger: Trigger, event: Event) -> Step:
         """Takes the row that answers `trigger`. With no row the run fails, unless the trigger may go without."""
@@ -71,6 +78,18 @@ class Machine:
         effects, now = row.effects if row else frozenset(), event.time
         if effects and Effect.CHARGE in effects:
             state = self._charge(state, not state.lost and trigger is Trigger.UNKNOWN, now)
+        if trigger in VERDICTS:
+            state = replace(
+                state,
+                numerics=numerics.apply_effects(self.policy.numerics, state.numerics, state.verdict, effects, now),
+            )
+            state = _without_slices(state, state.verdict.blamed if Effect.QUARANTINE in effects else ())
+        elif trigger is Trigger.SLOW_SLICE and Effect.EVICT in effects:
+            assert state.straggler
+            speed = stragglers.after_eviction(self.policy.stragglers, state.speed, state.straggler, now)
+            state = _without_slices(replace(state, speed=speed), (state.straggler.slice,))
+        elif trigger is Trigger.STILL_SLOW and Effect.READMIT in effects:
+            state = replace(state, speed=stragglers.after_readmission(state.speed))
         if row and row.to is None:
             return state, (decision,)
         if outcome:
@@ -109,7 +128,9 @@ class Machine:
         return waiting, _with_abort(state, decision)
 
     def _resume(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
-        attempt, active = state.budget.attempt + 1, state.availability.choose(known.usable_slices, state.active)
+        trial = self._next_trial(state)
+        attempt = state.budget.attempt + 1
+        active = trial or state.availability.choose(known.usable_slices, state.active)
         resuming = replace(
             state,
             phase=decision.to,
@@ -122,8 +143,23 @@ class Machine:
             lost=frozenset(),
             progressed=False,
             finished=False,
+            is_trial=bool(trial),
+            straggler=None,
         )
-        return resuming, (*_with_abort(state, decision), Resume(attempt, active, state.data_end))
+        return resuming, (*_with_abort(state, decision), Resume(attempt, active, self._step_plan(resuming)))
+
+    def _next_trial(self, state: MachineState) -> tuple[int, ...]:
+        """Its slices. There are none outside a bisection, or if too few are healthy now to go on with it."""
+        if not (state.numerics.is_bisecting and state.numerics.bisection):
+            return ()
+        return next_move(state.numerics.bisection, state.availability.healthy, allowed_sizes(self.policy, state)).trial
+
+    def _step_plan(self, state: MachineState) -> StepPlan:
+        known, trial_end = state.numerics, None
+        if state.is_trial and known.fault:  # on other slices, a spike may take a little longer to show
+            trial_end = known.fault.steps.last + 1 + self.policy.numerics.spike.in_a_row
+        ranges = tuple(skips.merged(known.skips)) if known.skips else ()
+        return StepPlan(state.data_end, known.good_step, ranges, trial_end, state.speed.hung_at)
 
     def _drain(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
         """Leaves the attempt: with a save if the row asks for one and the attempt is live, else by aborting it."""
@@ -160,6 +196,12 @@ class Machine:
     def _wait_deadline(self, backoff_until: float, now: float) -> Deadline:
         """When `timeouts.wait` runs out. It counts from the end of any backoff."""
         return Deadline(max(now, backoff_until) + self.policy.timeouts.wait, "timeouts.wait")
+
+
+def _without_slices(state: MachineState, slices: tuple[int, ...]) -> MachineState:
+    """Takes them out at once, for a row that starts the next attempt before any poll."""
+    healthy = state.availability.healthy.difference(slices)
+    return replace(state, availability=replace(state.availability, healthy=healthy))
 
 
 def _with_abort(state: MachineState, decision: Decision) -> tuple[Action, ...]:

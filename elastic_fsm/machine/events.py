@@ -3,7 +3,9 @@
 from dataclasses import field
 
 from elastic_fsm.machine.frozen_dataclass import value
+from elastic_fsm.machine.numerics import NumericFault, NumericsState
 from elastic_fsm.machine.state import Budget
+from elastic_fsm.machine.stragglers import SpeedState, Straggler
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 
 
@@ -25,6 +27,8 @@ class Started(Event):
     work_left: bool = True
     supervised: bool = False  # only the journal uses it
     data_end: int | None = None  # see `DataEnded`; set when the last call asked for a new process to replay
+    numerics: NumericsState | None = None
+    speed: SpeedState | None = None
 
 
 @value
@@ -81,6 +85,22 @@ class Stored(Event):
     """A whole checkpoint is on disk. It names no attempt, since it counts whichever attempt began it."""
 
     step: int
+    new_nan: str = ""  # the path of a leaf in which NaN has newly appeared
+    step_without_nan: int = 0  # with `new_nan`: the newest checkpoint that has none, or 0
+
+
+@value
+class Checked(Event):
+    """Under `numerics.watch`: the readings after the save of this step have passed, so it is good."""
+
+    step: int
+
+
+@value
+class SetAside(Event):
+    """The answer to a `Discard` that found checkpoints. The newest that is left is of this step, or 0."""
+
+    step: int
 
 
 @value
@@ -105,6 +125,51 @@ class DataEnded(Event):
 
     attempt: int
     step: int
+
+
+@value
+class Curve:
+    """Some readings of one watched value, thinned out for a plot. None stands for NaN and infinity."""
+
+    name: str
+    steps: tuple[int, ...]
+    values: tuple[float | None, ...]
+
+
+@value
+class Logged(Event):
+    """The watched values since the last such event. Only the journal uses it."""
+
+    attempt: int
+    curves: tuple[Curve, ...]
+
+
+@value
+class NumbersBad(Event):
+    """The attempt's results are wrong. `curves` has the readings that no `Logged` has had."""
+
+    attempt: int
+    fault: NumericFault
+    curves: tuple[Curve, ...] = ()
+
+
+@value
+class TrialPassed(Event):
+    """A trial has reached its last step with no fault."""
+
+    attempt: int
+
+
+@value
+class Timed(Event):
+    """The workers have been timed. The fields after `step_seconds` are set only if one of them is slow."""
+
+    attempt: int
+    step_seconds: float
+    straggler: Straggler | None = None
+    slow_for: float = 0.0  # the seconds since the job is thought to have slowed down
+    seconds_left: float | None = None  # until the last step, at this speed
+    restart_seconds: float = 0.0  # how long this attempt took to start
 
 
 @value
@@ -139,6 +204,7 @@ class Faulted(Event):
     message: str = ""
     rule: str = ""
     healthy: frozenset[int] | None = None
+    step: int = 0  # of a hang
 
 
 @value

@@ -1,13 +1,15 @@
 """Puts a decision into words for the log and the journal: what happened, and what comes next."""
 
+import shlex
 from collections.abc import Iterable
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.machine.skips import total_steps
 from elastic_fsm.machine.state import Decision, MachineState, facts
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
-from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import VERDICTS, Effect, Outcome, State, Trigger
 
 _PLAIN_REASONS = {
     Trigger.FINISHED: "the last step is done",
@@ -31,7 +33,7 @@ _MAX_LISTED_SLICES = 8
 def narrate(policy: Policy, decision: Decision, event: events.Event, state: MachineState, earlier_size: int = 0) -> str:
     """The message of a decision. `state` is the one that it led to, and `earlier_size` the last attempt's slices."""
     message = f"{_why(policy, decision, event, state)}; {_what_next(policy, decision, state, event.time)}"
-    if decision.to is State.RESUMING and len(state.active) < earlier_size:
+    if decision.to is State.RESUMING and len(state.active) < earlier_size and not state.is_trial:
         return f"{message}, shrinking from {earlier_size} slices to {len(state.active)}"
     return message
 
@@ -57,14 +59,49 @@ def name_slices(indices: Iterable[int]) -> str:
     return f"slices {', '.join(map(str, ordered))}"
 
 
+def describe_timing(timed: events.Timed) -> str:
+    step = format_duration(timed.step_seconds)
+    if (slow := timed.straggler) is None:
+        return f"no worker is slow now, and a step takes {step}"
+    return (
+        f"rank {slow.rank} on slice {slow.slice} is slow ({slow.evidence}), "
+        f"so a step takes {step} in place of about {format_duration(slow.expected_seconds)}"
+    )
+
+
+def describe_new_nan(stored: events.Stored, run_dir: str) -> str:
+    """For a checkpoint in which NaN has newly appeared, with the command that goes back."""
+    found = f"NaN has appeared in {stored.new_nan}, in the checkpoint of step {stored.step}"
+    if not (step := stored.step_without_nan):
+        return f"{found}, and no checkpoint is without it; to start again, choose another run directory"
+    command = f"elastic-fsm checkpoints rewind {shlex.quote(run_dir)} {step}"
+    return f"{found}; step {step} is the newest without it, and is kept. To go back, stop the run, then: {command}"
+
+
+def _trial_result(event: events.Event) -> str:
+    if isinstance(event, events.NumbersBad):
+        return f"has the fault too ({event.fault.message})"
+    return f"cannot run on so few ({event.message})" if isinstance(event, events.Faulted) else "does not have the fault"
+
+
 def _why(policy: Policy, decision: Decision, event: events.Event, state: MachineState) -> str:
     health = f"{len(state.availability.healthy)} of {state.total_slices} slices are healthy"
     health = health if state.availability.polled else "the probe has never answered"
+    if quarantined := [each.slice for each in state.numerics.quarantined]:
+        health += f", with {name_slices(quarantined)} quarantined"
+    if decision.trigger is Trigger.TRIAL_ENDED:
+        return f"the trial on {name_slices(state.active)} {_trial_result(event)}"
     match event:
         case events.Polled() if decision.trigger is Trigger.SLICE_DOWN:
             return f"the probe finds {name_slices(state.lost)} down"
         case events.Polled():
             return health
+        case events.NumbersBad():
+            return f"{event.fault.message}{', again' * state.numerics.has_repeated}"
+        case events.Timed() if decision.trigger is Trigger.STILL_SLOW:
+            return f"a step still takes {format_duration(event.step_seconds)}, so the eviction has not helped"
+        case events.Timed():
+            return describe_timing(event)
         case events.Faulted():
             probed = f", with {name_slices(state.lost)} down" if event.healthy is not None else ""
             return f"{event.kind} ({event.message}){probed}"
@@ -101,8 +138,16 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
         return _ENDINGS[decision.outcome]
     if decision.outcome:
         limits = "".join(f" ({policy.cite(name)})" for name in decision.limits if not _second_ctrl_c(state))
-        return f"{_ENDINGS[decision.outcome]}, by {row}{limits}"
-    if row.to:
+        history = _numerics_history(state) if decision.trigger in VERDICTS else ""
+        return f"{_ENDINGS[decision.outcome]}{history}, by {row}{limits}"
+    if decision.trigger in VERDICTS:
+        plan = _remedy(policy, state, row.effects)
+    elif Effect.READMIT in row.effects:
+        plan = "taking the slice back"
+    elif Effect.EVICT in row.effects and state.straggler:
+        avoided = format_duration(policy.stragglers.avoid_for)
+        plan = f"evicting slice {state.straggler.slice} for {avoided}, and {_plan(policy, decision, state, now)}"
+    elif row.to:
         plan = _plan(policy, decision, state, now)
     elif decision.trigger is Trigger.WRITE_FAILED:
         plan = f"writing it again in {format_duration(state.write_again_at - now)}"
@@ -112,6 +157,37 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
         return plan
     limit = "" if policy.retries.max == NEVER else f" of {policy.retries.max}"
     return f"{plan} (retry {state.budget.retries}{limit})"
+
+
+def _good_save(state: MachineState) -> str:
+    step = state.numerics.good_step
+    return "the last save" if step is None else f"the good save of step {step}" if step else "step 0"
+
+
+def _remedy(policy: Policy, state: MachineState, effects: frozenset[Effect]) -> str:
+    """What a row does about bad numbers."""
+    rules, known, verdict = policy.numerics, state.numerics, state.verdict
+    going_back = f"going back to {_good_save(state)}"
+    if known.is_bisecting:
+        return f"{going_back}, to try other slices (trial {known.trials} of at most {rules.max_trials})"
+    if Effect.QUARANTINE in effects and verdict.blamed:
+        time = (
+            "until it is replaced" if rules.quarantine_for == NEVER else f"for {format_duration(rules.quarantine_for)}"
+        )
+        remedy = f"quarantining {name_slices(verdict.blamed)} {time} for corrupting results, and {going_back}"
+    elif Effect.SKIP in effects and verdict.skip:
+        remedy = f"{going_back}, and skipping the data of steps {verdict.skip.start} to {verdict.skip.stop - 1}"
+    else:
+        remedy = f"{going_back}, to replay"
+    limit = "" if rules.max_rollbacks == NEVER else f" of {rules.max_rollbacks}"
+    return f"{remedy} (rollback {known.rollbacks}{limit})" if Effect.ROLLBACK in effects else remedy
+
+
+def _numerics_history(state: MachineState) -> str:
+    """What has been tried, for the message of an ending."""
+    known = state.numerics
+    tried = f"rollbacks: {known.rollbacks}, trials: {known.trials}, steps' worth skipped: {total_steps(known.skips)}"
+    return f" with {_good_save(state)} kept ({tried})"
 
 
 def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -> str:
@@ -124,7 +200,9 @@ def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -
             at_least = "at least " if known.min_slices < known.total_slices else ""
             return f"{pause}waiting for {at_least}{known.min_slices} of {known.total_slices} slices{within}"
         case State.RESUMING:
-            return f"starting attempt {state.budget.attempt} on {name_slices(state.active)}"
+            return (
+                f"starting attempt {state.budget.attempt}{', a trial,' * state.is_trial} on {name_slices(state.active)}"
+            )
         case State.RUNNING:
             return "stepping"
     if decision.trigger is Trigger.DATA_ENDED:

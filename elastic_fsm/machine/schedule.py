@@ -28,11 +28,14 @@ def next_poll(policy: Policy, state: MachineState, last_poll: float | None) -> f
 
 
 def next_change(state: MachineState, after: float) -> float:
-    """The next time at which a backoff, a notice or `stable_for` ends, so that a poll could lead elsewhere."""
+    """When a backoff, a notice, an exclusion or `stable_for` next ends, so that a poll could lead elsewhere."""
     soonest = state.backoff_until if state.backoff_until > after else NEVER
     for _, time in state.availability.stabilizing + state.availability.notices:
         if after < time < soonest:
             soonest = time
+    for excluded in state.numerics.quarantined + state.speed.evicted:
+        if excluded.until is not None and after < excluded.until < soonest:
+            soonest = excluded.until
     return soonest
 
 
@@ -56,6 +59,10 @@ def next_save(every: Interval, last: Progress) -> tuple[float, float]:
     return step, last.seconds + every.seconds
 
 
-def snapshot_generations(state_bytes: int) -> int:
-    """How many snapshots may be in memory: the newest, the next and, of a small state, one that is being written."""
-    return 3 if state_bytes <= SMALL_STATE_BYTES else 2
+def snapshot_generations(policy: Policy, state_bytes: int) -> int:
+    """How many snapshots may be in memory.
+
+    They are the newest and the next; of a small state, one that is being written; and under `numerics.watch`, the
+    last good one.
+    """
+    return 2 + (state_bytes <= SMALL_STATE_BYTES) + bool(policy.numerics.watch)

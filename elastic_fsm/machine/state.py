@@ -4,10 +4,16 @@ from dataclasses import field
 
 from elastic_fsm.machine.availability import SliceAvailability
 from elastic_fsm.machine.frozen_dataclass import value
+from elastic_fsm.machine.numerics import NumericsState, Verdict
+from elastic_fsm.machine.stragglers import SpeedState, Straggler
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.table import Row
 from elastic_fsm.policy.vocabulary import Facts, Outcome, State, Trigger
+
+NO_NUMERICS = NumericsState()
+NO_SPEED = SpeedState()
+NO_VERDICT = Verdict()
 
 
 @value
@@ -19,7 +25,7 @@ class Budget:
     retries: int = 0  # in a row, since the last progress
     unexplained_retries: int = 0
     total_retries: int = 0
-    best_step: int = 0  # the highest step ever committed
+    best_step: int = 0  # the highest step ever committed or, under `numerics.watch`, ever checked
     stored_step: int = 0  # the step of the newest checkpoint on disk
 
 
@@ -69,6 +75,13 @@ class MachineState:
     write_again_at: float = NEVER
     data_end: int | None = None  # the step at which the data runs out
 
+    numerics: NumericsState = NO_NUMERICS
+    verdict: Verdict = NO_VERDICT
+    is_trial: bool = False  # the newest attempt is one
+    speed: SpeedState = NO_SPEED
+    straggler: Straggler | None = None  # in the newest attempt, as of its last timing
+    eviction_pays: bool = False
+
     backoff_until: float = 0.0
     timeout: Deadline = field(default_factory=Deadline)  # of this phase
     job_end: float = NEVER  # when timeouts.job runs out
@@ -100,15 +113,29 @@ class MachineState:
         return bool(notices) and self.live and any(index in self.active for index, _ in notices)
 
 
+def usable_size(policy: Policy, state: MachineState, healthy: int) -> int:
+    """How many of this many healthy slices an attempt would use."""
+    most = policy.bounds(state.total_slices)[1]
+    usable = healthy if healthy < most else most
+    if state.ruled_out or policy.slices.sizes:
+        sizes = reversed(policy.slices.sizes or range(usable + 1))
+        return next((size for size in sizes if size <= usable and size not in state.ruled_out), 0)
+    return usable
+
+
+def allowed_sizes(policy: Policy, state: MachineState) -> list[int]:
+    return [size for size in policy.sizes(state.total_slices) if size not in state.ruled_out]
+
+
 def facts(policy: Policy, state: MachineState, now: float) -> Facts:
     """The values of the guard variables in this state."""
     budget, retries, live, total = state.budget, policy.retries, state.live, state.total_slices
     fewest, most = policy.bounds(total)
     healthy = len(state.availability.healthy)
-    usable = healthy if healthy < most else most
-    if state.ruled_out or policy.slices.sizes:
-        sizes = reversed(policy.slices.sizes or range(usable + 1))
-        usable = next((size for size in sizes if size <= usable and size not in state.ruled_out), 0)
+    usable = usable_size(policy, state, healthy)
+    if live and state.is_trial:  # it is small on purpose, and must not grow
+        usable = min(usable, len(state.active))
+    verdict = state.verdict
     return Facts(
         budget.retries,
         retries.max,
@@ -131,4 +158,11 @@ def facts(policy: Policy, state: MachineState, now: float) -> Facts:
         state.signal is not None,
         state.retry_refused,
         state.failed_writes,
+        state.numerics.rollbacks,
+        policy.numerics.max_rollbacks,
+        verdict.can_bisect,
+        bool(verdict.blamed),
+        verdict.skip is not None,
+        verdict.can_skip,
+        state.eviction_pays,
     )

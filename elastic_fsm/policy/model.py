@@ -50,12 +50,13 @@ class Retries:
 class Timeouts:
     job: float
     first_step: float
-    step: float
+    step: float  # under `auto`, the shortest limit that may be learned
     drain: float
     save: float
     wait: float
     resume: float
     kill: float
+    learns_step: bool = False  # `step` is `auto`
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,41 @@ class Healing:
 
 
 @dataclass(frozen=True)
+class Spike:
+    window: int
+    deviations: float
+    rise: float  # a share of the median
+    in_a_row: int
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Each amount is in steps' worth of data."""
+
+    initial: int
+    factor: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Numerics:
+    watch: tuple[str, ...]  # names given to `ctx.log`
+    spike: Spike
+    compare_replicas: bool
+    max_rollbacks: float
+    max_trials: int
+    quarantine_for: float
+    skip: Skip
+
+
+@dataclass(frozen=True)
+class Stragglers:
+    slower_by: float
+    evict: bool
+    avoid_for: float
+
+
+@dataclass(frozen=True)
 class ExitCodes:
     preempted: int
     restart: int
@@ -149,6 +185,8 @@ class Policy:
     preemption: Preemption
     cleanup: Cleanup
     healing: Healing
+    numerics: Numerics
+    stragglers: Stragglers
     exit_codes: ExitCodes
     errors: tuple[ErrorRule, ...]
     transitions: tuple[Row, ...] = field(repr=False)

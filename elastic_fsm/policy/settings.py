@@ -11,6 +11,9 @@ from elastic_fsm.policy.quantities import NEVER, Interval, SliceCount, parse_dur
 
 SECTIONS = {field.name: field.type for field in fields(Policy) if is_dataclass(field.type) and field.compare}
 
+SHORTEST_LEARNED_LIMIT = 10.0
+"""Under `timeouts.step: auto`. A pause of a few seconds, as for garbage collection, is no hang."""
+
 
 def _positive_duration(text: str) -> float:
     if not (seconds := parse_duration(text)):
@@ -20,6 +23,10 @@ def _positive_duration(text: str) -> float:
 
 def _limit(value: int | str) -> float:
     return NEVER if value in ("never", "all") else int(value)
+
+
+def _factor(value: float | str) -> float:
+    return NEVER if value == "never" else float(value)
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -38,7 +45,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "retries.backoff.max": parse_duration,
     "retries.backoff.jitter": float,
     "retries.backoff.seed": int,
-    **{f"timeouts.{field.name}": _positive_duration for field in fields(Timeouts)},
+    **{f"timeouts.{field.name}": _positive_duration for field in fields(Timeouts) if field.type is float},
+    "timeouts.step": lambda value: SHORTEST_LEARNED_LIMIT if value == "auto" else _positive_duration(value),
     "snapshot.every": Interval.parse,
     "snapshot.copies": int,
     "checkpoint.every": Interval.parse,
@@ -66,6 +74,21 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "healing.blame.errors": listed,
     "healing.blame.hangs": _limit,
     "healing.blame.avoid_for": parse_duration,
+    "numerics.watch": listed,
+    "numerics.spike.window": int,
+    "numerics.spike.deviations": _factor,
+    "numerics.spike.rise": lambda value: float(value.rstrip("% ")) / 100,
+    "numerics.spike.in_a_row": int,
+    "numerics.compare_replicas": bool,
+    "numerics.max_rollbacks": _limit,
+    "numerics.max_trials": int,
+    "numerics.quarantine_for": _positive_duration,
+    "numerics.skip.initial": int,
+    "numerics.skip.factor": float,
+    "numerics.skip.total": _limit,
+    "stragglers.slower_by": _factor,
+    "stragglers.evict": bool,
+    "stragglers.avoid_for": _positive_duration,
     "exit_codes.preempted": int,
     "exit_codes.restart": int,
 }
@@ -98,6 +121,8 @@ def build_sections(settings: Mapping[str, Setting]) -> dict[str, Any]:
     """Builds the model's section objects, such as `Retries`, from settings by dotted name."""
 
     def build(name: str, kind: Any) -> Any:
+        if name == "timeouts.learns_step":
+            return settings["timeouts.step"].value == "auto"
         if name in _PARSERS:
             return _PARSERS[name](settings[name].value)
         return kind(**{field.name: build(f"{name}.{field.name}", field.type) for field in fields(kind)})

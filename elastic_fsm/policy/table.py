@@ -7,14 +7,20 @@ from typing import Any
 from elastic_fsm.policy.document import Document, KeyPath, listed
 from elastic_fsm.policy.findings import Position, quote, suggest
 from elastic_fsm.policy.guards import Guard, GuardError, compile_guard
-from elastic_fsm.policy.vocabulary import LOSSES, Effect, ErrorKind, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, VERDICTS, Effect, ErrorKind, Outcome, State, Trigger
 
 _NON_FINAL_STATES = tuple(state for state in State if state is not State.FAILED)
 _DRAIN_EFFECTS = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
 # After these the attempt's training state is unusable.
-_NOTHING_TO_SAVE_AFTER = frozenset({Trigger.MISFIT, Trigger.DATA_ENDED, *(Trigger(kind) for kind in ErrorKind)})
+_NOTHING_TO_SAVE_AFTER = VERDICTS | {Trigger.MISFIT, Trigger.DATA_ENDED, *(Trigger(kind) for kind in ErrorKind)}
 # After these the attempt sends no further event, so a row that stays in its state would stall the run.
 _NEED_A_TARGET = _NOTHING_TO_SAVE_AFTER | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED, Trigger.STRANDED}
+# These effects act on what only certain events report.
+_ONLY_AFTER = {
+    **dict.fromkeys((Effect.ROLLBACK, Effect.BISECT, Effect.QUARANTINE, Effect.SKIP), VERDICTS),
+    Effect.EVICT: frozenset({Trigger.SLOW_SLICE}),
+    Effect.READMIT: frozenset({Trigger.STILL_SLOW}),
+}
 
 
 @dataclass(frozen=True)
@@ -129,5 +135,8 @@ def _row_problems(row: Row) -> Iterator[tuple[str, str]]:
         yield "do", f"after {min(triggers)} there is no state left to save; write `abort` instead"
     elif row.to is None and (triggers := _NEED_A_TARGET.intersection(row.triggers)):
         yield "on", f"after {min(triggers)} the run would stand still for ever; add a `to`"
+    for effect in sorted(row.effects & _ONLY_AFTER.keys()):
+        if not _ONLY_AFTER[effect].issuperset(row.triggers):
+            yield "do", f"`{effect}` answers only {' and '.join(sorted(_ONLY_AFTER[effect]))}; change `on` or `do`"
     if row.to is State.RUNNING and (row.sources, row.triggers) != ((State.RESUMING,), (Trigger.RESUMED,)):
         yield "to", "only a restored state can run; write `from: RESUMING` and `on: resumed`, or another `to`"

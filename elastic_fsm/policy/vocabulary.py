@@ -42,6 +42,10 @@ class Trigger(StrEnum):
     STRANDED = auto()
     WRITE_FAILED = auto()
     DATA_ENDED = auto()
+    BAD_NUMBERS = auto()
+    TRIAL_ENDED = auto()
+    SLOW_SLICE = auto()
+    STILL_SLOW = auto()
     HANG = auto()
     SLICE_DOWN = auto()
     PREEMPTED = auto()
@@ -54,6 +58,9 @@ class Trigger(StrEnum):
 LOSSES = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.TRANSIENT, Trigger.UNKNOWN, Trigger.HANG)
 """What `on: loss` stands for."""
 
+VERDICTS = frozenset({Trigger.BAD_NUMBERS, Trigger.TRIAL_ENDED})
+"""After these, the run must go back to a good save."""
+
 
 class Effect(StrEnum):
     """What a row's `do` names."""
@@ -62,6 +69,12 @@ class Effect(StrEnum):
     ABORT = auto()
     SNAPSHOT = auto()
     CHECKPOINT = auto()
+    ROLLBACK = auto()
+    BISECT = auto()
+    QUARANTINE = auto()
+    SKIP = auto()
+    EVICT = auto()
+    READMIT = auto()
 
 
 class Outcome(StrEnum):
@@ -97,3 +110,10 @@ class Facts(NamedTuple):
     leaving: bool
     retry_refused: bool
     failed_writes: int
+    rollbacks: int
+    max_rollbacks: float
+    can_bisect: bool
+    slice_blamed: bool
+    data_blamed: bool
+    can_skip: bool
+    eviction_pays: bool

@@ -11,7 +11,7 @@ from elastic_fsm.policy.loader import policy_from_data
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
-_COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget")
+_COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget", "numerics", "speed")
 
 
 def verify(path: Path) -> int:

@@ -1,10 +1,8 @@
 """What lets a snapshot outlive its supervisor. `coordinator/handover.py` explains how."""
 
-from collections.abc import Mapping
-
 from elastic_fsm.rpc.codec import Message, record
 from elastic_fsm.rpc.file_messages import Address, FileInfo
-from elastic_fsm.rpc.storage_messages import RunIdentity
+from elastic_fsm.rpc.storage_messages import RetentionNotes, RunIdentity
 
 
 @record
@@ -25,7 +23,7 @@ class SnapshotRecord:
     name: str
     content_count: int
     digest_count: int
-    scores: Mapping[str, float]
+    notes: RetentionNotes
     files: tuple[HeldFile, ...]
 
 

@@ -1,5 +1,6 @@
 """Messages between the processes of a job that another launcher started. Process 0 passes each on to all."""
 
+from elastic_fsm.machine.numerics import NumericFault
 from elastic_fsm.rpc.codec import Message, record
 
 
@@ -12,6 +13,11 @@ class PeerSignalled(Message):
 @record
 class PeerDataEnded(Message):
     step: int
+
+
+@record
+class PeerNumbersBad(Message):
+    fault: NumericFault
 
 
 @record

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import StepPlan
 from elastic_fsm.machine.blame import ErrorTrait
 from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
@@ -144,7 +145,7 @@ class ScriptFailed(WorkerReport):
 @record
 class BeginAttempt(Message):
     saved_at: int | None  # the step at which the last attempt stopped and saved, if it did
-    data_end: int | None
+    plan: StepPlan
 
 
 @record

@@ -5,6 +5,9 @@ Several name the steps that are `held`: their snapshots are still needed, so the
 
 from collections.abc import Mapping
 
+from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import StepPlan
+from elastic_fsm.machine.replicas import ReplicaChecksum
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.rpc.codec import Message, record
 from elastic_fsm.rpc.file_messages import FileInfo, FileSource
@@ -60,6 +63,15 @@ class SnapshotTaken(SnapshotMessage):
     process_index: int
     files: tuple[FileInfo, ...]  # the header first
     scores: Mapping[str, float]  # the newest logged value that `checkpoint.keep_best` goes by, if there is one
+    new_nan: str = ""  # the path of a leaf in which NaN has newly appeared
+    checksums: tuple[ReplicaChecksum, ...] = ()  # under `numerics.compare_replicas`
+
+
+@record
+class ReadingsPassed(SnapshotMessage):
+    """Under `numerics.watch`: this process's readings after the save of this step have passed."""
+
+    step: int
 
 
 @record
@@ -74,6 +86,14 @@ class RestoreWanted(SnapshotMessage):
     """With no supervisor: this process has begun an attempt."""
 
     attempt: int
+    plan: StepPlan
+
+
+@record
+class DiscardWanted(SnapshotMessage):
+    """With no supervisor: the machine's `Discard`. Only process 0 is heeded."""
+
+    after: int
 
 
 @record
@@ -100,6 +120,7 @@ class Restore(SnapshotMessage):
     held: tuple[int, ...]
     snapshot: SnapshotSource | None = None
     checkpoint: CheckpointSource | None = None
+    stored_step: int = 0  # of the newest checkpoint that is known to be on disk
 
 
 @record
@@ -128,6 +149,13 @@ class SnapshotCommitted(SnapshotMessage):
 
 
 @record
+class SaveChecked(SnapshotMessage):
+    """Under `numerics.watch`: the saves up to this step are good."""
+
+    step: int
+
+
+@record
 class SnapshotsReleased(SnapshotMessage):
     held: tuple[int, ...]
 
@@ -136,6 +164,11 @@ class SnapshotsReleased(SnapshotMessage):
 class CheckpointStored(SnapshotMessage):
     step: int
     path: str
+    new_nan: str = ""
+    step_without_nan: int = 0
+
+    def event(self) -> events.Stored:
+        return events.Stored(self.step, self.new_nan, self.step_without_nan)
 
 
 @record

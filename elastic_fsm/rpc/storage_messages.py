@@ -42,6 +42,15 @@ class WritePart:
     out_of: int
 
 
+@record
+class RetentionNotes:
+    """What decides how long the checkpoint of a snapshot, and those before it, are kept."""
+
+    scores: Mapping[str, float]  # for `checkpoint.keep_best`
+    new_nan: str = ""  # the path of a leaf in which NaN has newly appeared
+    good_step: int | None = None  # under `numerics.watch`, the saves up to this step were good at its commit
+
+
 # Tasks.
 
 
@@ -62,6 +71,16 @@ class SetAsideDamaged(Message):
     storage: StorageSpec
     damaged: Mapping[str, str]
     restored_step: int
+
+
+@record
+class SetAsideNewer(Message):
+    """Set aside the checkpoints after `step`, as a rewind does. The answer is `NewerSetAside`."""
+
+    storage: StorageSpec
+    run: RunIdentity
+    step: int
+    stored_step: int
 
 
 @record
@@ -97,7 +116,7 @@ class PublishCheckpoint(Message):
     stores: tuple[str, ...]  # from each `ShardsWritten`
     digests: tuple[str, ...]
     headers: tuple[FileSource, ...]
-    scores: Mapping[str, float]
+    notes: RetentionNotes
 
 
 @record
@@ -126,6 +145,13 @@ class ShardsWritten(Message):
 @record
 class CheckpointPublished(Message):
     path: str
+    step_without_nan: int = 0  # of the newest checkpoint in which no NaN has newly appeared
+
+
+@record
+class NewerSetAside(Message):
+    paths: tuple[str, ...]
+    stored_step: int  # of the newest checkpoint that is left
 
 
 @record

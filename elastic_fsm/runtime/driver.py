@@ -9,7 +9,7 @@ from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Action, Poll
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.frozen_dataclass import replace
-from elastic_fsm.machine.narration import log_line, narrate
+from elastic_fsm.machine.narration import describe_timing, log_line, narrate
 from elastic_fsm.machine.observation import is_late
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
@@ -24,7 +24,7 @@ PostEvent = Callable[[events.Event, BaseException | None], None]
 
 logger = logging.getLogger("elastic_fsm")
 
-_ALWAYS_RECORDED = (events.Stepped, events.Committed, events.Replaced)  # `report` needs their times
+_ALWAYS_RECORDED = (events.Stepped, events.Committed, events.Checked, events.Replaced, events.Logged)  # for `report`
 _ROUTINE = frozenset({Trigger.POLLED, Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED})
 
 
@@ -98,11 +98,21 @@ class Driver:
             self._is_polling = False
         elif isinstance(event, events.Polled):
             self._is_polling = False
+        if isinstance(event, events.Timed) and not actions:
+            self._log_timing(event, before)
         if actions or self.state != before or isinstance(event, _ALWAYS_RECORDED):
             decision = next((action for action in actions if isinstance(action, Decision)), None)
             self._record(event, decision, executor.step, earlier_size=len(before.active))
         for action in actions:
             executor.carry_out(action, self.state.timeout.time - event.time)
+
+    def _log_timing(self, timed: events.Timed, before: MachineState) -> None:
+        """For a slow worker that no row does anything about. It is timed again and again, and logged once."""
+        was_slow, is_slow = (each.straggler and each.straggler.slice for each in (before, self.state))
+        if is_slow != was_slow:
+            evicts = self._policy.stragglers.evict
+            reason = "evicting it would not pay" if evicts else self._policy.cite("stragglers.evict")
+            logger.warning("%s", describe_timing(timed) + (f"; going on, as {reason}" if timed.straggler else ""))
 
     def _record(self, event: events.Event, decision: Decision | None, step: int, earlier_size: int) -> None:
         line = journal.describe(event, self.state, decision, step)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from elastic_fsm.machine import events, timing
-from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Save, Write
+from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Save, Write
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
@@ -20,6 +20,7 @@ class CheckpointFlusher(Protocol):
 
     def begin_write(self) -> None: ...
     def write_again(self) -> None: ...
+    def discard_after(self, step: int) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
 
@@ -28,6 +29,9 @@ class _NoCheckpoints:
     """Takes the flusher's place for a function that writes its own checkpoints."""
 
     def begin_write(self) -> None:
+        pass
+
+    def discard_after(self, step: int) -> None:
         pass
 
     write_again = flush = close = begin_write
@@ -62,7 +66,7 @@ class InProcessExecutor:
 
     def carry_out(self, action: Action, time_left: float) -> None:
         """Starts the action. `time_left` is the seconds until the state machine's current timeout."""
-        if not isinstance(action, Decision | Poll | Write):
+        if not isinstance(action, Decision | Poll | Write | Discard):
             self._saving = isinstance(action, Save)
         match action:
             case Decision():
@@ -73,6 +77,8 @@ class InProcessExecutor:
                 self._probe_runner.start_poll(action)
             case Write():
                 self._flusher.write_again()
+            case Discard():
+                self._flusher.discard_after(action.after)
             case Abort():
                 self._stop_attempt(action.attempt, time_left)
                 self._commands.put(action)

@@ -4,22 +4,23 @@ A later launch continues from it, with the same retry budgets, and `elastic-fsm 
 """
 
 import contextlib
-import dataclasses
 import functools
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from elastic_fsm.machine import events
-from elastic_fsm.machine.state import Budget, Decision, MachineState
+from elastic_fsm.machine.numerics import NumericFault, NumericsState
+from elastic_fsm.machine.state import NO_NUMERICS, NO_SPEED, Budget, Decision, MachineState
+from elastic_fsm.machine.stragglers import SpeedState, Straggler
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.background import BackgroundWriter
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.lock import LOCK_WAIT_SECONDS, lock_run_dir
+from elastic_fsm.runtime.typed_json import from_json, to_json
 
 VERSION = 1
 FILE_NAME = "journal.jsonl"
@@ -38,6 +39,17 @@ _FIELD_TYPES: dict[str, Any] = {
     "phase": State,
     "ruled_out": frozenset,
     "slices": frozenset,
+    **{
+        name: functools.partial(from_json, hint)
+        for name, hint in {
+            "curves": tuple[events.Curve, ...],
+            "fault": NumericFault,
+            "numerics": NumericsState,
+            "speed": SpeedState,
+            "straggler": Straggler,
+            **dict.fromkeys(("step_seconds", "slow_for", "seconds_left", "restart_seconds"), float),
+        }.items()
+    },
 }
 
 
@@ -52,12 +64,16 @@ def describe(event: events.Event, state: MachineState, decision: Decision | None
         line |= {"row": decision.row.name, "row_at": str(decision.row.position)}
     if state.ending:
         line["outcome"] = state.ending.outcome
+    if state.numerics != NO_NUMERICS:
+        line["numerics"] = to_json(state.numerics)
+    if state.speed != NO_SPEED:
+        line["speed"] = to_json(state.speed)
     return line | {"budget": vars(state.budget), "input": fields}
 
 
 def event_fields(event: events.Event) -> dict[str, Any]:
     """Returns the event's type and its fields, except for its time."""
-    fields = {name: vars(value) if isinstance(value, Budget) else value for name, value in vars(event).items()}
+    fields = to_json(event)
     del fields["time"]
     return {"type": type(event).__name__.lower(), **fields}
 
@@ -72,103 +88,6 @@ def recorded_event(line: Line) -> events.Event:
 
 
 @dataclass(frozen=True)
-class History:
-    """What the journal says about earlier launches in this run directory. The defaults describe a new run."""
-
-    budget: Budget | None = None
-    outcome: Outcome | None = None
-    mid_attempt: bool = False  # the process died while an attempt was running
-    step: int = 0  # the last step recorded, saved or not
-    saved_at: int | None = 0  # the step at which the last attempt stopped and saved, if it did
-    data_end: int | None = None  # where the data ran out, if the last launch left the replay up to there to this one
-    inherited_step: int | None = None  # the step at which the run's first attempt began, once one has
-    checkpoint_dir: str | None = None  # of the last launch that began an attempt, so not a mistyped one
-    newest_save: tuple[int, int] = (0, 0)  # the attempt and the step of the last save that was committed or restored
-    launch_has_attempt: bool = False  # the last launch has begun an attempt
-
-    @property
-    def stored_step(self) -> int:
-        """The step of the newest checkpoint that the journal records, or 0."""
-        return self.budget.stored_step if self.budget else 0
-
-    @property
-    def was_cut_short(self) -> bool:
-        """Whether the last launch died, and did not end."""
-        return self.budget is not None and self.outcome is None
-
-    def may_continue_from(self, attempt: int, step: int) -> bool:
-        """Whether a snapshot is still of this run's present course: the run has not passed it, or gone back past it."""
-        newest_attempt, newest_step = self.newest_save
-        return attempt >= newest_attempt and step >= max(newest_step, self.stored_step, 1)
-
-    def started(self, total_slices: int, work_left: bool, supervised: bool = False) -> events.Started:
-        """The first event of the next launch."""
-        return events.Started(
-            total_slices=total_slices,
-            budget=self.budget,
-            outcome=self.outcome,
-            mid_attempt=self.mid_attempt,
-            work_left=work_left,
-            supervised=supervised,
-            data_end=self.data_end,
-        )
-
-
-@contextlib.contextmanager
-def open_run_dir(
-    run_dir: Path, checkpoint_dir: str | None = None, waits_for_lock: bool = False
-) -> Iterator[tuple[History, "Journal"]]:
-    """Locks the run directory for the length of the block. Yields its history, and its journal open for appending."""
-    with lock_run_dir(run_dir, LOCK_WAIT_SECONDS if waits_for_lock else 0):
-        history = read_history(run_dir / FILE_NAME)
-        with contextlib.closing(Journal(run_dir / FILE_NAME, checkpoint_dir)) as journal_writer:
-            yield history, journal_writer
-
-
-def read_history(path: Path) -> History:
-    """Reads the whole journal. If there is none, returns the history of a new run."""
-    return history_of(JournalReader(path))
-
-
-def history_of(entries: Iterable["Entry"]) -> History:
-    history = History()
-    launched_with = None
-    for entry in entries:
-        saved_at = None if entry.state is State.RUNNING else history.saved_at
-        saved_at = entry.step if isinstance(entry.input, events.Drained) and entry.input.saved else saved_at
-        data_end, inherited_step, checkpoint_dir = history.data_end, history.inherited_step, history.checkpoint_dir
-        if isinstance(entry.input, events.DataEnded):
-            data_end = entry.input.step
-        elif isinstance(entry.input, events.Started):
-            data_end = entry.input.data_end
-            launched_with = entry.line.get("checkpoint_dir")
-        elif isinstance(entry.input, events.Resumed):
-            checkpoint_dir = launched_with
-            inherited_step = entry.input.step if inherited_step is None else inherited_step
-        history = History(
-            budget=entry.budget,
-            outcome=entry.outcome,
-            mid_attempt=bool(entry.slices),
-            step=entry.step,
-            saved_at=saved_at,
-            data_end=data_end,
-            inherited_step=inherited_step,
-            checkpoint_dir=checkpoint_dir,
-            launch_has_attempt=bool(entry.slices)
-            or (history.launch_has_attempt and not isinstance(entry.input, events.Started)),
-            newest_save=_newest_save(history.newest_save, entry.input),
-        )
-    # After any other ending, the user may have added data.
-    return history if history.outcome is Outcome.RESTART else dataclasses.replace(history, data_end=None)
-
-
-def _newest_save(earlier: tuple[int, int], event: events.Event) -> tuple[int, int]:
-    if isinstance(event, events.Resumed) and event.step >= earlier[1]:
-        return earlier[0], event.step  # it goes on from an earlier attempt's save
-    return (event.attempt, event.step) if isinstance(event, events.Committed | events.Resumed) else earlier
-
-
-@dataclass(frozen=True)
 class Entry:
     """A parsed journal line, with the fields that every line has."""
 
@@ -180,6 +99,8 @@ class Entry:
     budget: Budget
     outcome: Outcome | None
     line: Line  # all the fields, unchecked
+    numerics: NumericsState | None = None
+    speed: SpeedState | None = None
 
     @classmethod
     def of(cls, number: int, line: Line) -> "Entry":
@@ -196,7 +117,9 @@ class Entry:
         if not all(0 <= time < 1e11 for time in (first_start, event.time, 0 if seconds is None else seconds)):
             raise ValueError("a time is out of range")
         outcome = Outcome(line["outcome"]) if "outcome" in line else None
-        return cls(number, event, line["step"], State(line["state"]), slices, budget, outcome, line)
+        numerics = from_json(NumericsState, line["numerics"]) if "numerics" in line else None
+        speed = from_json(SpeedState, line["speed"]) if "speed" in line else None
+        return cls(number, event, line["step"], State(line["state"]), slices, budget, outcome, line, numerics, speed)
 
 
 class JournalReader:

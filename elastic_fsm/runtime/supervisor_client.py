@@ -50,7 +50,7 @@ class SupervisorClient:
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
         if isinstance(event, events.Faulted):
             self.report_error(event, cause)
-        elif not isinstance(event, events.Committed | events.Stored):  # these came from the supervisor
+        elif not isinstance(event, events.Committed | events.Checked | events.Stored):  # these came from the supervisor
             self.report(wire.EventPosted(event))
 
     def deliver(self, event: events.Event | None = None) -> None:

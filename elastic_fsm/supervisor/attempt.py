@@ -10,6 +10,7 @@ from enum import Enum, auto
 
 from elastic_fsm.coordinator.hosts import Participant
 from elastic_fsm.coordinator.saves import AttemptSaves
+from elastic_fsm.coordinator.speed import SpeedMonitor
 from elastic_fsm.machine import blame, events
 from elastic_fsm.machine.actions import Resume
 from elastic_fsm.machine.frozen_dataclass import replace
@@ -19,6 +20,7 @@ from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.agent_messages import Preload
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.snapshot_messages import SnapshotMessage
+from elastic_fsm.rpc.speed_messages import SpeedMessage
 from elastic_fsm.rpc.sync_messages import StepBound, SyncRequest, SyncWanted
 from elastic_fsm.runtime.background_tasks import BackgroundTasks
 from elastic_fsm.runtime.error_to_event import describe_fault
@@ -52,14 +54,17 @@ class SupervisedAttempt:
         self._detector = FailureDetector(state, self.group, self._on_diagnosis)
         self._sync_leader = SyncLeader(len(self.group.workers), self.group.broadcast)
         participants = [Participant(worker.process, worker.slice) for worker in self.group.workers]
-        self._saves = AttemptSaves(state.coordinator, self.number, participants, self, state.report_own_error)
+        self._saves = AttemptSaves(
+            state.coordinator, self.number, resume.plan, participants, self, state.report_own_error
+        )
+        self._speed = SpeedMonitor(state.policy, self.number, participants, self.group.broadcast, state.post)
         self._noticed: set[int] = set()
         self._first_finish: int | None = None  # the step at which a worker first reported the last step
         self._to_disk = False  # whether the save that stops the attempt must reach the disk
         for worker in self.group.workers:
             worker.process.on_message = functools.partial(self._on_message, worker)
             worker.process.on_disconnect = functools.partial(self._on_disconnect, worker)
-        self.group.broadcast(wire.BeginAttempt(state.saved_at, resume.data_end))
+        self.group.broadcast(wire.BeginAttempt(state.saved_at, resume.plan))
         self._tasks.spawn(self._restore())
 
     @property
@@ -92,6 +97,7 @@ class SupervisedAttempt:
         self.phase = Phase.OVER
         self._tasks.cancel()
         self._saves.end()
+        self._speed.end()
         self._detector.stop()
 
     def replace_noticed_slices(self) -> None:
@@ -130,6 +136,8 @@ class SupervisedAttempt:
                 self._detector.set_limit([worker], limit, message.waits_for_peers)
             case SnapshotMessage():
                 self._saves.on_message(worker.rank, message)
+            case SpeedMessage():
+                self._speed.on_message(worker.rank, message)
             case wire.EventPosted():
                 self._on_event(worker, message.event)
             case wire.ErrorRaised():
@@ -165,6 +173,10 @@ class SupervisedAttempt:
             case events.DataEnded():
                 self.end()  # its peers can never complete that step
                 state.post(event, WorkerError(f"{worker}: the data ran out in step {event.step}"))
+            case events.NumbersBad():
+                self.on_verdict(event)
+            case events.Logged():
+                state.post(event, None)
             case events.Measured() if worker.rank == 0:
                 # These workers can try no size above their own, so what is known of those sizes stands.
                 larger = {size for size in state.health.ruled_out if size > len(self.group.slices)}
@@ -223,6 +235,8 @@ class SupervisedAttempt:
         # The machine needs the slices' health to place an unknown error, and to learn which slices it has lost.
         needs_health = diagnosis.kind is Trigger.UNKNOWN or not healthy.issuperset(slices)
         fault = events.Faulted(self.number, diagnosis.kind, diagnosis.message, diagnosis.rule)
+        if diagnosis.kind is Trigger.HANG:
+            fault = replace(fault, step=max(worker.step or 0 for worker in self.group.workers))
         state.post(replace(fault, healthy=healthy) if needs_health else fault, cause)
         state.snapshots.discard_memory_of(diagnosis.faulty)
         state.health.on_diagnosis(diagnosis, at_start=self._is_failed_start(diagnosis.down))
@@ -230,7 +244,7 @@ class SupervisedAttempt:
     def _is_failed_start(self, down: frozenset[int] | set[int]) -> bool:
         return not self._detector.has_stepped and self._noticed.isdisjoint(down)
 
-    # Restoring and saving. The first four methods are those of `SaveObserver`.
+    # Restoring and saving. The public methods are those of `SaveObserver`.
 
     def on_restoring(self, step: int, source: str) -> None:
         repeated = f"; repeating {lost} of the steps" if (lost := self._state.step - step) > 0 else ""
@@ -239,6 +253,15 @@ class SupervisedAttempt:
     def on_commit(self, at: Progress) -> None:
         self._state.health.report_progress(self.group.slices, committed=True)
         self._state.post(events.Committed(self.number, at.step, at.seconds), None)
+
+    def on_checked(self, step: int) -> None:
+        self._state.post(events.Checked(step), None)
+
+    def on_verdict(self, verdict: events.NumbersBad | events.TrialPassed) -> None:
+        self.end()
+        self._state.post(
+            verdict, WorkerError(verdict.fault.message) if isinstance(verdict, events.NumbersBad) else None
+        )
 
     def on_commit_failed(self, reason: str) -> None:
         """Through the detector, since the loss of a host would explain it."""

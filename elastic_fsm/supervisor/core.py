@@ -20,8 +20,9 @@ from elastic_fsm.rpc.join_messages import Join
 from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime import endings
 from elastic_fsm.runtime.driver import Driver
+from elastic_fsm.runtime.history import History
 from elastic_fsm.runtime.hosts_file import KnownHosts
-from elastic_fsm.runtime.journal import History, Line
+from elastic_fsm.runtime.journal import Line
 from elastic_fsm.supervisor.assembly import SliceAssembly
 from elastic_fsm.supervisor.executor import SupervisorExecutor
 from elastic_fsm.supervisor.health import SliceHealth

@@ -8,7 +8,7 @@ from typing import Any
 
 from elastic_fsm.coordinator.agent_client import ProcessExit
 from elastic_fsm.machine import events, timing
-from elastic_fsm.machine.actions import Abort, Action, Close, Poll, Resume, Run, Save, Write
+from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Resume, Run, Save, Write
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
@@ -67,6 +67,8 @@ class SupervisorExecutor:
                 attempt.save(action.to_disk)
             case Write():
                 state.checkpoints.write_again()
+            case Discard():
+                state.coordinator.discard_after(action.after)
             case Abort():
                 state.tasks.spawn(self._report_aborted(action.attempt, self._tear_down(None, time_left)))
             case Close():
@@ -141,7 +143,7 @@ class SupervisorExecutor:
         self._deliver_news(self._attempt)
 
     def _on_stored(self, stored: CheckpointStored) -> None:
-        self._state.post(events.Stored(stored.step), None)
+        self._state.post(stored.event(), None)
         self._tell_listeners(stored)
 
     def _tell_listeners(self, news: Message, is_last: bool = False) -> None:

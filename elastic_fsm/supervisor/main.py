@@ -13,9 +13,10 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.agent_messages import Shutdown
-from elastic_fsm.runtime import background, endings, journal, signals
+from elastic_fsm.runtime import background, endings, signals
 from elastic_fsm.runtime.driver import steady_unix_time
 from elastic_fsm.runtime.errors import Preempted
+from elastic_fsm.runtime.history import open_run_dir
 from elastic_fsm.runtime.hosts_file import KnownHosts, read_hosts, write_hosts
 from elastic_fsm.runtime.limits import allow_many_open_files
 from elastic_fsm.runtime.logs import logging_in_background
@@ -50,7 +51,7 @@ def supervise(job: JobSpec, policy: Policy, cluster: Cluster) -> None:
     """Returns once the work is complete and every script has ended. Otherwise raises as `run_with_policy` does."""
     require_sound(policy).sizes(job.slices)  # refuses a policy that this job can never satisfy
     allow_many_open_files()
-    with journal.open_run_dir(job.run_dir, job.checkpoint_dir, job.is_scheduled) as (history, journal_writer):
+    with open_run_dir(job.run_dir, job.checkpoint_dir, job.is_scheduled) as (history, journal_writer):
         known_hosts = None
         if cluster.has_other_hosts:
             write_hosts(job.run_dir, known_hosts := read_hosts(job.run_dir) or KnownHosts())

@@ -8,18 +8,24 @@ import jax
 
 from elastic_fsm.checkpoint import snapshot, tree_structure
 from elastic_fsm.checkpoint.layout import ActiveMesh
+from elastic_fsm.checkpoint.replica_checksums import ReplicaChecksums
 from elastic_fsm.machine import events, timing
+from elastic_fsm.machine.actions import StepPlan
 from elastic_fsm.machine.schedule import Progress
-from elastic_fsm.policy.quantities import NEVER, format_duration
+from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.rpc.sync_messages import SyncRequest
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.watchdog import TimeLimit
 from elastic_fsm.training import restore
+from elastic_fsm.training.data_skips import DataSkips
 from elastic_fsm.training.inflight import InflightLimiter
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.metrics import LoggedValues
+from elastic_fsm.training.numerics_watch import NumericsWatch
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.save_schedule import SaveSchedule
+from elastic_fsm.training.snapshot_store import SnapshotNotes
+from elastic_fsm.training.speed_checks import SpeedChecks
+from elastic_fsm.training.time_limits import TimeLimits
 
 
 class Attempt:
@@ -43,17 +49,17 @@ class Attempt:
         )
         self.state: Any = None
         self.limiter = InflightLimiter(None)
-        self.logged_values = LoggedValues(run.listeners, number, run.policy.checkpoint.keep_best.by)
+        self.logged_values = LoggedValues(run.listeners, number, run.policy)
         self._run = run
         self._finished = False  # `ctx.finish()` was called, or the restored state is already complete
-        self._has_special_limit = True  # for the first step, and for one that called `ctx.allow`
+        self._rejected: tuple[int, str] | None = None  # the step that called `ctx.reject`, and its reason
+        self._limits = TimeLimits(run, number)
+        self._checksums = ReplicaChecksums({device: index for index in slices for device in topology.slices[index]})
 
-    def begin(self, start: restore.InitialState, data_end: int | None) -> None:
-        """Adopts the restored or fresh state. Call it before `run` or `save`.
-
-        `data_end` is the step in which an earlier attempt ran out of data, if one did.
-        """
-        self._data_end = NEVER if data_end is None else data_end
+    def begin(self, start: restore.InitialState, plan: StepPlan) -> None:
+        """Adopts the restored or fresh state. Call it before `run` or `save`."""
+        self._plan = plan
+        self._is_trial = plan.trial_end is not None
         self.state = start.state
         self._metadata = start.metadata  # of the newest snapshot
         self._layout = start.layout
@@ -62,6 +68,14 @@ class Attempt:
         self._finished = start.metadata.is_complete(self._run.job.num_steps)
         self.limiter = InflightLimiter(self.state)
         self._schedule = SaveSchedule(self._run.policy, self._run.snapshot_store, start.metadata.progress)
+        self._limits.begin(self.ctx.step, start.metadata.longest_step, plan.hung_at)
+        self._speed = SpeedChecks(self._run, self.ctx)
+        self.ctx._steps_skipped = start.metadata.steps_skipped
+        self._skips = DataSkips(self.ctx, plan.skips)
+        self._watch = NumericsWatch(self._run, self.ctx, self._skips, start.metadata.readings)
+        self.logged_values.on_values = self._watch.on_values
+        if plan.good_step is not None and plan.good_step < self.ctx.step:
+            self._watch.await_readings_after(self.ctx.step)
 
     @property
     def work_left(self) -> bool:
@@ -74,7 +88,10 @@ class Attempt:
             return
         steps_left = None if run.job.num_steps is None else int(run.job.num_steps) - self.ctx.step
         with jax.set_mesh(None):
-            run.snapshot_store.prepare(self._flatten(), steps_left)
+            flattened = self._flatten()
+            run.snapshot_store.prepare(flattened, steps_left)
+            if self._metadata.nan_at_start is None:
+                self._metadata = replace(self._metadata, nan_at_start=run.snapshot_store.leaves_with_nan(flattened))
         # A second call of `init_fn` could return the same objects, which the steps have since changed or donated.
         if run.retries_in_process and not (run.snapshot_store.has_saved or run.policy.snapshot.every.never):
             self._take_snapshot()
@@ -86,16 +103,14 @@ class Attempt:
         self.state = None
         self.ctx.data = None
         self.limiter = InflightLimiter(None)
-        self.logged_values = LoggedValues(self._run.listeners, self.ctx.attempt)
+        self.logged_values = LoggedValues(self._run.listeners, self.ctx.attempt, self._run.policy)
 
     def finish(self) -> None:
         self._finished = True
         self._run.commands.interrupt.is_set = True
 
     def allow(self, seconds: float, granted_by: str = "ctx.allow") -> None:
-        description = f"{granted_by} gave it {format_duration(seconds)}"
-        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, description))
-        self._has_special_limit = True
+        self._limits.grant(seconds, granted_by)
         self._run.commands.interrupt.is_set = True  # so that the usual limit is back for the next step
 
     def log(self, values: dict[str, Any]) -> None:
@@ -106,6 +121,13 @@ class Attempt:
             raise ValueError("ctx.checkpoint needs a run_dir to write to")
         self._run.step_sync.ask_for_checkpoint(self.ctx.step + 1)
         self._run.commands.interrupt.is_set = True
+
+    def reject(self, reason: str) -> None:
+        self._rejected = self._rejected or (self.ctx.step, reason)
+        self._run.commands.interrupt.is_set = True
+
+    def slow_down_probe(self, index: int, factor: float) -> None:
+        self._speed.injected_slowdowns[index] = factor
 
     def notice(self, index: int) -> None:
         self._run.event_queue.deliver(events.Noticed(frozenset({index})))
@@ -122,36 +144,45 @@ class Attempt:
         step_sync = run.step_sync
         start = ctx.step
         num_steps = NEVER if run.job.num_steps is None else run.job.num_steps
-        last = min(num_steps, self._data_end)
-        self._apply_timeout("first_step")
+        last = min([num_steps, *(end for end in (self._plan.data_end, self._plan.trial_end) if end is not None)])
+        self._limits.apply_step_limit()
         with jax.set_mesh(ctx.mesh):
             while not self._finished and ctx.step < last:
                 if commands.interrupt.is_set:
                     commands.interrupt.is_set = False
                     # A signal sets the flag before the machine has decided on it, so wait for that decision.
                     run.event_queue.deliver()
-                request = step_sync.agree(ctx.step, self._schedule.wanted(Progress(ctx.step, self._seconds)))
-                if request is SyncRequest.STOP:
+                wanted = (
+                    SyncRequest.NOTHING if self._is_trial else self._schedule.wanted(Progress(ctx.step, self._seconds))
+                )
+                if (request := step_sync.agree(ctx.step, wanted)) is SyncRequest.STOP:
                     return
-                if request := self._schedule.decide(ctx.step, request):
+                if not self._is_trial and (request := self._schedule.decide(ctx.step, request)):
                     self._save_as_scheduled(request)
                     continue
+                if ctx.step >= self._skips.next_step:
+                    self._limits.apply("first_step")
+                    self._skips.skip()
+                    self._limits.apply_step_limit()
                 first = ctx.step
-                started = time.monotonic()
-                next_check = min(first + self.limiter.stride, self._schedule.next_step(first), step_sync.horizon, last)
-                self._step_until(int(max(first + 1, next_check)))
-                self._after_steps(ctx.step - first)
-                self._seconds += time.monotonic() - started
+                due = min(self._schedule.next_step(first), self._skips.next_step, step_sync.horizon, last)
+                self._run_burst(int(max(first + 1, min(first + self.limiter.stride, due))))
                 if first == start:
                     run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
+        if self._is_trial:
+            self._snapshot()  # the coordinator checks it, and ends the trial
+            return
         if not self._finished and ctx.step < num_steps:
             self._stop_at_data_end()
         run.event_queue.deliver(events.Finished(ctx.attempt))
 
     def save(self, to_disk: bool) -> None:
-        """Takes a snapshot. With `to_disk`, also writes a checkpoint and waits for it."""
+        """Takes a snapshot, except in a trial. With `to_disk`, also writes a checkpoint and waits for it."""
         snapshot_store = self._run.snapshot_store
-        if not snapshot_store.has_disk and (self._finished or self.ctx.step == self._run.job.num_steps):
+        if self._is_trial:
+            self._run.watchdog.watch(None)
+            return
+        if self._is_complete and not (snapshot_store.has_disk or self._checks_snapshots):
             self._wait_for_devices()  # the result is the state itself; nothing would ever read a copy
         else:
             self._snapshot()
@@ -159,6 +190,15 @@ class Attempt:
         self._run.watchdog.watch(None)  # from here on, the state machine times the save
         if to_disk:
             snapshot_store.write_and_wait(give_up=lambda: self._run.commands.pending)
+
+    @property
+    def _is_complete(self) -> bool:
+        return self._finished or self.ctx.step == self._run.job.num_steps
+
+    @property
+    def _checks_snapshots(self) -> bool:
+        rules = self._run.policy.numerics
+        return bool(rules.watch) or rules.compare_replicas
 
     def _stop_at_data_end(self) -> None:
         """Without `num_steps`, the end of the data completes the run. With it, the run saves and fails."""
@@ -172,7 +212,7 @@ class Attempt:
         )
 
     def _step_until(self, end: int) -> None:
-        """Runs one burst: up to step `end`, or fewer steps if the interrupt flag is set. This is the hot loop."""
+        """Steps up to step `end`, or fewer steps if the interrupt flag is set. This is the hot loop."""
         step_fn = self._run.job.step_fn
         ctx = self.ctx
         interrupt = self._run.commands.interrupt
@@ -188,15 +228,32 @@ class Attempt:
             raise TypeError("step_fn returned None; it must return the new state")
         self.state = state
 
-    def _after_steps(self, steps: int) -> None:
-        """After a burst: lets the devices catch up, and passes on logged values."""
-        self.limiter.after_steps(self.state, steps)
-        if self._has_special_limit:
+    def _run_burst(self, end: int) -> None:
+        """Steps up to `end` at most. Then lets the devices catch up, and checks what the steps have logged."""
+        first, started, is_timed = self.ctx.step, time.monotonic(), self._speed.is_timing
+        if is_timed:
+            with self._speed.host_timer.measuring():
+                self._step_until(first + 1)
+        else:
+            self._step_until(end)
+        self.limiter.after_steps(self.state, self.ctx.step - first)
+        if self._rejected or self._limits.tightens_at(self.ctx.step):
             self._wait_for_devices()
             snapshot.require_saveable(*tree_structure.flatten(self.state)[:2])  # fail early, not at the first save
-            self._has_special_limit = False
-            self._apply_timeout("step")
+        if self._rejected:
+            raise self._watch.rejection(*self._rejected)
         self.logged_values.deliver(wait=False)
+        seconds = time.monotonic() - started
+        self._seconds += seconds
+        self._limits.after_burst(first, self.ctx.step, seconds)
+        if self._is_trial:
+            return
+        self._watch.report_good_saves()
+        if not is_timed:
+            self._speed.after_burst(self.ctx.step - first, seconds)
+        elif self._speed.after_timed_step(seconds):
+            self._wait_for_devices()
+            self._speed.report(on_progress=self._limits.apply_step_limit)
 
     def _wait_for_devices(self) -> None:
         """Waits until the devices have finished every step so far, and raises any error from those steps."""
@@ -210,7 +267,7 @@ class Attempt:
             if self._run.snapshot_store.is_small:
                 self._wait_for_commit()
             self._schedule.plan_from(self._metadata.progress)
-            self._apply_timeout("step")
+            self._limits.apply_step_limit()
 
     def _snapshot(self, is_checkpoint: bool = False) -> None:
         """Snapshots the current step, unless it is saved already."""
@@ -220,16 +277,20 @@ class Attempt:
         self._seconds += time.monotonic() - started
         is_new = not snapshot_store.holds(self.ctx.step)
         if is_new and not snapshot_store.has_room():
-            self._apply_timeout("save", times=timing.SAVES_WAITED_FOR, waits_for_peers=True)
+            self._limits.apply("save", times=timing.SAVES_WAITED_FOR, waits_for_peers=True)
             snapshot_store.wait_for_room()
-        self._apply_timeout("save")
+        self._limits.apply("save")
         if is_checkpoint:
             snapshot_store.ask_for_checkpoint(Progress(self.ctx.step, self._seconds))
+        if not self._is_trial:
+            if is_new:
+                self._watch.await_readings_after(self.ctx.step)
+            self._watch.report_good_saves(is_last=self._is_complete)
         if is_new:
             self._take_snapshot()
 
     def _wait_for_commit(self) -> None:
-        self._apply_timeout("save", waits_for_peers=True)
+        self._limits.apply("save", waits_for_peers=True)
         self._run.snapshot_store.wait_for_commit()
 
     def _take_snapshot(self) -> None:
@@ -239,18 +300,18 @@ class Attempt:
             progress=Progress(self.ctx.step, self._seconds),
             position=restore.data_position(self.ctx),
             finished_within=(run.job.num_steps or self.ctx.step) if self._finished else None,
+            steps_skipped=self.ctx._steps_skipped,
+            readings=self._watch.to_json(),
+            longest_step=self._limits.longest_step,
         )
         with jax.set_mesh(None):
-            run.snapshot_store.take(self._flatten(), self.logged_values.scores)
+            flattened = self._flatten()
+            checksums = self._checksums.of(flattened) if run.policy.numerics.compare_replicas else ()
+            notes = SnapshotNotes(self.logged_values.scores, checksums, self._watch.on_save(self.ctx.step))
+            run.snapshot_store.take(flattened, notes)
 
     def _flatten(self) -> snapshot.StateSnapshot:
         active_mesh = ActiveMesh(self.ctx.mesh, self.ctx.devices)
         flattened = snapshot.flatten_state(self.state, self._metadata, self._layout, active_mesh)
         self._layout = flattened.layout
         return flattened
-
-    def _apply_timeout(self, key: str, times: int = 1, waits_for_peers: bool = False) -> None:
-        """Restarts the watchdog's clock under the policy's `timeouts.<key>`."""
-        policy = self._run.policy
-        seconds = getattr(policy.timeouts, key) * times
-        self._run.watchdog.watch(TimeLimit(self.ctx.attempt, seconds, policy.cite(f"timeouts.{key}"), waits_for_peers))

@@ -19,15 +19,17 @@ from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.process_messages import WriterSpec
 from elastic_fsm.rpc.server import Server
-from elastic_fsm.rpc.snapshot_messages import FlushEnded, FlushWanted, WriteWanted
+from elastic_fsm.rpc.snapshot_messages import DiscardWanted, FlushEnded, FlushWanted, WriteWanted
+from elastic_fsm.rpc.speed_messages import TimeSteps
 from elastic_fsm.rpc.storage_messages import StorageSpec
 from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.event_queue import EventSink
-from elastic_fsm.runtime.journal import History
+from elastic_fsm.runtime.history import History
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.peers import CONNECT_SECONDS
 from elastic_fsm.training.embedded_agent import WORKER, EmbeddedAgent, LoopLink
+from elastic_fsm.training.run_context import TimingRequests
 from elastic_fsm.training.snapshot_store import SnapshotStore
 
 _CANCEL_SECONDS = 0.2  # a writer that is not blocked on storage ends within this time
@@ -50,6 +52,7 @@ class EmbeddedHost:
         self.snapshot_store = SnapshotStore(
             policy, send=self._send, token=spec.token, has_disk=has_disk, listeners=listeners, event_queue=event_queue
         )
+        self.timing_requests = TimingRequests(self._send)
         self._policy = policy
         self._spec = spec
         self._event_queue = event_queue
@@ -96,6 +99,9 @@ class EmbeddedHost:
 
     def write_again(self) -> None:
         self._send(WriteWanted(is_retry=True))
+
+    def discard_after(self, step: int) -> None:
+        self._send(DiscardWanted(step))
 
     def flush(self) -> None:
         """At the end of a run, waits until the newest snapshot is on disk. A failure is only logged."""
@@ -151,6 +157,8 @@ class EmbeddedHost:
     def _on_message(self, message: Message) -> None:
         if isinstance(message, FlushEnded):
             self._flushed.set()
+        elif isinstance(message, TimeSteps):
+            self.timing_requests.attempt = message.attempt
         else:
             self.snapshot_store.on_message(message)
 

@@ -11,7 +11,7 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +20,29 @@ from jax.experimental.multihost_utils import reached_preemption_sync_point
 
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.actions import Abort, Action, Resume
-from elastic_fsm.machine.state import Budget
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.rpc import handshake
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import Address
-from elastic_fsm.rpc.peer_messages import LastSaveWritten, PeerDataEnded, PeerLeaving, PeerLost, PeerSignalled
+from elastic_fsm.rpc.peer_messages import (
+    LastSaveWritten,
+    PeerDataEnded,
+    PeerLeaving,
+    PeerLost,
+    PeerNumbersBad,
+    PeerSignalled,
+)
 from elastic_fsm.rpc.process_messages import WriterSpec
 from elastic_fsm.rpc.sync_messages import HoldSteps, StepBound, SyncAt, SyncWanted
 from elastic_fsm.runtime import endings, journal
+from elastic_fsm.runtime.history import History
 from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.peers import PeerChannels, own_address
 from elastic_fsm.runtime.step_sync import StepSync, SyncFollower, SyncLeader
+from elastic_fsm.runtime.typed_json import from_json, to_json
 from elastic_fsm.training import collective, jax_patches
 from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
 from elastic_fsm.training.job import Context, Result, TrainingJob
@@ -85,20 +93,15 @@ class LaunchedRun(SingleProcessRun):
 
     def _open_run_dir(
         self, run_dir: Path, location: str | None, stack: contextlib.ExitStack
-    ) -> tuple[journal.History, journal.Journal | None]:
+    ) -> tuple[History, journal.Journal | None]:
         journal_writers = []
 
         def open_here() -> dict[str, Any]:
             history, journal_writer = super(LaunchedRun, self)._open_run_dir(run_dir, location, stack)
             journal_writers.append(journal_writer)
-            return asdict(history)
+            return to_json(history)  # type: ignore[no-any-return]
 
-        fields = collective.from_leader(open_here)
-        budget, outcome = (
-            fields["budget"] and Budget(**fields["budget"]),
-            fields["outcome"] and Outcome(fields["outcome"]),
-        )
-        return journal.History(**fields | {"budget": budget, "outcome": outcome}), next(iter(journal_writers), None)
+        return from_json(History, collective.from_leader(open_here)), next(iter(journal_writers), None)
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         return lambda busy: frozenset(self._topology.slices)  # a channel that breaks tells of a loss
@@ -155,6 +158,8 @@ class LaunchedRun(SingleProcessRun):
                     super()._on_signal(message.name)
             case PeerDataEnded():
                 self._event_queue.post(events.DataEnded(self._driver.state.budget.attempt, message.step))
+            case PeerNumbersBad():
+                self._event_queue.post(events.NumbersBad(self._driver.state.budget.attempt, message.fault))
             case LastSaveWritten():
                 self._leader_done.set()
             case PeerLost() if not self._leader_done.is_set():
@@ -180,6 +185,8 @@ class LaunchedRun(SingleProcessRun):
             self._broken.set()
             if (data_end := self._driver.state.data_end) is not None:
                 self._peers.to_leader.send(PeerDataEnded(data_end))  # for the journal, which tells the next launch
+            if (fault := self._driver.state.numerics.fault) and self._driver.state.numerics.must_discard:
+                self._peers.to_leader.send(PeerNumbersBad(fault))  # likewise
             self._peers.to_leader.send(PeerLost())
         if self._broken.is_set():
             self._peers.wait_for_others_to_exit(LINGER_SECONDS)

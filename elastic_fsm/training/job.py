@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     import jax
 
+MAX_REASON_LENGTH = 500
+
 
 class StepControls(Protocol):
     """The methods of the running attempt that `Context` and `elastic_fsm.testing` call."""
@@ -29,6 +31,12 @@ class StepControls(Protocol):
 
     def checkpoint(self) -> None:
         """Has a checkpoint written after the current step."""
+
+    def reject(self, reason: str) -> None:
+        """Declares the current step's result bad."""
+
+    def slow_down_probe(self, index: int, factor: float) -> None:
+        """Makes the timed probe of this slice seem to take that many times as long."""
 
     def notice(self, index: int) -> None:
         """Reports a preemption notice for this slice, and waits until the state machine has handled it."""
@@ -60,6 +68,16 @@ class Context:
     _controls: StepControls
     run_dir: Path | None = None
     restoring: bool = False
+    _steps_skipped: int = 0
+
+    @property
+    def data_step(self) -> int:
+        """`step`, plus the steps' worth of data skipped so far. Choose a batch by this, if you choose it by index."""
+        return self.step + self._steps_skipped
+
+    def reject(self, reason: str = "") -> None:
+        """Declares this step's result bad, as a NaN in a watched value would. The run goes back to a good save."""
+        self._controls.reject(str(reason)[:MAX_REASON_LENGTH])
 
     def finish(self) -> None:
         """Makes this step the last. The run then saves and completes."""

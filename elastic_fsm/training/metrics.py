@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from elastic_fsm.checkpoint.tree_structure import is_prng_key
+from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 
 _copy = jax.jit(jnp.copy)
@@ -17,17 +19,20 @@ _copy = jax.jit(jnp.copy)
 class LoggedValues:
     """One attempt's queue of `ctx.log` calls. It passes them to the listeners without blocking the step loop."""
 
-    def __init__(self, listeners: ListenerDispatcher, attempt: int, score_name: str = "") -> None:
-        """`score_name` names the value that `checkpoint.keep_best` goes by."""
-        self.scores: dict[str, float] = {}  # that value's newest reading, if it is finite
-        self._score_name = score_name
+    def __init__(self, listeners: ListenerDispatcher, attempt: int, policy: Policy) -> None:
+        self.on_values: Callable[[int, Mapping[str, Any]], None] = lambda step, values: None  # it may raise
+        self.scores: dict[str, float] = {}  # the newest reading of what `checkpoint.keep_best` goes by, if finite
+        self._score_name = policy.checkpoint.keep_best.by
+        self._names_read = {self._score_name, *policy.numerics.watch}
         self._listeners = listeners
         self._attempt = attempt
         self._pending: collections.deque[tuple[int, list[str], list[Any], Any]] = collections.deque()
 
     def add(self, step: int, values: dict[str, Any]) -> None:
         """Queues copies of the values, if anything will read them."""
-        if self._listeners or self._score_name in values:
+        if not self._listeners:
+            values = {name: value for name, value in values.items() if name in self._names_read}
+        if self._listeners or values:
             leaves, treedef = jax.tree.flatten(list(values.values()))
             if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                 raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
@@ -47,14 +52,17 @@ class LoggedValues:
             self._listeners.dispatch("on_log", step, self._attempt, values)
             self._pending.popleft()
             if self._score_name in values:
-                self._note_score(values[self._score_name])
+                score = as_number(values[self._score_name], f"checkpoint.keep_best goes by {self._score_name}")
+                self.scores = {self._score_name: score} if math.isfinite(score) else {}
+            self.on_values(step, values)
 
-    def _note_score(self, value: Any) -> None:
-        try:
-            score = float(np.asarray(value).item())
-        except (TypeError, ValueError):
-            raise TypeError(f"checkpoint.keep_best goes by {self._score_name}, which must be one number") from None
-        self.scores = {self._score_name: score} if math.isfinite(score) else {}
+
+def as_number(value: Any, use: str) -> float:
+    """`use` says, for the error, which setting needs it."""
+    try:
+        return value if type(value) is float else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise TypeError(f"{use}, which must be one number") from None
 
 
 def _private_copy(leaf: Any) -> Any:

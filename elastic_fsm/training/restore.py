@@ -15,8 +15,10 @@ from elastic_fsm.checkpoint.serialization import SavedState, own_version
 from elastic_fsm.checkpoint.snapshot import CheckpointMetadata, StateSnapshot
 from elastic_fsm.checkpoint.tree_structure import Template
 from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import StepPlan
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.training.data_skips import CountingIterator
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.run_context import RunContext
 
@@ -56,11 +58,11 @@ class Restorer:
             self._rule_out_size(attempt, slices, error)
             return None
 
-    def restore(self, ctx: Context) -> InitialState | None:
+    def restore(self, ctx: Context, plan: StepPlan) -> InitialState | None:
         """Places the newest saved state on `ctx.mesh`. If nothing is saved, calls `init_fn`."""
         template = functools.cache(functools.partial(self._call_init_fn, _learn_template, ctx))
         try:
-            read = self._run.snapshot_store.restore(ctx.attempt, functools.partial(self._read, ctx, template))
+            read = self._run.snapshot_store.restore(ctx.attempt, plan, functools.partial(self._read, ctx, template))
             if read is None:
                 return self._initialize(ctx)
         except _SizeRuledOutError:
@@ -93,6 +95,8 @@ class Restorer:
                 logger.warning("an imported checkpoint has no data position, so data= starts from its first sample")
             # A retry from here must rewind, because `data` may return the same, advanced iterator.
             self._first_position = data_position(ctx)
+        if self._run.policy.numerics.watch:
+            ctx.data = CountingIterator(ctx.data)
 
     def _read(
         self, ctx: Context, template: Callable[[], Template | None], found: SavedState | StateSnapshot
@@ -114,7 +118,7 @@ class Restorer:
                 return serialization.with_template(saved, known)
         with _restoring(ctx, not job.allow_new_leaves):
             state = self._call_init_fn(_fresh_state, ctx)
-        metadata = replace(saved.metadata, first_signature=tree_structure.signature(state))
+        metadata = replace(saved.metadata, first_signature=tree_structure.signature(state), nan_at_start=None)
         with jax.set_mesh(None):
             fresh = snapshot.flatten_state(state, metadata, Layout(), ActiveMesh(ctx.mesh, ctx.devices))
         return matching.fill_in(fresh, saved, state, job.allow_new_leaves)

@@ -1,11 +1,13 @@
 """The objects that all the attempts of a run share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from elastic_fsm.checkpoint.resharding import Resharder
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.rpc.codec import Message
 from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.event_queue import EventSink
 from elastic_fsm.runtime.listeners import ListenerDispatcher
@@ -21,6 +23,14 @@ class HangDetector(Protocol):
     """Enforces a time limit on progress: the `Watchdog` in one process, or the supervisor for its workers."""
 
     def watch(self, limit: TimeLimit | None, /) -> None: ...
+
+
+@dataclass
+class TimingRequests:
+    """The link to the coordinator's `SpeedMonitor`."""
+
+    send: Callable[[Message], None]
+    attempt: int | None = None  # whose steps are to be timed; another thread sets it
 
 
 @dataclass(frozen=True)
@@ -43,3 +53,4 @@ class RunContext:
     step_sync: StepSync
     listeners: ListenerDispatcher
     watchdog: HangDetector
+    timing_requests: TimingRequests

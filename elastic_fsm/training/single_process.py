@@ -24,6 +24,7 @@ from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
 from elastic_fsm.runtime.event_queue import EventQueue
+from elastic_fsm.runtime.history import History, open_run_dir
 from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.logs import logging_in_background
@@ -72,7 +73,7 @@ class SingleProcessRun:
         job = self._job
         policy = self._policy
         topology = self._topology
-        history = journal.History()
+        history = History()
         journal_writer = None
         storage = None
         if run_dir:
@@ -100,6 +101,7 @@ class SingleProcessRun:
             step_sync=self._make_step_sync(),
             listeners=self._listeners,
             watchdog=self._watchdog,
+            timing_requests=self._host.timing_requests,
         )
         self._worker: Worker = Worker(run, history.step, history.saved_at)
         tell_listeners = functools.partial(self._listeners.dispatch, "on_transition")
@@ -119,8 +121,8 @@ class SingleProcessRun:
 
     def _open_run_dir(
         self, run_dir: Path, location: str | None, stack: contextlib.ExitStack
-    ) -> tuple[journal.History, journal.Journal | None]:
-        return stack.enter_context(journal.open_run_dir(run_dir, location, self.waits_for_lock))
+    ) -> tuple[History, journal.Journal | None]:
+        return stack.enter_context(open_run_dir(run_dir, location, self.waits_for_lock))
 
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         """Returns the probe to use if the user gave none."""
@@ -153,10 +155,14 @@ class SingleProcessRun:
             driver_thread.start(self._started, self._wind_down)
             state = worker.serve()
             driver_thread.join()
-        if driver_thread.error is None and not self._snapshot_store.has_disk:
+        if driver_thread.error is None and not (
+            self._snapshot_store.has_disk or self._snapshot_store.holds(worker.step)
+        ):
             listeners.dispatch("on_commit", worker.step)  # no last snapshot was taken, but these steps are final
         elif self._snapshot_store.has_disk:
-            on_disk = self._snapshot_store.stored_step or self._driver.state.budget.stored_step
+            on_disk = self._driver.state.budget.stored_step
+            if not self._driver.state.numerics.must_discard:  # else only the machine has heard what was set aside
+                on_disk = self._snapshot_store.stored_step or on_disk
             endings.warn_of_unsaved_steps(worker.step, on_disk)
         time_left = min(self._driver.state.leave_by - self._driver.now(), self._policy.timeouts.save)
         listeners.close(max(timing.STEP_GRACE_SECONDS, time_left))
@@ -177,4 +183,5 @@ class SingleProcessRun:
         message = f"no work finished in time: {limit.description}"
         stacks = format_stacks(self._caller)
         logger.warning("hang at step %d, %s. The stack of each thread:\n%s", self._worker.step, message, stacks)
-        self._event_queue.post(events.Faulted(limit.attempt, Trigger.HANG, message), TimeoutError(message))
+        hang = events.Faulted(limit.attempt, Trigger.HANG, message, step=self._worker.step)
+        self._event_queue.post(hang, TimeoutError(message))

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import jax
 
-from elastic_fsm.checkpoint import serialization, sources
+from elastic_fsm.checkpoint import serialization, sources, transfer
 from elastic_fsm.checkpoint.chunks import DamageError
 from elastic_fsm.checkpoint.local_shards import LocalShards
 from elastic_fsm.checkpoint.serialization import SavedState
@@ -21,6 +21,8 @@ from elastic_fsm.checkpoint.snapshot import StateSnapshot
 from elastic_fsm.checkpoint.snapshot_buffers import SnapshotBuffers
 from elastic_fsm.checkpoint.snapshot_files import SnapshotReader
 from elastic_fsm.machine import events
+from elastic_fsm.machine.actions import StepPlan
+from elastic_fsm.machine.replicas import ReplicaChecksum
 from elastic_fsm.machine.schedule import SMALL_STATE_BYTES, Progress, snapshot_generations
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc import snapshot_messages as wire
@@ -29,7 +31,7 @@ from elastic_fsm.rpc.file_messages import KeepFiles, WithFiles
 from elastic_fsm.rpc.server import RangeClient
 from elastic_fsm.runtime.background import in_background, lower_thread_priority
 from elastic_fsm.runtime.error_to_event import describe_fault, one_line
-from elastic_fsm.runtime.errors import StorageError
+from elastic_fsm.runtime.errors import ElasticRuntimeError, StorageError
 from elastic_fsm.runtime.event_queue import EventSink
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.memory import free_memory
@@ -38,6 +40,23 @@ from elastic_fsm.training.source_finder import SourceFinder
 _WAIT_SECONDS = 0.05  # off the main thread, only a wait that ends can be interrupted
 
 _Read = TypeVar("_Read")
+
+
+class BadNumbersError(ElasticRuntimeError):
+    """Ends an attempt whose results are wrong."""
+
+    def __init__(self, event: events.NumbersBad) -> None:
+        super().__init__(event.fault.message)
+        self.event = event
+
+
+@dataclass(frozen=True)
+class SnapshotNotes:
+    """What the coordinator is told of a snapshot, besides its files."""
+
+    scores: Mapping[str, float]
+    checksums: tuple[ReplicaChecksum, ...] = ()
+    nan_error: Callable[[str], BadNumbersError] | None = None  # if set, new NaN in a leaf keeps it from being committed
 
 
 @dataclass(frozen=True)
@@ -78,6 +97,7 @@ class SnapshotStore:
         self._attempt = 0
         self._saved: Progress | None = None  # of the newest saved state
         self._uncommitted: int | None = None  # the step of a snapshot that has been taken, and awaits its commit
+        self._unchecked: int | None = None  # the step of the newest snapshot, until it is known to be good
         self._held: tuple[int, ...] = ()
         self._taken: dict[int, _Taken] = {}  # by step
         self._free: list[SnapshotBuffers] = []
@@ -92,24 +112,32 @@ class SnapshotStore:
             self._finder.on_answer(message.message, dict(zip(message.names, message.files, strict=True)))
             return
         if isinstance(message, wire.SnapshotCommitted) and message.at.step:
-            self._listeners.dispatch("on_commit", message.at.step)
+            if not self._policy.numerics.watch:
+                self._listeners.dispatch("on_commit", message.at.step)
             self._event_queue.post(events.Committed(self._attempt, message.at.step, message.at.seconds))
+        elif isinstance(message, wire.SaveChecked):
+            self._listeners.dispatch("on_commit", message.step)
+            self._event_queue.post(events.Checked(message.step))
         elif isinstance(message, wire.CheckpointStored):
             self._listeners.dispatch("on_checkpoint", message.step, message.path)
-            self._event_queue.post(events.Stored(message.step))
+            self._event_queue.post(message.event())
             self.stored_step = message.step
+        elif isinstance(message, wire.Restore):  # here, so that it keeps its order with the news of a write
+            self.stored_step = message.checkpoint.step if message.checkpoint else message.stored_step
         self._inbox.put(message)
 
     # Restoring.
 
-    def restore(self, attempt: int, read: Callable[[SavedState | StateSnapshot], _Read]) -> _Read | None:
+    def restore(
+        self, attempt: int, plan: StepPlan, read: Callable[[SavedState | StateSnapshot], _Read]
+    ) -> _Read | None:
         """Calls `read` with the newest saved state, and with older ones for as long as any process finds damage.
 
         Returns what it gave for the one that counts, or None if nothing is saved. A snapshot that this process took
         comes with its classes, as a `StateSnapshot`.
         """
         self.wait_until_reported()
-        self._send(wire.RestoreWanted(attempt))
+        self._send(wire.RestoreWanted(attempt, plan))
         result = None
         while True:
             match self._receive():
@@ -129,10 +157,9 @@ class SnapshotStore:
         self.last_checkpoint = order.last_checkpoint
         self._saved = None
         self._uncommitted = None
+        self._unchecked = None
         self._file_bytes = {}
         self._release_all_but(order.held)
-        if order.checkpoint:
-            self.stored_step = order.checkpoint.step
 
     def _read(self, order: wire.Restore, read: Callable[[SavedState | StateSnapshot], _Read]) -> _Read | None:
         try:
@@ -168,6 +195,16 @@ class SnapshotStore:
         self._send(wire.StateSized(shards.total_bytes, shards.file_bytes.total(), free_memory(), steps_left))
         self._release_all_but(self._held)
 
+    def leaves_with_nan(self, flattened: StateSnapshot) -> list[str]:
+        """Reads this process's shards of a live state, one at a time."""
+        if not self._looks_for_nan:
+            return []
+        return self._measure(flattened).leaves_with_nan(lambda _, shard: transfer.on_host(shard.data_in(flattened)))
+
+    @property
+    def _looks_for_nan(self) -> bool:
+        return self.has_disk or bool(self._policy.numerics.watch)
+
     @property
     def has_saved(self) -> bool:
         return self._saved is not None
@@ -182,19 +219,21 @@ class SnapshotStore:
         return self._total_bytes <= SMALL_STATE_BYTES
 
     def would_wait(self) -> bool:
-        """Whether a snapshot had better be put off, because `take` would first have to wait for a buffer."""
+        """Whether a snapshot had better be put off: it would wait for a buffer, or replace one that is not checked."""
         while not self._inbox.empty():
             self._receive()
-        return not self.is_small and (not self.has_room() or any(each.is_allocating for each in self._free))
+        if self.is_small:
+            return False
+        return self._unchecked is not None or not self.has_room() or any(each.is_allocating for each in self._free)
 
     def has_room(self) -> bool:
-        return self._uncommitted is None and len(self._held) < snapshot_generations(self._total_bytes)
+        return self._uncommitted is None and len(self._held) < snapshot_generations(self._policy, self._total_bytes)
 
     def wait_for_room(self) -> None:
         while not self.has_room():
             self._receive()
 
-    def take(self, flattened: StateSnapshot, scores: Mapping[str, float]) -> None:
+    def take(self, flattened: StateSnapshot, notes: SnapshotNotes) -> None:
         """Copies this process's shards. For a large state, the checksums follow behind the steps."""
         self.wait_for_room()
         shards = self._measure(flattened)
@@ -203,10 +242,14 @@ class SnapshotStore:
         self._taken[flattened.step] = _Taken(buffers, shards.outline)
         self._uncommitted = flattened.step
         self._saved = flattened.metadata.progress
+        self._unchecked = flattened.step if self._policy.numerics.watch and flattened.step else None
         if self.is_small:
-            self._report(buffers, shards, scores)
+            self._report(buffers, shards, notes)
         else:
-            self._reporting = in_background(functools.partial(self._report_or_post_error, buffers, shards, scores))
+            self._reporting = in_background(functools.partial(self._report_or_post_error, buffers, shards, notes))
+
+    def report_passed(self, step: int) -> None:
+        self._send(wire.ReadingsPassed(step))
 
     def wait_for_commit(self) -> None:
         """Returns once the newest snapshot is committed, and the state machine has heard of it."""
@@ -243,16 +286,24 @@ class SnapshotStore:
         self._total_bytes = shards.total_bytes
         return shards
 
-    def _report(self, buffers: SnapshotBuffers, shards: LocalShards, scores: Mapping[str, float]) -> None:
+    def _report(self, buffers: SnapshotBuffers, shards: LocalShards, notes: SnapshotNotes) -> None:
+        metadata = shards.outline.metadata
+        with_nan = shards.leaves_with_nan(buffers.view) if self._looks_for_nan else []
+        at_start = set(metadata.nan_at_start or ())
+        path = next((path for path in with_nan if path not in at_start), "")
+        if path and notes.nan_error:
+            raise notes.nan_error(path)
         infos, files = zip(*buffers.finish(shards), strict=True)
         self._before_commit()
-        taken = wire.SnapshotTaken(shards.outline.metadata.progress, jax.process_index(), infos, scores)
+        taken = wire.SnapshotTaken(metadata.progress, jax.process_index(), infos, notes.scores, path, notes.checksums)
         self._send(KeepFiles(tuple(info.name for info in infos), files, taken))
 
-    def _report_or_post_error(self, buffers: SnapshotBuffers, shards: LocalShards, scores: Mapping[str, float]) -> None:
+    def _report_or_post_error(self, buffers: SnapshotBuffers, shards: LocalShards, notes: SnapshotNotes) -> None:
         try:
             lower_thread_priority()
-            self._report(buffers, shards, scores)
+            self._report(buffers, shards, notes)
+        except BadNumbersError as error:
+            self._event_queue.post(error.event, error)
         except Exception as error:
             self._event_queue.post(describe_fault(self._policy, error, self._attempt), error)
 
@@ -264,6 +315,8 @@ class SnapshotStore:
             return None
         if isinstance(message, wire.SnapshotCommitted):
             self._uncommitted = None
+        if isinstance(message, wire.SaveChecked) and message.step == self._unchecked:
+            self._unchecked = None
         if isinstance(message, wire.SnapshotCommitted | wire.SnapshotsReleased):
             self._release_all_but(message.held)
         return message

@@ -17,6 +17,7 @@ from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import WithFiles
 from elastic_fsm.rpc.snapshot_messages import SnapshotMessage
+from elastic_fsm.rpc.speed_messages import TimeSteps
 from elastic_fsm.rpc.sync_messages import HoldSteps, SyncAt, SyncRequest
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.commands import CommandQueue
@@ -28,7 +29,7 @@ from elastic_fsm.runtime.step_sync import SyncFollower
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
 from elastic_fsm.training.job import Result, TrainingJob
 from elastic_fsm.training.probe import UserProbe, begin_check
-from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.run_context import RunContext, TimingRequests
 from elastic_fsm.training.snapshot_store import SnapshotStore
 from elastic_fsm.training.topology import Topology
 from elastic_fsm.training.training_commands import Worker
@@ -60,6 +61,7 @@ class _SupervisedRun:
             event_queue=client,
             before_commit=lambda: listeners.flush(LISTENER_SECONDS),
         )
+        self._timing_requests = TimingRequests(client.channel.send)
         self._sync_follower = SyncFollower(self._commands, client.channel.send, self._step, keeps_time=client.rank == 0)
         everyone, policy = range(client.attempt.total_slices), client.policy
         probe = UserProbe(job.probe or (lambda: everyone), everyone, policy.slices.probe_timeout)
@@ -139,6 +141,7 @@ class _SupervisedRun:
             step_sync=self._sync_follower,
             listeners=self._listeners,
             watchdog=client,
+            timing_requests=self._timing_requests,
         )
 
     def _step(self) -> int:
@@ -156,7 +159,7 @@ class _SupervisedRun:
                 self._snapshot_store.on_message(message)
             case wire.BeginAttempt() if not self._begun.done():
                 self._begun.set_result(message)
-                self._commands.put(Resume(attempt, self._client.attempt.slices, message.data_end))
+                self._commands.put(Resume(attempt, self._client.attempt.slices, message.plan))
             case wire.AllJoined() if not self._all_joined.done():
                 self._all_joined.set_result(message)
             case wire.StartStepping():
@@ -165,6 +168,8 @@ class _SupervisedRun:
                 self._sync_follower.on_message(message)
                 if isinstance(message, SyncAt) and message.request is SyncRequest.STOP:
                     self._commands.put(Save(attempt, to_disk=False))  # the supervisor has the checkpoint written
+            case TimeSteps():
+                self._timing_requests.attempt = message.attempt
             case wire.RunProbe():
                 self._probe_runner.start_poll(Poll(attempt, State.RUNNING, ()))
             case wire.TransitionTaken():

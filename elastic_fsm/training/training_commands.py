@@ -19,6 +19,7 @@ from elastic_fsm.training.cleanup import clean_up
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.restore import Restorer, is_indivisible
 from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.snapshot_store import BadNumbersError
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -94,9 +95,9 @@ class Worker(CommandLoop):
             return
         attempt = Attempt(run, command.attempt, command.slices, mesh)
         ctx = attempt.ctx
-        if (start := self._restorer.restore(ctx)) is None:
+        if (start := self._restorer.restore(ctx, command.plan)) is None:
             return
-        attempt.begin(start, command.data_end)
+        attempt.begin(start, command.plan)
         if ctx.step != self.saved_at:
             run.listeners.dispatch("on_rollback", ctx.step)
         with jax.set_mesh(mesh):
@@ -111,8 +112,10 @@ class Worker(CommandLoop):
     def _report_error(self, command: Command, error: BaseException) -> None:
         run = self._run
         if self._attempt:
-            with contextlib.suppress(Exception):  # what was logged just before a bug helps to find it
-                self._attempt.logged_values.deliver(wait=False)
+            if bad_numbers := _bad_numbers_behind(error, self._attempt):
+                self._drop_attempt()
+                run.event_queue.post(bad_numbers.event, ElasticRuntimeError(str(bad_numbers)))
+                return
             ctx = self._attempt.ctx
             if isinstance(error, StopIteration) and _is_exhausted(ctx.data):
                 # The step may have changed or donated the state already, so the steps before it must be repeated.
@@ -135,6 +138,18 @@ class Worker(CommandLoop):
             self._step = self.step
             self._attempt = None
             attempt.release()
+
+
+def _bad_numbers_behind(error: BaseException, attempt: Attempt) -> BadNumbersError | None:
+    """Delivers what was logged just before an error. That helps to find a bug, and may show that NaN has caused it."""
+    if isinstance(error, BadNumbersError):
+        return error
+    with contextlib.suppress(Exception):
+        try:
+            attempt.logged_values.deliver(wait=False)
+        except BadNumbersError as found:
+            return found
+    return None
 
 
 def _is_exhausted(data: Any) -> bool:

@@ -12,8 +12,9 @@ from elastic_fsm.policy.loader import override
 from elastic_fsm.rpc.agent_messages import ProcessExited, Shutdown
 from elastic_fsm.rpc.join_messages import Join
 from elastic_fsm.rpc.storage_messages import StorageSpec
+from elastic_fsm.runtime.history import history_of
 from elastic_fsm.runtime.hosts_file import KnownHosts
-from elastic_fsm.runtime.journal import Entry, history_of
+from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.membership import WorkerSlot

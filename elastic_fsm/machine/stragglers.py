@@ -1,0 +1,157 @@
+"""Finds the worker that holds a job up, and works out whether the job is better off without its slice.
+
+The time of a whole step only raises the suspicion, since the fast workers wait for the slow one. What places it is
+each worker's own time, and a probe that needs no other worker.
+"""
+
+import collections
+import statistics
+from collections.abc import Hashable, Sequence
+
+from elastic_fsm.machine.frozen_dataclass import replace, value
+from elastic_fsm.machine.numerics import Exclusion, exclusion
+from elastic_fsm.policy.model import Stragglers
+
+ROUNDS = 3
+"""A slice is named only if it is the slow one in this many rounds of timing in a row."""
+
+_LEAST_SHARE_OF_A_STEP = 0.25  # less host time than this in excess is hidden by the devices' work, or is noise
+_LEAST_EXCESS_SECONDS = 0.002
+_LEAST_GAIN = 1.1
+_LARGEST_GAIN = 100
+_BURSTS_JUDGED = 5
+_SUSPICIOUS_SLOWDOWN = 1.4
+_REST_SECONDS = 60.0
+
+
+@value
+class WorkerTiming:
+    rank: int
+    slice: int
+    role: Hashable  # only workers with the same role, such as one pipeline stage, do the same work
+    step_seconds: float
+    host_seconds: float  # the median, of a step's time not spent blocked in JAX
+    least_host_seconds: float  # in any of the steps that were timed
+    probe_seconds: float  # 0 if the probe could not run
+
+
+@value
+class Straggler:
+    rank: int
+    slice: int
+    step_seconds: float
+    expected_seconds: float  # of a step without it
+    evidence: str
+
+
+def find_stragglers(rules: Stragglers, timings: Sequence[WorkerTiming]) -> list[Straggler]:
+    """The workers that are slow in this round, the one that costs the job most first."""
+    by_role = collections.defaultdict(list)
+    for timing in timings:
+        by_role[timing.role].append(timing)
+    found: list[Straggler] = []
+    for alike in by_role.values():
+        # The lower median, which with two workers is the faster one.
+        host = statistics.median_low(timing.host_seconds for timing in alike)
+        probe = statistics.median_low(timing.probe_seconds for timing in alike)
+        found += filter(None, (_judge(rules, timing, host, probe) for timing in alike))
+    return sorted(found, key=lambda each: each.expected_seconds / each.step_seconds)
+
+
+def _judge(rules: Stragglers, timing: WorkerTiming, usual_host: float, usual_probe: float) -> Straggler | None:
+    step, excess = timing.step_seconds, timing.host_seconds - usual_host
+    is_material = excess > max(_LEAST_SHARE_OF_A_STEP * step, _LEAST_EXCESS_SECONDS)
+    # A slow host is slow in every step, and a noisy one only in some.
+    if is_material and timing.least_host_seconds > rules.slower_by * usual_host:
+        evidence = f"{timing.host_seconds:.3g}s of host time a step, against {usual_host:.3g}s on its peers"
+        expected = max(step - excess, step * usual_host / timing.host_seconds, step / _LARGEST_GAIN)
+        return Straggler(timing.rank, timing.slice, step, expected, evidence)
+    if timing.probe_seconds > rules.slower_by * usual_probe > 0:
+        slowdown = timing.probe_seconds / usual_probe
+        evidence = f"a test computation takes it {slowdown:.1f} times as long as its peers"
+        return Straggler(timing.rank, timing.slice, step, step / slowdown, evidence)
+    return None
+
+
+class RoundCounter:
+    """Counts the rounds in a row in which each slice has had a slow worker."""
+
+    def __init__(self) -> None:
+        self._rounds: dict[int, int] = {}
+
+    @property
+    def has_candidate(self) -> bool:
+        return bool(self._rounds)
+
+    def named(self, found: Sequence[Straggler]) -> Straggler | None:
+        """Takes one round's stragglers, and returns the worst of those that have been slow for long enough."""
+        self._rounds = {each.slice: self._rounds.get(each.slice, 0) + 1 for each in found}
+        return next((each for each in found if self._rounds[each.slice] >= ROUNDS), None)
+
+
+class Suspicion:
+    """Watches the time of whole steps, and says when the workers should be timed."""
+
+    def __init__(self) -> None:
+        self._recent = collections.deque[float](maxlen=_BURSTS_JUDGED)
+        self._usual: float | None = None  # the fastest step time since the suspicion was last raised
+        self._threshold = _SUSPICIOUS_SLOWDOWN
+        self._raised_at = 0.0
+
+    def is_raised_by(self, step_seconds: float, now: float) -> bool:
+        """Call it after each burst of steps, with their mean time."""
+        self._recent.append(step_seconds)
+        if len(self._recent) < _BURSTS_JUDGED:
+            return False
+        current = statistics.median(self._recent)
+        self._usual = min(current, self._usual or current)
+        if now > self._raised_at + _REST_SECONDS:
+            self._threshold = _SUSPICIOUS_SLOWDOWN
+        if current <= self._threshold * self._usual or current - self._usual < _LEAST_EXCESS_SECONDS:
+            return False
+        # Noise must not keep a job busy with timing, so for a while it takes more to raise the suspicion again.
+        self._threshold = min(2.0, self._threshold * 1.2) if self._threshold < 2 else self._threshold * 2
+        self._raised_at = now
+        self._recent.clear()
+        self._usual = None  # whatever the step time is now, it is being looked into
+        return True
+
+
+@value
+class SpeedState:
+    """What the machine knows of slow and hung steps. It outlives a process: the journal carries it to the next."""
+
+    evicted: tuple[Exclusion, ...] = ()
+    seconds_before_eviction: float | None = None  # the step time, until the last eviction has been judged
+    tolerated_seconds: float = 0.0  # a step time that an eviction has been seen not to cure
+    hung_at: int | None = None  # under `timeouts.step: auto`, the furthest step at which the run has hung
+
+
+def eviction_pays(
+    rules: Stragglers,
+    state: SpeedState,
+    straggler: Straggler,
+    share_left: float,
+    seconds_left: float | None,
+    restart_seconds: float,
+) -> bool:
+    """`share_left` is the job's size without the slice, over its size now. `seconds_left` is at the present speed."""
+    if not rules.evict or straggler.step_seconds <= rules.slower_by * state.tolerated_seconds:
+        return False
+    gain = share_left * straggler.step_seconds / straggler.expected_seconds
+    return gain > _LEAST_GAIN and (seconds_left is None or seconds_left * (1 - 1 / gain) > restart_seconds)
+
+
+def after_eviction(rules: Stragglers, state: SpeedState, straggler: Straggler, now: float) -> SpeedState:
+    evicted = (*state.evicted, exclusion(straggler.slice, now + rules.avoid_for))
+    return replace(state, evicted=evicted, seconds_before_eviction=straggler.step_seconds)
+
+
+def eviction_failed(state: SpeedState, step_seconds: float) -> bool:
+    before = state.seconds_before_eviction
+    return before is not None and step_seconds * _LEAST_GAIN > before
+
+
+def after_readmission(state: SpeedState) -> SpeedState:
+    tolerated = state.seconds_before_eviction or 0.0
+    return replace(state, evicted=state.evicted[:-1], seconds_before_eviction=None, tolerated_seconds=tolerated)

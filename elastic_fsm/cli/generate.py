@@ -34,7 +34,7 @@ def generate(**options: Any) -> None:
 
 def _rows(trace: Trace) -> Iterator[str]:
     yield "time,slice,event,message\n"
-    for time, index, kind, _, _ in trace.changes:
+    for time, index, kind, *_ in trace.changes:
         yield f"{_seconds(time)},{index},{kind},\n"
     # A trace lasts until its last row, so add a row that changes nothing at the end.
     state = next((change.kind for change in reversed(trace.changes) if change.slice == 0), ChangeKind.UP)

@@ -23,16 +23,21 @@ class ChangeKind(StrEnum):
     NOTICE = auto()
     HANG = auto()
     ERROR = auto()
+    SLOW = auto()  # every step with this slice takes `factor` times as long, until its next `up`
+    CORRUPT = auto()  # the slice corrupts the results of any attempt that it is in, until its next `up`
+    BAD_BATCH = auto()  # the data of the step being run is poisoned, in every replay too, until it is skipped
+    NAN = auto()  # a passing fault, which is gone in the replay
 
 
 class Change(NamedTuple):
     """One event of a trace. `time` is in seconds from its start."""
 
     time: float
-    slice: int | None  # None for a hang or an error that names no slice
+    slice: int | None  # None for an event that names no slice
     kind: ChangeKind
     message: str = ""
     fault: Trigger | None = None  # an error's kind, if known; otherwise the policy classifies its message
+    factor: float = 3.0  # of a slow slice
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Trace:
         """Pairs of a time and the number of slices that are up from then on."""
         down: set[int | None] = set()
         yield 0.0, self.slices
-        for time, index, kind, _, _ in self.changes:
+        for time, index, kind, *_ in self.changes:
             if time >= self.duration:
                 return
             if kind is ChangeKind.DOWN or kind is ChangeKind.UP:

@@ -2,13 +2,17 @@
 
 import json
 import time
+from pathlib import Path
 from typing import Any
 
 import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, echo_lines
+from elastic_fsm.machine import events
+from elastic_fsm.machine.narration import describe_new_nan
 from elastic_fsm.policy.quantities import format_bytes
+from elastic_fsm.runtime import journal
 
 _STEP = click.IntRange(min=0)
 _checkpoint_dir = click.option("--checkpoint-dir", help="The new run's checkpoint_dir, if it is to have one.")
@@ -36,19 +40,27 @@ def list_(run_dir: str, as_json: bool) -> None:
     """Show each checkpoint, oldest first. RUN_DIR may also be a checkpoint location. The run may be live."""
     from elastic_fsm.checkpoint import catalog
     from elastic_fsm.checkpoint.manifest import Summary
+    from elastic_fsm.checkpoint.retention import newest_good_step
 
     storage = catalog.find_storage(checked(checkpoint_location, run_dir, "RUN_DIR"))
-    rows = []
-    for found in catalog.list_checkpoints(storage):
+    listed = catalog.list_checkpoints(storage)
+    good_step = newest_good_step({found.step: found.summary for found in listed if found.summary})
+    to_rewind = run_dir if Path(run_dir, journal.FILE_NAME).exists() else "RUN_DIR"  # a location cannot be rewound
+    rows: list[dict[str, Any]] = []
+    for found in listed:
         summary = found.summary or Summary()
         details = {"time": summary.time, "bytes": summary.nbytes, "permanent": summary.permanent}
-        rows.append(
-            {"step": found.step, "path": found.path, **details, "scores": summary.scores, "damaged": not found.summary}
-        )
+        warning = None
+        if summary.new_nan and found.step > good_step:
+            warning = describe_new_nan(events.Stored(found.step, summary.new_nan, good_step), to_rewind)
+        marks = {"damaged": not found.summary, "new_nan": summary.new_nan or None, "warning": warning}
+        rows.append({"step": found.step, "path": found.path, **details, "scores": summary.scores, **marks})
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif rows:
         echo_lines([f"{'step':>10}  {'written':19}  {'size':>10}  notes", *map(_format_row, rows)])
+        if warnings := [row["warning"] for row in rows if row["warning"]]:
+            echo_lines(["", warnings[0]])
     else:
         echo_lines([f"there is no checkpoint in {storage.root}"])
 
@@ -107,4 +119,6 @@ def _format_row(row: dict[str, Any]) -> str:
     size = "" if row["bytes"] is None else format_bytes(row["bytes"])
     notes = [f"{name} {score:.6g}" for name, score in row["scores"].items()]
     notes += ["kept for good"] * row["permanent"] + ["its manifest is missing or damaged"] * row["damaged"]
+    if row["new_nan"]:
+        notes.append(f"NaN in {row['new_nan']}")
     return f"{row['step']:>10}  {written:19}  {size:>10}  {'; '.join(notes)}".rstrip()

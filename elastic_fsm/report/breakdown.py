@@ -7,13 +7,18 @@ from typing import NamedTuple
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import Outcome, State
 from elastic_fsm.report.costs import CostMeasurer
+from elastic_fsm.report.new_nan import first_checkpoint_with_nan
+from elastic_fsm.report.slow_hosts import SlowHostLog
+from elastic_fsm.report.verdicts import is_in_trial, newest_usable_step
 from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, TimelineSpan
-from elastic_fsm.sim.time_accounting import TimeLedger, to_microseconds
+from elastic_fsm.sim.time_accounting import TimeLedger, to_microseconds, to_seconds
 
 # The two outcomes of a journal that records no ending.
 RUNNING = "running"
 CRASHED = "crashed"
+
+_UNSAVED = 2**63  # stands for the step of the work since the last commit; no real step is as high
 
 
 @dataclass(frozen=True)
@@ -27,20 +32,29 @@ class _Milestone:
 
 
 class _CommittedWork(NamedTuple):
+    """The stepping between one commit and the milestone before it."""
+
     step: int
-    work: int  # slice-microseconds of stepping, from step 0 up to this one
+    start: float = 0.0
+    end: float = 0.0
+    microseconds: int = 0
+    slices: int = 0
 
 
 class RunBreakdown:
     """Reads a journal's lines in order, and assigns the time between them to the parts of the breakdown.
 
     Time in RUNNING goes to goodput at first. It moves to another part when a later line shows that it was spent on
-    compiling or saving. Whatever is left in goodput but is in no surviving commit becomes lost work.
+    compiling or saving. Whatever is left in goodput but is in no surviving commit becomes lost work, and so
+    does the time that slow workers added to the rest.
     """
 
     def __init__(self, first: Entry) -> None:
         self.last = first
-        self.cost_measurer = CostMeasurer()
+        self.slow_hosts = SlowHostLog(first)
+        self.cost_measurer = CostMeasurer(self.slow_hosts)
+        self.new_nan: events.Stored | None = None  # the first checkpoint with NaN, while the run stands on it
+        self.slow_seconds = 0.0  # that slow workers added to the kept steps, as of the last `result`
         self._origin = first.input.time
         self._ledger = TimeLedger(1)
         self._timeline: list[TimelineSpan] = []
@@ -49,7 +63,7 @@ class RunBreakdown:
         self._retries = 0
         self._milestone: _Milestone | None = None  # None between attempts
         self._first_step_time = 0.0  # with compilation; kept until a commit shows how long a normal step takes
-        self._commits = [_CommittedWork(0, 0)]
+        self._commits = [_CommittedWork(0)]
         self._finished = False  # the attempt has done the last step
         self._has_own_loop = False  # a `with_policy` function, which reports only the steps that it has saved
         self._ending: tuple[float, str] | None = None  # when and why
@@ -62,7 +76,11 @@ class RunBreakdown:
         self._now = max(self._now, event.time - self._origin)
         self._retries += max(0, entry.budget.total_retries - self.last.budget.total_retries)
         self.cost_measurer.add(entry)
+        self.slow_hosts.add(entry)
+        self.new_nan = first_checkpoint_with_nan(self.new_nan, entry)
         match event:
+            case events.Stepped() if self._milestone and is_in_trial(entry):  # all of it stays to become lost work
+                self._milestone = _Milestone(self._now, event.step, event.seconds)
             case events.Stepped() if self._milestone:
                 self._first_step_time = self._now - self._milestone.time
                 self._reassign_since(self._milestone, _starting_part(entry))
@@ -84,12 +102,12 @@ class RunBreakdown:
         outcome = self.last.outcome or (CRASHED if now is None else RUNNING)
         end = max(self._now, now - self._origin) if now and outcome == RUNNING else self._now
         stopped_short = outcome not in (RUNNING, Outcome.COMPLETED)
-        if stopped_short:
-            kept = max(work for step, work in self._commits if step <= self.last.budget.stored_step)
-        else:
-            kept = self._commits[-1].work
-            if self._milestone:
-                kept += (to_microseconds(end) - to_microseconds(self._milestone.time)) * self._active_slices
+        kept = 0
+        self.slow_seconds = 0.0
+        for work in self._kept_work(end, stopped_short):
+            slow = round(work.microseconds * self.slow_hosts.share_lost(work.start, work.end))
+            kept += (work.microseconds - slow) * work.slices
+            self.slow_seconds += to_seconds(slow)
         ended_at, reason = self._ending or (self._now, "the journal records no ending")
         return GoodputResult(
             policy=self._policy,
@@ -103,6 +121,17 @@ class RunBreakdown:
             reason=reason if stopped_short else "",
             timeline=self._timeline,
         )
+
+    def _kept_work(self, end: float, stopped_short: bool) -> list[_CommittedWork]:
+        """The work that has not been lost, and that the run will not have to go back on."""
+        last_step = newest_usable_step(self.last, self.last.budget.stored_step if stopped_short else _UNSAVED)
+        if self.new_nan:
+            last_step = min(last_step, self.new_nan.step_without_nan)
+        works = list(self._commits)
+        if since := self._milestone:
+            elapsed = to_microseconds(end) - to_microseconds(since.time)
+            works.append(_CommittedWork(_UNSAVED, since.time, end, elapsed, self._active_slices))
+        return [work for work in works if work.step <= last_step]
 
     def _begin_call(self, entry: Entry, event: events.Started) -> None:
         if self._timeline and not isinstance(self.last.input, events.Closed):
@@ -122,7 +151,7 @@ class RunBreakdown:
         stepping = elapsed
         if event.seconds is not None and since.stepping_time is not None:
             stepping = min(elapsed, max(0.0, event.seconds - since.stepping_time))
-            self.cost_measurer.add_steps_and_save(event.step - since.step, stepping, save_time=elapsed - stepping)
+            self.cost_measurer.add_steps_and_save(event.step - since.step, stepping, start=since.time, end=self._now)
         total = to_microseconds(self._now) - to_microseconds(since.time)
         work = min(to_microseconds(stepping), total)
         self._ledger.reassign((total - work) * self._active_slices, BreakdownPart.SAVING)
@@ -132,7 +161,7 @@ class RunBreakdown:
             self._ledger.reassign(-useful * self._active_slices, _starting_part(entry))
             self._first_step_time = 0.0
             work += useful
-        self._commits.append(_CommittedWork(event.step, self._commits[-1].work + work * self._active_slices))
+        self._commits.append(_CommittedWork(event.step, since.time, self._now, work, self._active_slices))
         is_last_save = entry.state is not State.RUNNING
         self._milestone = _Milestone(self._now, event.step, event.seconds, is_last_save)
 
@@ -154,6 +183,8 @@ class RunBreakdown:
 
     def _end_attempt(self, since: _Milestone, entry: Entry) -> None:
         """Sorts the attempt's time since its last milestone. Time that is not moved here becomes lost work."""
+        if is_in_trial(self.last):
+            return
         if _obeyed_save(entry):
             was_saving = self._has_saved(since)
         else:

@@ -112,8 +112,8 @@ def breakdown(results: Sequence[GoodputResult], upper_bound: float | None) -> Dr
     """A stacked bar for each result."""
     rows = []
     for result in results:
-        rows += [_caption(result.policy, f"{percentage(result.goodput)} goodput"), _bar(result, upper_bound), _gap()]
-    return _stack([*rows[:-1], _axis({quarter / 4: f"{quarter * 25}%" for quarter in range(5)})])
+        rows += [caption(result.policy, f"{percentage(result.goodput)} goodput"), _bar(result, upper_bound), _gap()]
+    return stack([*rows[:-1], axis({quarter / 4: f"{quarter * 25}%" for quarter in range(5)})])
 
 
 def timeline(results: Sequence[GoodputResult], healthy: Healthy, columns: int) -> Drawing:
@@ -121,17 +121,17 @@ def timeline(results: Sequence[GoodputResult], healthy: Healthy, columns: int) -
     duration = results[0].duration if results else 0.0
     if duration <= 0:
         return _line("No time has passed.", "note")
-    axis = _time_axis(duration)
-    rows = [_healthy_lane(healthy, results[0].slices, duration, columns), axis] if healthy else []
+    times = _time_axis(duration)
+    rows = [_healthy_lane(healthy, results[0].slices, duration, columns), times] if healthy else []
     for result in results:
         rows += [_gap(), _policy_lane(result, columns)]
-    return _stack([*rows, axis])
+    return stack([*rows, times])
 
 
 def picture(results: Sequence[GoodputResult], healthy: Healthy, upper_bound: float | None) -> str:
     """Both charts as an SVG document of its own."""
     width = _PICTURE_WIDTH - 2 * _MARGIN
-    charts = _stack(
+    charts = stack(
         [
             _line("Where the time went", "heading"),
             _legend(breakdown_legend(upper_bound)),
@@ -176,12 +176,12 @@ def _healthy_lane(healthy: Healthy, slices: int, duration: float, columns: int) 
     means = _means(counts)
     losses = (time for (_, before), (time, after) in itertools.pairwise(healthy) if after < before)
     fewest = min(itertools.chain.from_iterable(counts), default=0)
-    area = _area([mean / slices for mean in means], _HEALTHY)
-    return _stack(
+    outline = area([mean / slices for mean in means], _HEALTHY)
+    return stack(
         [
-            _caption("Healthy slices", f"mean {_mean(means)} of {slices:,}, fewest {fewest:,}"),
+            caption("Healthy slices", f"mean {_mean(means)} of {slices:,}, fewest {fewest:,}"),
             _marks(losses, duration, columns, "losses of slices"),
-            _plot(f'<path id="healthy" class="healthy" d="{area}"/>', columns, _HEALTHY),
+            plot(f'<path id="healthy" class="healthy" d="{outline}"/>', columns, _HEALTHY),
         ]
     )
 
@@ -190,7 +190,7 @@ def _policy_lane(result: GoodputResult, columns: int) -> Drawing:
     spans = result.timeline
     duration = result.duration
     if not spans:
-        return _caption(result.policy, "no timeline")
+        return caption(result.policy, "no timeline")
     states = _shares_by_column(((span.start, span.state) for span in spans), duration, columns)
     in_use = _means(_shares_by_column(((span.start, span.slices) for span in spans), duration, columns))
     stops = (
@@ -198,18 +198,18 @@ def _policy_lane(result: GoodputResult, columns: int) -> Drawing:
         for before, after in itertools.pairwise(spans)
         if before.state is State.RUNNING and after.state is not State.RUNNING
     )
-    area = _area([mean / result.slices for mean in in_use], _HEALTHY)
+    outline = area([mean / result.slices for mean in in_use], _HEALTHY)
     slices = (  # drawn as the healthy slices are and then shrunk, so that equal counts have equal heights
         f'<g transform="scale(1 {_SLICES / _HEALTHY})"><use href="#healthy"/>'
-        f'<path class="in_use" d="{area}"><title>slices in use</title></path></g>'
+        f'<path class="in_use" d="{outline}"><title>slices in use</title></path></g>'
     )
-    return _stack(
+    return stack(
         [
-            _caption(result.policy, f"mean {_mean(in_use)} in use"),
+            caption(result.policy, f"mean {_mean(in_use)} in use"),
             _marks(stops, duration, columns, "interruptions"),
-            _plot(_state_layers(states), columns, _STATES),
+            plot(_state_layers(states), columns, _STATES),
             _gap(2),
-            _plot(slices, columns, _SLICES),
+            plot(slices, columns, _SLICES),
         ]
     )
 
@@ -247,11 +247,11 @@ def _state_layers(states: Sequence[Mapping[State | None, float]]) -> str:
         if any(shares):
             tops = [top + share for top, share in zip(tops, shares, strict=True)]
             title = f"<title>{label}: {percentage(sum(shares) / len(shares))} of the time</title>"
-            markup = f'<path class="{state.lower()}" d="{_area(tops, _STATES)}">{title}</path>{markup}'
+            markup = f'<path class="{state.lower()}" d="{area(tops, _STATES)}">{title}</path>{markup}'
     return markup
 
 
-def _area(shares: Iterable[float], height: int) -> str:
+def area(shares: Iterable[float], height: int) -> str:
     """The path around columns that each fill a share of the height, to the nearest pixel."""
     path = [f"M0 {height}"]
     level = 0
@@ -271,7 +271,7 @@ def _marks(times: Iterable[float], duration: float, columns: int, label: str) ->
     return _stretched(f'<path class="mark" d="{path}"><title>{label}: {len(marked):,}</title></path>', columns, _MARKS)
 
 
-def _plot(markup: str, columns: int, height: int) -> Drawing:
+def plot(markup: str, columns: int, height: int) -> Drawing:
     return _stretched(f'<rect class="blank" width="{columns}" height="{height}"/>{markup}', columns, height)
 
 
@@ -283,10 +283,10 @@ def _stretched(markup: str, columns: int, height: int) -> Drawing:
 def _time_axis(duration: float) -> Drawing:
     step = next((step for step in _TICK_STEPS if duration / step < _MOST_TICKS), duration / 4)
     times = (index * step for index in range(int(duration / step) + 1))
-    return _axis({time / duration: format_duration(time) if time else "0" for time in times})
+    return axis({time / duration: format_duration(time) if time else "0" for time in times})
 
 
-def _axis(labels: Mapping[float, str]) -> Drawing:
+def axis(labels: Mapping[float, str]) -> Drawing:
     markup = ""
     for place, label in labels.items():
         anchor = "start" if place == 0 else "end" if place > 0.95 else "middle"
@@ -297,7 +297,7 @@ def _axis(labels: Mapping[float, str]) -> Drawing:
     return Drawing(markup, _AXIS)
 
 
-def _caption(name: str, figure: str) -> Drawing:
+def caption(name: str, figure: str) -> Drawing:
     """A name on the left and a figure on the right. A long name is clipped before it reaches the figure."""
     return Drawing(
         f'<svg width="64%" height="{_CAPTION}"><text class="name" y="14">'
@@ -326,7 +326,7 @@ def _gap(height: int = _GAP) -> Drawing:
     return Drawing("", height)
 
 
-def _stack(rows: Iterable[Drawing]) -> Drawing:
+def stack(rows: Iterable[Drawing]) -> Drawing:
     groups = []
     top = 0
     for markup, height in rows:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import State
+from elastic_fsm.report.slow_hosts import SlowHostLog
 from elastic_fsm.report.snapshot_survival import SurvivalMeasurer
+from elastic_fsm.report.verdicts import is_in_trial
 from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.costs import Costs, ReturnDetection
 
@@ -15,10 +17,20 @@ class _AttemptStart(NamedTuple):
     first_step_time: float
 
 
+class _Stepping(NamedTuple):
+    """The time spent in steps between two commits."""
+
+    seconds: float
+    start: float
+    end: float
+
+
 class CostMeasurer:
     """Collects samples of each cost. It reports their means, because goodput depends on their sums."""
 
-    def __init__(self) -> None:
+    def __init__(self, slow_hosts: SlowHostLog) -> None:
+        self._slow_hosts = slow_hosts
+        self._steppings: list[_Stepping] = []
         self._steps = 0
         self._stepping_time = 0.0
         self._save_times: list[float] = []
@@ -37,11 +49,12 @@ class CostMeasurer:
     def step_time(self) -> float | None:
         return self._stepping_time / self._steps if self._steps else None
 
-    def add_steps_and_save(self, steps: int, stepping_time: float, save_time: float) -> None:
-        """Records the steps between two commits, and how long the second commit paused the loop."""
+    def add_steps_and_save(self, steps: int, stepping_time: float, start: float, end: float) -> None:
+        """Records the steps between two commits. For the rest of that time, the second commit paused the loop."""
         self._steps += max(0, steps)
         self._stepping_time += stepping_time
-        self._save_times.append(save_time)
+        self._steppings.append(_Stepping(stepping_time, start, end))
+        self._save_times.append(end - start - stepping_time)
 
     def add(self, entry: Entry) -> None:
         event = entry.input
@@ -55,7 +68,7 @@ class CostMeasurer:
                 self._is_cold = True
             case events.Resumed():
                 self._resume_time = time_in_state
-            case events.Stepped():
+            case events.Stepped() if not is_in_trial(entry):  # a trial compiles for a size that the job does not have
                 samples = self._cold_starts if self._is_cold else self._recoveries
                 samples.append(_AttemptStart(self._resume_time, time_in_state))
                 self._is_cold = False
@@ -67,8 +80,9 @@ class CostMeasurer:
 
     def costs(self) -> Costs | None:
         """None until a save has followed an attempt's second step."""
-        if not (step := self.step_time) or not self._cold_starts:
+        if not self.step_time or not self._cold_starts:
             return None
+        step = self.step_time - self._slow_time() / self._steps  # a trace has the slow hosts, so costs must not too
         first = self._cold_starts[0]
         recoveries = self._recoveries or [first]
         compile_time = max(0.0, fmean(start.first_step_time for start in recoveries) - step)
@@ -86,6 +100,9 @@ class CostMeasurer:
             snapshot_survives=self._survival.verdict(),
             returns=ReturnDetection.ANNOUNCED if self._supervised else ReturnDetection.POLLED,
         )
+
+    def _slow_time(self) -> float:
+        return sum(each.seconds * self._slow_hosts.share_lost(each.start, each.end) for each in self._steppings)
 
     def assumptions(self) -> list[str]:
         """A sentence for each cost that the run gave no chance to measure."""

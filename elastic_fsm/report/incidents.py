@@ -3,12 +3,21 @@
 from dataclasses import replace
 
 from elastic_fsm.machine import events
-from elastic_fsm.policy.vocabulary import LOSSES, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, VERDICTS, State, Trigger
+from elastic_fsm.report.verdicts import is_in_trial, newest_usable_step
 from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.results import Incident
 
 _ROUTINE = (Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED)
-_UNPLANNED = (*LOSSES, Trigger.TIMEOUT, Trigger.CRASHED, Trigger.FATAL, Trigger.OUT_OF_MEMORY, Trigger.DATA_ENDED)
+_UNPLANNED = (
+    *LOSSES,
+    *VERDICTS,
+    Trigger.TIMEOUT,
+    Trigger.CRASHED,
+    Trigger.FATAL,
+    Trigger.OUT_OF_MEMORY,
+    Trigger.DATA_ENDED,
+)
 
 
 class IncidentLog:
@@ -42,7 +51,7 @@ class IncidentLog:
                 self._resumed_at = now
                 self._furthest_step = event.step
                 self._newest_save = event.step
-            case events.Stepped():
+            case events.Stepped() if not is_in_trial(entry):
                 self._mark_recovered(now)
             case events.Committed():
                 self._newest_save = event.step
@@ -57,9 +66,9 @@ class IncidentLog:
         if last is None:
             return incidents
         if not is_live or isinstance(last.input, events.Closed):
-            self._charge_lost_steps(incidents, kept_step=last.budget.stored_step)
+            self._charge_lost_steps(incidents, kept_step=newest_usable_step(last, last.budget.stored_step))
         elif not _may_still_save(last):
-            self._charge_lost_steps(incidents, kept_step=self._newest_save)
+            self._charge_lost_steps(incidents, kept_step=newest_usable_step(last, self._newest_save))
         return incidents
 
     def _incident_of(self, entry: Entry) -> Incident | None:

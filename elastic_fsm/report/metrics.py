@@ -8,6 +8,7 @@ from typing import Any
 
 from elastic_fsm.policy.vocabulary import State
 from elastic_fsm.report.run import RecordedRun
+from elastic_fsm.report.verdicts import Remedy
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
 
@@ -74,8 +75,18 @@ def _metric_families(run: RecordedRun) -> Iterator[Any]:
     }
     for name, (meaning, amount) in gauges.items():
         yield GaugeMetricFamily(f"elastic_fsm_{name}", meaning, amount)
-    for name, amount in {"attempts": result.attempts, "retries": result.retries, "incidents": len(incidents)}.items():
-        yield CounterMetricFamily(f"elastic_fsm_{name}", f"All {name} in this run directory", amount)
+    verdicts = run.verdict_log.verdicts
+    counters = {
+        "attempts": result.attempts,
+        "retries": result.retries,
+        "incidents": len(incidents),
+        "rollbacks": sum(verdict.is_rollback for verdict in verdicts),
+        "trials": sum(verdict.decision is Remedy.TRIAL for verdict in verdicts),
+        "skipped_steps": run.verdict_log.steps_skipped,
+        "evictions": len(run.breakdown.slow_hosts.evictions),
+    }
+    for name, amount in counters.items():
+        yield CounterMetricFamily(f"elastic_fsm_{name}", f"All {name.replace('_', ' ')} in this run directory", amount)
     states = GaugeMetricFamily("elastic_fsm_state", "1 for the state that the machine is in", labels=["state"])
     for state in State:
         states.add_metric([state], state is last.state)

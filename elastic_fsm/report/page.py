@@ -2,10 +2,14 @@
 
 from collections.abc import Container, Iterable, Sequence
 from importlib import resources
+from typing import NamedTuple
 
+from elastic_fsm.machine.skips import SkippedRange
 from elastic_fsm.policy.quantities import format_duration
-from elastic_fsm.report import charts
+from elastic_fsm.report import charts, curve_chart
 from elastic_fsm.report.charts import escape, percentage
+from elastic_fsm.report.curves import MAX_NAMES, CurveLog
+from elastic_fsm.report.silent_faults import Table
 from elastic_fsm.report.text import short_cause
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 
@@ -15,6 +19,14 @@ _COLUMNS = 900  # one for each pixel of the page at its widest
 _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 
 
+class Plots(NamedTuple):
+    """A real run's watched values, and what to mark on them."""
+
+    curves: CurveLog
+    rollbacks: Sequence[int]  # the steps that it went back to
+    skips: Sequence[SkippedRange]
+
+
 def render_page(
     title: str,
     facts: Sequence[str],
@@ -22,9 +34,13 @@ def render_page(
     healthy: Sequence[tuple[float, int]],
     incidents: Sequence[Incident] = (),
     upper_bound: float | None = None,
+    plots: Plots | None = None,
+    tables: Sequence[Table] = (),
 ) -> str:
     """The whole page. All `results` have the same duration and slices, and `healthy` is from `Trace.healthy`."""
     style = charts.STYLE + resources.files("elastic_fsm.report").joinpath("page.css").read_text(encoding="utf-8")
+    if plots and plots.curves.watched:
+        style += curve_chart.STYLE
     lines = [
         "<!DOCTYPE html>",
         '<html lang="en"><head><meta charset="utf-8"/>',
@@ -35,6 +51,8 @@ def render_page(
         _list("facts", map(escape, facts)),
         *_breakdown(results, upper_bound),
         *_timeline(results, healthy),
+        *_watched_values(plots),
+        *map(_titled_table, tables),
         *_incidents(incidents),
         "</body></html>\n",
     ]
@@ -83,6 +101,26 @@ def _timeline(results: Sequence[GoodputResult], healthy: charts.Healthy) -> Iter
         )
         yield _legend(charts.TIMELINE_LEGEND)
     yield _chart(charts.timeline(results, healthy, _COLUMNS), "Healthy slices and each policy's states over time")
+
+
+def _watched_values(plots: Plots | None) -> Iterable[str]:
+    if not (plots and plots.curves.watched):
+        return
+    yield "<h2>Watched values</h2>"
+    left_out = f" Only the first {MAX_NAMES} values are shown." * plots.curves.has_left_out_names
+    yield (
+        "<p>The journal holds the highest reading of each short stretch of steps. "
+        f"An abandoned reading that is far out of range is drawn at the edge.{left_out}</p>"
+    )
+    yield _legend(curve_chart.LEGEND)
+    for watched in plots.curves.watched.values():
+        drawing = curve_chart.draw(watched, plots.rollbacks, plots.skips)
+        yield _chart(drawing, f"{escape(watched.name, 100)} against steps")
+
+
+def _titled_table(table: Table) -> str:
+    rows = ([escape(cell, 400) for cell in row] for row in table.rows)
+    return f"<h2>{escape(table.title)}</h2>\n{_table('findings', table.headings, rows, table.words)}"
 
 
 def _incidents(incidents: Sequence[Incident]) -> Iterable[str]:

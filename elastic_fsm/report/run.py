@@ -1,5 +1,6 @@
-"""Reads a run's journal into its breakdown, its incidents and its trace."""
+"""Reads a run's journal into its breakdown, its incidents, its verdicts and its trace."""
 
+import logging
 import time
 from pathlib import Path
 
@@ -7,13 +8,18 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.report.breakdown import RunBreakdown
+from elastic_fsm.report.curves import CurveLog
+from elastic_fsm.report.damage import is_damaged
 from elastic_fsm.report.detection import detection_time
 from elastic_fsm.report.incidents import IncidentLog
 from elastic_fsm.report.trace import TraceBuilder
+from elastic_fsm.report.verdicts import VerdictLog
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.lock import is_locked
 from elastic_fsm.sim.results import GoodputResult, Incident
+
+logger = logging.getLogger("elastic_fsm")
 
 
 def journal_at(path: Path) -> Path:
@@ -33,7 +39,8 @@ def is_journal(path: Path) -> bool:
 class RecordedRun:
     """A run as its journal records it. Call `catch_up` first, and again whenever a live run's figures are wanted."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, curves: CurveLog | None = None) -> None:
+        """`curves` is given the watched values. They take much memory, so they are kept only if it is there."""
         self.path = journal_at(path)
         self._reader = journal.JournalReader(self.path)
         may_be_journal = self.path.is_file() and (self.path.name == journal.FILE_NAME or is_journal(self.path))
@@ -43,10 +50,12 @@ class RecordedRun:
             raise ElasticRuntimeError(f"{self.path} {problem}; name the run_dir of a run that has started")
         self.breakdown = RunBreakdown(first)
         self.trace_builder = TraceBuilder(first)
+        self.verdict_log = VerdictLog(first)
         self.incidents: list[Incident] = []  # as of the last `catch_up`
         self.detection_times: list[float] = []  # of the failures that a timeout found
         self.failed_writes = 0  # of checkpoints; not incidents, since training goes on
         self.last_write_error = ""
+        self._curves = curves
         self._incident_log = IncidentLog(first)
         self._first_signal = ""  # of the newest call; the machine also goes by the first
 
@@ -59,9 +68,15 @@ class RecordedRun:
         """Reads the lines that the journal has gained, and gives the breakdown so far."""
         is_live = is_locked(self.path.parent)  # asked first, so that a run which ends meanwhile is not called crashed
         for entry in self._reader:
+            if is_damaged(entry.input):
+                logger.warning("%s:%d: skipped a damaged line", self.path, entry.number)
+                continue
             self.breakdown.add(entry)
             self._incident_log.add(entry)
-            self.trace_builder.add(entry)
+            verdict = self.verdict_log.add(entry)
+            self.trace_builder.add(entry, verdict, self.breakdown.slow_hosts.current)
+            if self._curves:
+                self._curves.add(entry)
             if seconds := detection_time(entry):
                 self.detection_times.append(seconds)
             match event := entry.input:

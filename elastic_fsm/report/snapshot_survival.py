@@ -2,6 +2,7 @@
 
 from elastic_fsm.machine import events
 from elastic_fsm.policy.vocabulary import Outcome
+from elastic_fsm.report.verdicts import newest_usable_step
 from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.costs import SnapshotSurvival
 
@@ -42,6 +43,7 @@ class SurvivalMeasurer:
                 self._newest_commit = event.step
             case events.Faulted(healthy=frozenset() as healthy) | events.Polled(healthy=frozenset() as healthy):
                 self._lost |= self._active - healthy
+        self._newest_commit = newest_usable_step(entry, self._newest_commit)  # a rollback is not a lost snapshot
 
     def verdict(self) -> SnapshotSurvival:
         if self._did_not_survive > self._survived:

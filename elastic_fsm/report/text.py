@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from elastic_fsm.policy.quantities import format_duration
+from elastic_fsm.report.silent_faults import Table
 from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 from elastic_fsm.sim.trace import Trace
@@ -78,6 +79,12 @@ def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
         cause = short_cause(item)[:200]
         rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, cause])
     yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
+
+
+def list_table(table: Table) -> Iterator[str]:
+    yield f"{table.title}:"
+    rows = [[cell[:200] for cell in row] for row in (table.headings, *table.rows)]
+    yield from _aligned(rows, "".join("<" if heading in table.words else ">" for heading in table.headings))
 
 
 def short_cause(incident: Incident) -> str:

@@ -7,6 +7,10 @@ from operator import itemgetter
 from elastic_fsm.machine import events
 from elastic_fsm.policy.quantities import NEVER, format_duration, parse_duration
 from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
+from elastic_fsm.report.detection import detection_time
+from elastic_fsm.report.fault_changes import NumericChanges, SlowChanges
+from elastic_fsm.report.slow_hosts import SlowSpell
+from elastic_fsm.report.verdicts import RecordedVerdict
 from elastic_fsm.runtime.journal import Entry
 from elastic_fsm.sim.trace import MAX_SLICES, Change, ChangeKind, Trace
 
@@ -28,24 +32,31 @@ class TraceBuilder:
         self._signalled_at = 0.0
         self._gaps: list[tuple[float, float]] = []  # from the end of one call to the start of the next
         self._lost_since_poll: dict[int, float] = {}  # each slice, and when it was lost
+        self._numeric = NumericChanges()
+        self._slow = SlowChanges()
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, verdict: RecordedVerdict | None, spell: SlowSpell | None) -> None:
+        """`verdict` is this line's, and `spell` the one that is under way after it."""
         event = entry.input
         before = self._now
         now = max(before, event.time - self._origin)
         self._now = now
+        self._numeric.add(entry, verdict)
+        self._slow.add(entry, now, spell)
         match event:
             case events.Started():
                 self._add_gap_between_calls(before)
                 self._slices = min(MAX_SLICES, max(self._slices, event.total_slices))
                 self._step_timeout = _step_timeout(entry)
             case events.Faulted(kind=Trigger.HANG):
-                began = max(self._last_progress_at, now - self._step_timeout)
+                # Under `auto`, only the message tells what limit had been learned.
+                timeout = self._step_timeout if self._step_timeout != NEVER else detection_time(entry) or NEVER
+                began = max(self._last_progress_at, now - timeout)
                 self._changes.append(Change(began, None, ChangeKind.HANG))
             case events.Faulted() if event.kind in LOSSES:
                 self._keep_pending_error()
                 self._pending_error = Change(now, None, ChangeKind.ERROR, str(event.message), event.kind)
-            case events.Faulted():
+            case events.Faulted() if not verdict:  # a trial's error comes of its size, which the policy chose
                 self._fatal_errors += 1
             case events.Noticed():
                 self._changes += [Change(now, index, ChangeKind.NOTICE) for index in sorted(event.slices)]
@@ -69,7 +80,8 @@ class TraceBuilder:
     def trace(self, duration: float) -> Trace:
         """The trace on the report's own clock, which includes the time between calls."""
         pending = [self._pending_error] if self._pending_error else []
-        changes = [change for change in self._changes + pending if (change.slice or 0) < self._slices]
+        found = self._changes + pending + self._numeric.changes + self._slow.changes
+        changes = [change for change in found if 0 <= (change.slice or 0) < self._slices]
         notes = ["a run's journal; time 0 is its first start"]
         if self._fatal_errors:
             notes.append(f"left out {self._fatal_errors} fatal or out-of-memory errors, which no policy can mend")
@@ -122,7 +134,7 @@ class TraceBuilder:
 
 
 def _step_timeout(entry: Entry) -> float:
-    """`timeouts.step` of the policy that a call's first line holds."""
+    """`timeouts.step` of the policy that a call's first line holds. NEVER if it is `auto`."""
     try:
         return parse_duration(entry.line["policy"]["timeouts"]["step"])
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -28,7 +28,7 @@ def verify(path: Path) -> int:
             if machine is None:
                 raise ElasticRuntimeError(f"{place}: the `started` line with the policy is missing before this one")
             state, actions = machine.step(state, entry.input)
-        except (AttributeError, KeyError, TypeError, ValueError, PolicyError) as error:
+        except (ArithmeticError, AssertionError, AttributeError, KeyError, TypeError, ValueError, PolicyError) as error:
             raise ElasticRuntimeError(f"{place}: this line cannot be replayed ({error!r})") from None
         decision = next((action for action in actions if isinstance(action, Decision)), None)
         replayed = json.loads(json.dumps(journal.describe(entry.input, state, decision, entry.step), default=sorted))

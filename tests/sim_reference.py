@@ -54,19 +54,27 @@ class StepByStepLoop:
 
 
 class StepByStepJob(SimulatedJob):
-    def _run(self):
-        activity = super()._run()
-        until, part = next(activity)
-        step = self._on_devices.step
-        reference = StepByStepLoop(self._policy, self._timing, step, self._checkpoint.step)
-        self._loop.at = reference.at
-        while (over_at := (self._compiled_at + reference.after(step := step + 1)[0]) / MICROSECONDS_PER_SECOND) < until:
-            yield over_at, part
-            assert to_microseconds(self._now) == to_microseconds(over_at)
-            if commit := self.newest_commit(self._now):
-                yield commit
-        yield until, part
-        yield from activity
+    def _start_loop(self, step, compile_time):
+        super()._start_loop(step, compile_time)
+        if self._plan.trial_end is None:  # a trial has no saves to skip
+            self._loop.at = StepByStepLoop(self._policy, self._timing, step, self._saves.checkpoint.step).at
+
+    def _step(self):
+        for task in super()._step():
+            if isinstance(task, tuple) and self._loop and self._plan.trial_end is None:
+                yield from self._each_step_until(*task)
+            yield task
+
+    def _each_step_until(self, until, part):
+        reference = self._loop.at.__self__
+        step = self._locate(self._loop, self._now).step
+        while (over_at := (self._compiled_at + reference.after(step)[0]) / MICROSECONDS_PER_SECOND) < until:
+            if over_at > self._now:
+                yield over_at, part
+                assert to_microseconds(self._now) == to_microseconds(over_at)
+                if commit := self.newest_commit(self._now):
+                    yield commit
+            step += 1
 
 
 class StepByStepReplay(TraceReplay):

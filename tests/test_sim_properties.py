@@ -13,7 +13,7 @@ from elastic_fsm.policy.loader import override
 from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.loop import LoopTiming, StepLoop
 from elastic_fsm.sim.replay import simulate
-from elastic_fsm.sim.trace import Change, ChangeKind, Trace
+from elastic_fsm.sim.trace import SILENT_FAULTS, Change, ChangeKind, Trace
 
 BUNDLED = [load_policy(name) for name in bundled_policies()]
 MESSAGES = ["", "DATA_LOSS: gone", "UNAVAILABLE: Socket closed", "RESOURCE_EXHAUSTED: Out of memory", "preempted"]
@@ -54,7 +54,7 @@ def policies(draw):
         "timeouts": {
             "job": draw(durations("never", "never", 90)),
             "wait": draw(durations("never", "never", 20)),
-            "step": draw(durations(600, 9, 9, 2)),
+            "step": draw(durations(600, 9, 9, 2) | st.just("auto")),
             "first_step": draw(durations(600, 9, 5)),
             "save": draw(durations(600, 600, 5)),
             "resume": draw(durations(600, 600, 8)),
@@ -63,6 +63,8 @@ def policies(draw):
         "preemption": {"grace": draw(durations(4, 30))},
         "snapshot": {"every": draw(intervals)},
         "checkpoint": {"every": draw(intervals)},
+        "numerics": draw(st.sampled_from([{}, {"watch": ["loss"], "quarantine_for": "40s"}])),
+        "stragglers": draw(st.sampled_from([{}, {"evict": True, "avoid_for": "30s"}])),
         "transitions": draw(st.sampled_from(TABLES)),
     }
     changes["slices"] |= draw(st.sampled_from([{}, {"min": 1}, {"min": 1, "max": 2}]))
@@ -74,7 +76,10 @@ def traces(draw):
     slices, changes, down, time = draw(st.integers(1, 4)), [], set(), 0.0
     gaps = st.sampled_from([0, 0, 0.5, 1, 2, 5, 10, 13.37, 30])
     kinds = st.sampled_from(
-        [ChangeKind.DOWN] * 5 + [ChangeKind.NOTICE] * 2 + [ChangeKind.HANG, ChangeKind.ERROR, ChangeKind.UP]
+        [ChangeKind.DOWN] * 5
+        + [ChangeKind.NOTICE] * 2
+        + [ChangeKind.HANG, ChangeKind.ERROR, ChangeKind.UP]
+        + draw(st.sampled_from([[], sorted(SILENT_FAULTS) * 3]))
     )
     for gap, index, kind in draw(st.lists(st.tuples(gaps, st.integers(0, slices - 1), kinds), max_size=20)):
         time, kind = time + gap, ChangeKind.UP if index in down else kind

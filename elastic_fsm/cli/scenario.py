@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from elastic_fsm.report import text
 from elastic_fsm.report.run import RecordedRun, is_journal
 from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.readers import ReadOptions, read_trace
+from elastic_fsm.sim.results import GoodputResult
 from elastic_fsm.sim.trace import MAX_SLICES, Trace, TraceError
 
 _SHORTEST_TIME = 1e-6
@@ -72,6 +73,12 @@ def scenario_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         decorated = option(decorated)
     return decorated
+
+
+def describe_results(results: Sequence[GoodputResult]) -> list[str]:
+    """The breakdown, and a line for each run that kept going with bad numbers."""
+    unseen = [f"{result.policy}: {result.reason}" for result in results if result.reason and result.ended_at is None]
+    return [*text.breakdown(results), *(["", *unseen] if unseen else [])]
 
 
 def _choice(flag: str, kind: type[SnapshotSurvival | ReturnDetection], meaning: str) -> Decorator:

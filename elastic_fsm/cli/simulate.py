@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from elastic_fsm.cli.common import OUTPUT, echo_lines, write_page
-from elastic_fsm.cli.scenario import Scenario, scenario_options
+from elastic_fsm.cli.scenario import Scenario, describe_results, scenario_options
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import load_policy
@@ -59,7 +59,7 @@ def simulate(
         echo_lines(
             [
                 "",
-                *text.breakdown(results),
+                *describe_results(results),
                 "",
                 f"Upper bound: {upper_bound:.2%}, the share of time that the slices were up.",
             ]

@@ -12,7 +12,7 @@ import click
 import yaml
 
 from elastic_fsm.cli.common import OUTPUT, Decorator, echo_lines, require_replaceable, write_output
-from elastic_fsm.cli.scenario import Scenario, scenario_options
+from elastic_fsm.cli.scenario import Scenario, describe_results, scenario_options
 from elastic_fsm.lint import linter, settings
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import load_policy
@@ -105,7 +105,7 @@ def tune(policy: str, scenario: Scenario, holdout: float, output: Path, as_json:
         echo_lines(["", *body.splitlines(), ""])
         echo_lines([f"On the first {format_duration(split)}, goodput went from {before} to {after}."])
         echo_lines([f"On the last {format_duration(held_out.duration)}, which the search did not use:", ""])
-        echo_lines([*text.breakdown(pairs["held_out"]), "", _verdict(gain, bool(found))])
+        echo_lines([*describe_results(pairs["held_out"]), "", _verdict(gain, bool(found))])
         if edges := [
             name for name in found if name.endswith("every") and found[name] == tuner.ranges[name][1] != NEVER
         ]:

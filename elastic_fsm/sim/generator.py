@@ -3,6 +3,8 @@
 import heapq
 import math
 import random
+from dataclasses import replace
+from operator import itemgetter
 
 from elastic_fsm.sim.trace import MAX_DURATION, MAX_SLICES, Change, ChangeKind, Trace, TraceError
 
@@ -78,3 +80,34 @@ def generate(
         if len(changes) > MAX_EVENTS:
             raise too_many
     return Trace(slices, changes, duration, [f"generated with seed {seed}"])
+
+
+def add_silent_faults(
+    trace: Trace,
+    *,
+    slow: float = 0.0,
+    corrupt: float = 0.0,
+    bad_batch_every: float = math.inf,
+    nan_every: float = math.inf,
+    seed: int = 0,
+) -> Trace:
+    """In the shares `slow` and `corrupt` of the failures, the slice stays up with that fault until its repair.
+
+    Bad batches and passing NaNs come at random, with these mean times between them.
+    """
+    if not (slow >= 0 and corrupt >= 0 and slow + corrupt <= 1):
+        raise TraceError("--slow and --corrupt must be 0 to 1, and at most 1 together")
+    if not (bad_batch_every > 0 and nan_every > 0):
+        raise TraceError("--bad-batch-every and --nan-every must be above 0")
+    if len(trace.changes) + trace.duration / bad_batch_every + trace.duration / nan_every > MAX_EVENTS:
+        raise TraceError(f"that makes over {MAX_EVENTS:,} events; give a longer --bad-batch-every or --nan-every")
+    rng = random.Random(f"silent faults {seed}")  # not the numbers that drew the failures
+    changes = list(trace.changes)
+    for place, change in enumerate(trace.changes if slow or corrupt else ()):
+        if change.kind is ChangeKind.DOWN and (draw := rng.random()) < slow + corrupt:
+            changes[place] = change._replace(kind=ChangeKind.SLOW if draw < slow else ChangeKind.CORRUPT)
+    for kind, every in ((ChangeKind.BAD_BATCH, bad_batch_every), (ChangeKind.NAN, nan_every)):
+        time = 0.0
+        while (time := time + every * rng.expovariate(1.0)) < trace.duration:
+            changes.append(Change(time, None, kind))
+    return replace(trace, changes=sorted(changes, key=itemgetter(0)))

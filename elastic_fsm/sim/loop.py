@@ -13,6 +13,7 @@ from elastic_fsm.sim.costs import Costs
 from elastic_fsm.sim.time_accounting import to_microseconds
 
 _NEVER_STEPS = 10**18  # an interval of `never`, as an integer
+_NO_SAVES = Interval(seconds=NEVER, steps=NEVER)
 
 
 class SaveInterval:
@@ -35,10 +36,11 @@ class SaveInterval:
 class LoopTiming:
     """How long a step and each kind of save take, and how often saves come, under one policy and costs."""
 
-    def __init__(self, policy: Policy, costs: Costs) -> None:
-        self.step = max(1, to_microseconds(costs.step))
-        self.snapshots = SaveInterval(policy.snapshot.every, self.step)
-        self.checkpoints = SaveInterval(policy.checkpoint.every, self.step)
+    def __init__(self, policy: Policy, costs: Costs, slowdown: float = 1.0, saves: bool = True) -> None:
+        self.slowdown = slowdown
+        self.step = max(1, to_microseconds(costs.step * slowdown))
+        self.snapshots = SaveInterval(policy.snapshot.every if saves else _NO_SAVES, self.step)
+        self.checkpoints = SaveInterval(policy.checkpoint.every if saves else _NO_SAVES, self.step)
         self.snapshot_pause = to_microseconds(costs.snapshot)
         self.checkpoint_pause = to_microseconds(costs.save)
         # How long a checkpoint waits for the background write of the one before.

@@ -16,13 +16,15 @@ from elastic_fsm.policy.vocabulary import Effect, Outcome, State, Trigger
 from elastic_fsm.sim.costs import Costs, ReturnDetection
 from elastic_fsm.sim.job import SimulatedJob
 from elastic_fsm.sim.results import GoodputResult, TimelineSpan
-from elastic_fsm.sim.trace import Change, ChangeKind, Trace, TraceError
+from elastic_fsm.sim.trace import SILENT_FAULTS, Change, ChangeKind, Trace, TraceError
 
 MAX_DECISIONS = 100_000
 MAX_DECISIONS_PER_CHANGE = 20
 """A replay may take `MAX_DECISIONS`, plus this many for each change in the trace. More means an endless loop."""
 
 _GUARD_VARIABLES_SET_BY_COMMITS = frozenset({"progressed", "retries", "unexplained_retries"})
+# A slice that stays slow or corrupt is let back in and found out again and again, with no change in the trace.
+_EFFECTS_THAT_RECUR = frozenset({Effect.EVICT, Effect.BISECT, Effect.QUARANTINE})
 _END_OF_TRACE = Change(NEVER, None, ChangeKind.UP)
 _POLLING_STATES = (State.WAITING_FOR_SLICES, State.RUNNING)
 
@@ -107,8 +109,12 @@ class TraceReplay:
     def _poll(self) -> None:
         if self._polls_need_commits:
             self._report_commit()
-        if not self._feed(events.Polled(self._state.budget.attempt, self._state.phase, self._up, time=self._now)):
+        before = self._state
+        if not self._feed(events.Polled(before.budget.attempt, before.phase, self._up, time=self._now)):
             state = self._state
+            # A real job times a slow slice every minute, but only a change of the others can change the verdict.
+            if state.straggler and state.availability.healthy != before.availability.healthy:
+                self._job.time_again(self._now)
             self._quiet_until = schedule.next_change(state, self._now)
             if self._polls_need_commits and (state.budget.retries or not state.progressed):
                 self._quiet_until = min(self._quiet_until, self._job.first_commit_beyond(state.budget.best_step))
@@ -131,11 +137,14 @@ class TraceReplay:
         kind = change.kind
         if kind is ChangeKind.UP and index is not None:
             self._up |= {index}
-            if state.availability.notices:
+            self._job.repair(index, self._now)
+            if state.availability.notices or state.numerics.quarantined or state.speed.evicted:
                 self._feed(events.Replaced(frozenset({index}), time=self._now))
         elif kind is ChangeKind.NOTICE and index is not None:
             self._report_commit()
             self._feed(events.Noticed(frozenset({index}), time=self._now))
+        elif kind in SILENT_FAULTS:
+            self._job.add_silent_fault(change, self._now)
         else:
             if state.live and (index is None or index in state.active):
                 self._report_commit()
@@ -197,6 +206,8 @@ class TraceReplay:
             shown = None if state.ending and state.phase is not State.FAILED else state.phase
             self._timeline.append(TimelineSpan(self._now, shown, len(state.active) if state.live else 0))
         self._decisions_left -= 1
+        if row and row.effects and not _EFFECTS_THAT_RECUR.isdisjoint(row.effects):
+            self._decisions_left += MAX_DECISIONS_PER_CHANGE
         if self._decisions_left < 0:
             raise TraceError(
                 f"{self._name} loops without end: by {format_duration(self._now)} it has taken {MAX_DECISIONS:,} more "
@@ -208,16 +219,23 @@ class TraceReplay:
     def _result(self) -> GoodputResult:
         trace = self._trace
         state = self._state
+        shares, spoiled_at = self._job.finish(trace.duration)
+        reasons = [self._reason] if self._reason else []
+        if spoiled_at is not None:
+            reasons.append(
+                f"bad numbers at step {spoiled_at:,} went unseen, so all later steps count as lost work; "
+                "set numerics.watch to catch them"
+            )
         return GoodputResult(
             policy=self._name,
             outcome=(state.ending and state.ending.outcome) or Outcome.COMPLETED,
             slices=trace.slices,
             duration=trace.duration,
-            shares=self._job.shares(trace.duration),
+            shares=shares,
             attempts=state.budget.attempt,
             retries=state.budget.total_retries,
             ended_at=self._now if state.ending else None,
-            reason=self._reason,
+            reason="; ".join(reasons),
             timeline=self._timeline,
         )
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from elastic_fsm.policy.vocabulary import Trigger
 
 MAX_SLICES = 10_000
+DEFAULT_FACTOR = 3.0
+MAX_FACTOR = 999.0
 MAX_DURATION = 20 * 365 * 86400.0  # within this, a float still tells microseconds apart
 
 
@@ -29,6 +31,12 @@ class ChangeKind(StrEnum):
     NAN = auto()  # a passing fault, which is gone in the replay
 
 
+SILENT_FAULTS = frozenset({ChangeKind.SLOW, ChangeKind.CORRUPT, ChangeKind.BAD_BATCH, ChangeKind.NAN})
+"""The job goes on stepping through these."""
+
+_UNTIL_UP = (ChangeKind.DOWN, ChangeKind.SLOW, ChangeKind.CORRUPT)
+
+
 class Change(NamedTuple):
     """One event of a trace. `time` is in seconds from its start."""
 
@@ -37,7 +45,7 @@ class Change(NamedTuple):
     kind: ChangeKind
     message: str = ""
     fault: Trigger | None = None  # an error's kind, if known; otherwise the policy classifies its message
-    factor: float = 3.0  # of a slow slice
+    factor: float = DEFAULT_FACTOR  # of a slow slice
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Trace:
         """Pairs of a time and the number of slices that are up from then on."""
         down: set[int | None] = set()
         yield 0.0, self.slices
-        for time, index, kind, *_ in self.changes:
+        for time, index, kind, _, _, _ in self.changes:
             if time >= self.duration:
                 return
             if kind is ChangeKind.DOWN or kind is ChangeKind.UP:
@@ -72,14 +80,17 @@ class Trace:
         return (total + (self.duration - since) * count) / (self.slices * self.duration)
 
     def after(self, start: float) -> "Trace":
-        """The part from `start` on, as a trace of its own. Slices that are down by then go down at its time 0."""
+        """The part from `start` on, as a trace of its own. Slices that are down, slow or corrupt begin so."""
         first = bisect.bisect_left(self.changes, start, key=itemgetter(0))
-        last = {
-            change.slice: change for change in self.changes[:first] if change.kind in (ChangeKind.DOWN, ChangeKind.UP)
-        }
-        still_down = [change._replace(time=0.0) for change in last.values() if change.kind is ChangeKind.DOWN]
+        faults: dict[int | None, dict[ChangeKind, Change]] = {}
+        for change in self.changes[:first]:
+            if change.kind is ChangeKind.UP:
+                faults[change.slice] = {}
+            elif change.kind in _UNTIL_UP:
+                faults.setdefault(change.slice, {})[change.kind] = change
+        standing = [change._replace(time=0.0) for by_kind in faults.values() for change in by_kind.values()]
         rest = [change._replace(time=change.time - start) for change in self.changes[first:]]
-        return replace(self, changes=still_down + rest, duration=self.duration - start)
+        return replace(self, changes=standing + rest, duration=self.duration - start)
 
     def with_notice(self, notice_time: float) -> "Trace":
         """Adds a notice `notice_time` before each `down` that has none, but never before that slice came up."""

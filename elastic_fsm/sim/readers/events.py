@@ -4,18 +4,19 @@ from array import array
 
 from elastic_fsm.sim.readers.faults import NodeEvents, to_trace
 from elastic_fsm.sim.readers.nodes import expand_hosts
+from elastic_fsm.sim.readers.numbers import parse_number
 from elastic_fsm.sim.readers.options import ReadOptions, UnreadableTrace, check_size, counted, quoted
 from elastic_fsm.sim.readers.table import TraceTable, normalize
 from elastic_fsm.sim.readers.times import disorder_note, read_times
-from elastic_fsm.sim.trace import ChangeKind, Trace
+from elastic_fsm.sim.trace import MAX_FACTOR, ChangeKind, Trace
 
-_OWN_EVENTS = {kind.value: kind for kind in ChangeKind}
+_OWN_EVENTS = {normalize(kind): kind for kind in ChangeKind}
 _INFINITEHBD_EVENTS = {"faultstart": ChangeKind.DOWN, "faultend": ChangeKind.UP}
 MEMBERSHIP_EVENTS = {"add": ChangeKind.UP, "remove": ChangeKind.DOWN}
 FORMATS_BY_EVENT = {word: words for words in (_OWN_EVENTS, _INFINITEHBD_EVENTS, MEMBERSHIP_EVENTS) for word in words}
 """For each event's word, all the words of its format."""
 
-NEED_NO_NODE = (ChangeKind.HANG, ChangeKind.ERROR)
+NEED_NO_NODE = (ChangeKind.HANG, ChangeKind.ERROR, ChangeKind.BAD_BATCH, ChangeKind.NAN)
 NO_VALUE = {"", "-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "nat", "none", "null"}
 NO_END = NO_VALUE | {"unknown", "never", "ongoing", "open"}
 
@@ -40,7 +41,8 @@ def read_events(table: TraceTable, options: ReadOptions) -> Trace:
             cause = f"this `{kinds[row]}` names no slice or node"
             raise UnreadableTrace(lines[row], f"{cause}; name one, or give --skip-bad-rows")
     notes = [table.summary("InfiniteHBD faults" if is_infinitehbd else "events"), clock, *disorder_note(times)]
-    log = NodeEvents(lines, times, names, kinds, table.columns.pop("message", blank)).in_order()
+    factors = _factors(table, kinds)
+    log = NodeEvents(lines, times, names, kinds, table.columns.pop("message", blank), factors).in_order()
     del times, names, kinds, blank  # if the log is a sorted copy, keeping these would double the memory
     return to_trace(log, options, notes, are_slices="slice" in table.names, may_repeat=not is_infinitehbd)
 
@@ -87,7 +89,7 @@ def read_outages(table: TraceTable, options: ReadOptions) -> Trace:
             kinds.append(ChangeKind.DOWN if is_start else ChangeKind.UP)
             messages.append(reasons[row] if reasons and is_start else "")
         check_size(len(lines), table.lines[row])
-    log = NodeEvents(lines, moments, hosts, kinds, messages).in_order()
+    log = NodeEvents(lines, moments, hosts, kinds, messages, factors={}).in_order()
     return to_trace(log, options, notes, are_slices="slice" in table.names, may_repeat=False)
 
 
@@ -98,12 +100,28 @@ def read_kinds(table: TraceTable, known: dict[str, ChangeKind]) -> list[ChangeKi
     for event in dict.fromkeys(events):
         if normalize(event) not in known:
             cause = f"{quoted(event)} is not an event here" if event else "the event is missing"
-            choices = ", ".join(known).replace("fault", "fault_")
+            choices = ", ".join(known).replace("fault", "fault_").replace("badbatch", "bad_batch")
             raise UnreadableTrace(
                 table.lines[events.index(event)], f"{cause}; write one of {choices}, or give --skip-bad-rows"
             )
         kinds[event] = known[normalize(event)]
     return list(map(kinds.__getitem__, events))
+
+
+def _factors(table: TraceTable, kinds: list[ChangeKind]) -> dict[int, float]:
+    """Takes the `factor` column out of the table. Only `slow` rows use it."""
+    factors = {}
+    for row, text in enumerate(table.columns.pop("factor", ())):
+        if kinds[row] is not ChangeKind.SLOW or text.lower() in NO_VALUE:
+            continue
+        number = text.lower().removesuffix("x").removesuffix("\u00d7").strip()
+        # A factor is under a thousand, so 1,500 and 1.500 both mean one and a half.
+        factor = parse_number(number, "comma" if "," in number else "point")
+        if factor is None or not 1 <= factor <= MAX_FACTOR:
+            fix = f"write how many times as long a step takes, from 1 to {MAX_FACTOR:g}, such as 2.5"
+            raise UnreadableTrace(table.lines[row], f"{quoted(text)} is not a factor; {fix}")
+        factors[row] = factor
+    return factors
 
 
 def _first_event(table: TraceTable) -> str:

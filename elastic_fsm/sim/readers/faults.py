@@ -1,13 +1,15 @@
 """Turns the events of nodes into the changes of their slices."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from elastic_fsm.sim.readers.nodes import number_nodes
 from elastic_fsm.sim.readers.options import ReadOptions, counted
 from elastic_fsm.sim.readers.times import time_order
-from elastic_fsm.sim.trace import Change, ChangeKind, Trace
+from elastic_fsm.sim.trace import DEFAULT_FACTOR, Change, ChangeKind, Trace
+
+_ENDED_BY_UP = (ChangeKind.DOWN, ChangeKind.NOTICE, ChangeKind.SLOW, ChangeKind.CORRUPT)
 
 
 class NodeEvents(NamedTuple):
@@ -18,6 +20,7 @@ class NodeEvents(NamedTuple):
     names: Sequence[str]
     kinds: Sequence[ChangeKind]
     messages: Sequence[str]
+    factors: Mapping[int, float]  # by row, of the `slow` rows that give one
 
     def in_order(self) -> "NodeEvents":
         order = time_order(self.times)
@@ -29,6 +32,7 @@ class NodeEvents(NamedTuple):
             [self.names[row] for row in order],
             [self.kinds[row] for row in order],
             [self.messages[row] for row in order],
+            {place: self.factors[row] for place, row in enumerate(order) if row in self.factors},
         )
 
 
@@ -52,6 +56,7 @@ def to_trace(
     down = ChangeKind.DOWN
     up = ChangeKind.UP
     new = tuple.__new__
+    factor_of = log.factors.get
     for row, (time, name, kind, message) in enumerate(zip(log.times, log.names, log.kinds, log.messages, strict=True)):
         if not name:
             changes.append(Change(time, None, kind, message))
@@ -73,7 +78,7 @@ def to_trace(
             slice_faults[index] -= closed
             if slice_faults[index]:
                 continue
-        changes.append(new(Change, (time, index, kind, message, None)))
+        changes.append(new(Change, (time, index, kind, message, None, factor_of(row, DEFAULT_FACTOR))))
     if may_repeat:
         repeats += sum(faults - 1 for faults in node_faults if faults)
         node_faults = [min(faults, 1) for faults in node_faults]
@@ -88,13 +93,13 @@ def to_trace(
 
 
 def _unmatched_ups(log: NodeEvents, numbers: dict[str, int]) -> Sequence[int]:
-    """For each `up` row, how many later `up` rows of its node have no `down` or `notice` of their own to end."""
+    """For each `up` row, how many later `up` rows of its node have no fault or notice of their own to end."""
     spare = array("i", [0]) * len(log.kinds)
     later = dict.fromkeys(numbers.values(), 0)
     for row in reversed(range(len(spare))):
         if (kind := log.kinds[row]) is ChangeKind.UP:
             spare[row] = later[node := numbers[log.names[row]]]
             later[node] += 1
-        elif kind in (ChangeKind.DOWN, ChangeKind.NOTICE) and later[node := numbers[log.names[row]]]:
+        elif kind in _ENDED_BY_UP and later[node := numbers[log.names[row]]]:
             later[node] -= 1
     return spare

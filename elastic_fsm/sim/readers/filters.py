@@ -98,8 +98,9 @@ def _rows_with_unknown_event(table: TraceTable) -> list[int]:
 def _rows_without_node(table: TraceTable) -> list[int]:
     names = table.columns.get("slice") or table.columns.get("node") or []
     events = table.columns.get("event")
+    need_no_node = set(map(normalize, NEED_NO_NODE))
     unnamed = (row for row, name in enumerate(names) if name.lower() in NO_VALUE)
-    return [row for row in unnamed if not (events and normalize(events[row]) in NEED_NO_NODE)]
+    return [row for row in unnamed if not (events and normalize(events[row]) in need_no_node)]
 
 
 def _rows_without_time(table: TraceTable) -> list[int]:

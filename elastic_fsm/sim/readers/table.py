@@ -25,6 +25,7 @@ _NAMES = {
     "event": "event eventtype action kind type status state",
     "count": "count capacity available instances nodecount nodes slices",
     "message": "message msg reason faulttype description cause",
+    "factor": "factor",
 }
 # A column with one of these names and several values may mean that the file mixes clusters, or outages and uptime.
 _CATEGORY_NAMES = {*_NAMES["event"].split(), "system", "cluster", "platform", "platformid", "site", "zone", "region"}
@@ -129,7 +130,7 @@ def find_roles(names: Sequence[str], options: ReadOptions) -> dict[str, int]:
     elif options.start_column or options.end_column or not timed:
         roles = []
     elif "event" in found and (place in found or "count" not in found):
-        roles = ["date", "time", "event", place, "message"]
+        roles = ["date", "time", "event", place, "message", "factor"]
     else:
         roles = ["date", "time", "count"] if "count" in found else []
     return {role: found[role] for role in roles if role in found}

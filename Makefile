@@ -3,7 +3,7 @@ VENV ?= .venv
 FAULTS ?= 200
 SIMULATED_FAULTS ?= 10000
 SEED ?= 0
-BENCHMARKS ?= steps restore stalls checkpoints memory traffic leaks lint simulate prediction healer scale recovery ray_recovery slurm_recovery
+BENCHMARKS ?= steps watching stragglers restore stalls checkpoints memory traffic leaks lint simulate prediction healer scale recovery ray_recovery slurm_recovery
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-long test-all test-clusters check docs chaos chaos-hosts simulation benchmarks

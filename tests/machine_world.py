@@ -153,11 +153,8 @@ class World:
         if self.outcome is Outcome.FAILED:
             self.losses_in_a_row = self.losses_in_all = 0
         crashed, work_left = not self.attempt.over, self.disk < self.num_steps
-        self._call(
-            events.Started(
-                self.total_slices, self.state.budget, self.outcome, crashed, work_left, data_end=self.data_end
-            )
-        )
+        known = {"data_end": self.data_end, "numerics": self.state.numerics}
+        self._call(events.Started(self.total_slices, self.state.budget, self.outcome, crashed, work_left, **known))
 
     def settle(self):
         """Stops the faults and demands an ending: completion, unless a signal or a limit on time rules it out."""
@@ -236,6 +233,8 @@ class World:
     def _save(self, to_disk):
         self.memory = self.attempt.step
         self.from_worker.append(events.Committed(self.attempt.number, self.memory))
+        if self.policy.numerics.watch:
+            self.from_worker.append(events.Checked(self.memory))
         if to_disk:
             self.disk = self.memory
             self.from_disk.append(events.Stored(self.disk))
@@ -276,11 +275,13 @@ class World:
             self.failed_writes += 1
         if isinstance(event, events.Stored):
             self.failed_writes = 0
-        if isinstance(event, events.Committed | events.Stored) and event.step > self.best:
+        is_watched = self.policy.numerics.watch  # a save is then progress only once it is checked
+        progress = events.Checked if is_watched else events.Committed | events.Stored
+        if isinstance(event, progress) and event.step > self.best:
             self.attempt.progressed = True
             if not self.failed_writes:
                 self.losses_in_a_row = 0
-        if isinstance(event, events.Committed | events.Stored | events.Resumed):
+        if isinstance(event, progress) or (isinstance(event, events.Resumed) and not is_watched):
             self.best = max(self.best, event.step)
         if isinstance(event, events.Drained) and self.state.phase is not State.DRAINING:
             self.attempt.over = True

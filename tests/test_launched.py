@@ -82,3 +82,11 @@ def test_each_process_writes_and_reads_its_own_shards_of_a_large_state(tmp_path)
     assert [line["step"] for line in records(tmp_path, "starts")] == [0] * 3 + [7] * 3
     stores = tmp_path.glob("run/checkpoints/9/default/ocdbt.process_*")
     assert [round(sum(file.stat().st_size for file in store.glob("d/*")) / 2**20) for store in stores] == [16] * 3
+
+
+def test_bad_numbers_are_replayed_and_then_skipped_over_three_launches(tmp_path):
+    write_policy(tmp_path, numerics={"watch": ["loss"]})
+    codes = [launch(tmp_path, script=TRAIN.with_name("watched.py"), poisoned=[13]) for _ in range(3)]
+    assert codes == [[42] * 3, [42] * 3, [0] * 3]
+    last = journal(tmp_path / "run")[-1]
+    assert (last["numerics"]["skips"][0]["start"], last["budget"]["total_retries"]) == (12, 0)

@@ -42,11 +42,13 @@ def test_the_defaults():
 
 def test_each_bundled_policy_is_what_its_name_says():
     assert list(bundled_policies()) == BUNDLED
-    batch_job, fail_fast, _, _, replica_resize, spot = map(load_policy, BUNDLED)
+    batch_job, fail_fast, _, _, replica_resize, spot, unattended = map(load_policy, BUNDLED)
     assert (batch_job.timeouts.job, batch_job.retries.total) == (12 * 3600, 10)
     assert fail_fast.retries.max == 0
     assert (replica_resize.bounds(4), replica_resize.retries.total) == ((1, 4), math.inf)
     assert spot.timeouts.drain < spot.preemption.grace == 15
+    assert (unattended.numerics.watch, unattended.bounds(4)) == (("loss",), (1, 4))
+    assert unattended.numerics.compare_replicas and unattended.stragglers.evict and unattended.timeouts.learns_step
 
 
 @pytest.mark.parametrize("spelling", ["policies/{}.yaml", "./policies/{}.yaml"])

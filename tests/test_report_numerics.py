@@ -262,7 +262,7 @@ def run_with_slow_spell(run_dir):
 
 def test_a_slow_spell_is_one_entry_however_often_it_is_timed(tmp_path):
     report = command_json("report", run_with_slow_spell(tmp_path), "--verify")
-    assert report["slow_workers"] == [{"time": 12, "duration": 100, "step": 16, **vars(SLOW_RANK)}]
+    assert report["slow_workers"] == [{"time": 12, "duration": 100, "step": 16, **vars(SLOW_RANK), "other_slices": []}]
     shown = command("report", tmp_path).stdout
     assert "rank 2 on slice 2  5s in place of 1s  its <host> is busy" in shown
     assert "No incidents" not in shown

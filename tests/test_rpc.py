@@ -2,7 +2,10 @@ import asyncio
 import contextlib
 import os
 import socket
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -161,3 +164,10 @@ def test_a_wrong_token_gets_no_file(served):
 def test_a_silent_holder_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(ConnectionError, match="timed out"):
         RangeClient("token", 0.05).copy_file(Address(*server.getsockname()), "shards")
+
+
+def test_an_agent_knows_every_message_that_it_may_have_to_relay():
+    script = "import sys, elastic_fsm.rpc; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+    modules = {f"elastic_fsm.rpc.{path.stem}" for path in Path(codec.__file__).parent.glob("*_messages.py")}
+    assert modules - set(imported) == set()

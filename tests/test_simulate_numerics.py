@@ -151,15 +151,19 @@ def test_a_slow_slice_is_evicted_once_a_spare_has_come_back():
     assert (run.state.active, run.result.attempts) == ((0, 2, 3), 2)
 
 
-def test_an_eviction_that_did_not_help_is_undone():
+def test_two_slow_slices_are_both_evicted():
     run = Replayed([(100, 1, "slow"), (100, 2, "slow")])
+    assert (run.state.active, run.result.attempts) == ((0, 3), 3)
+
+
+def test_an_eviction_that_did_not_help_is_undone():
+    run = Replayed([(100, 1, "slow"), (160, 2, "slow")])  # the second slows down as the first is evicted
     assert (run.state.active, run.state.speed.evicted, run.result.attempts) == ((0, 1, 2, 3), (), 3)
 
 
-def test_a_slice_that_stays_slow_is_no_endless_loop(monkeypatch):
-    monkeypatch.setattr("elastic_fsm.sim.replay.MAX_DECISIONS", 50)
-    # It is let back in after 30m, and named again 23 slow steps later.
-    assert Replayed([(0, 2, "slow")], duration=20 * (1800 + 69) - 1).result.attempts == 40
+def test_a_slice_that_stays_slow_is_tried_again_less_and_less_often():
+    # It is let back in after 30m, 1h, 2h and 4h, and each time it is named again 23 slow steps later.
+    assert Replayed([(0, 2, "slow")], duration=30 * 1800).result.attempts == 10
 
 
 # The learned limit on a step.

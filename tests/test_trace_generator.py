@@ -17,7 +17,7 @@ def up_and_down_times(trace):
     """How long slices stayed up, and how long down."""
     last = dict.fromkeys(range(trace.slices), (0.0, ChangeKind.UP))
     lengths = {ChangeKind.UP: [], ChangeKind.DOWN: []}
-    for time, index, kind, _, _ in trace.changes:
+    for time, index, kind, *_ in trace.changes:
         since, state = last[index]
         assert kind is not state and since <= time < trace.duration
         lengths[state].append(time - since)

@@ -16,7 +16,10 @@ from elastic_fsm.policy.loader import load_policy
     help="A new directory in which to keep the journal and the checkpoints.",
 )
 def demo(policy: str, run_dir: Path | None) -> None:
-    """Train a small model, kill its processes, and check that it recovers."""
+    """Train a small model, kill its processes, and check that it recovers.
+
+    Under a policy that watches the loss, such as unattended, the faults are bad numbers and a slow host.
+    """
     if run_dir and any(run_dir.glob("*")):
         raise click.BadParameter(f"{run_dir} is not empty; name a new directory", param_hint="--run-dir")
     from elastic_fsm.demo.runner import run_demo

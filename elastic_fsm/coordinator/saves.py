@@ -192,6 +192,7 @@ class AttemptSaves:
                 if (damage := await self._wait_for_reads()) is None:
                     await checkpoints.accept(found)
                     self._begin_from(source.step)
+                    self._checks.on_disk.add(source.step)
                     self.broadcast(wire.RestoreAccepted(self._attempt))
                     return
             damaged = {**found.damaged, str(source.step): damage}
@@ -225,6 +226,8 @@ class AttemptSaves:
 
     def _on_checkpoint_due(self, at: Progress) -> None:
         assert self._checkpoints
+        if self._registry.good_step is not None:
+            self._checks.on_disk.add(at.step)
         if (newest := self._registry.newest) and newest.step == at.step:
             self._checkpoints.write_as_scheduled(newest, at)
         else:
@@ -269,7 +272,7 @@ class AttemptSaves:
         return events.TrialPassed(self._attempt) if is_trial else None
 
     def _announce_good_save(self) -> None:
-        if (step := self._checks.take_good_step()) is not None:
+        if (step := self._checks.take_good_step(self._registry.held_steps)) is not None:
             self._observer.on_checked(step)
             self.broadcast(wire.SaveChecked(step))
             self._registry.mark_good(step)

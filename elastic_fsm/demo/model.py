@@ -63,21 +63,22 @@ def init_fn(ctx: Context, layers: int = LAYERS) -> State:
     return {"params": params, "optimizer": _OPTIMIZER.init(params), "key": jax.random.key(0)}
 
 
-def step_fn(state: State, ctx: Context) -> State:
-    state, loss = train(state, next(ctx.data))
+def step_fn(state: State, ctx: Context, rate: float = 1.0) -> State:
+    """`rate` multiplies the learning rate. A large one makes the model diverge."""
+    state, loss = train(state, next(ctx.data), rate)
     ctx.log(loss=loss, slices=len(ctx.slices))
     return state
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def train(state: State, tokens: Any) -> tuple[State, Any]:
+def train(state: State, tokens: Any, rate: float = 1.0) -> tuple[State, Any]:
     key, dropout_key = jax.random.split(state["key"])
     kept = jax.random.bernoulli(dropout_key, 0.95, (len(tokens), CONTEXT, 1))
     loss, gradients = jax.shard_map(
         _gradients, in_specs=_BY_ROW, out_specs=(PartitionSpec(), _BY_ROW), check_vma=False
     )(state["params"], tokens, kept)
     updates, optimizer = _OPTIMIZER.update(gradients, state["optimizer"], state["params"])
-    return {"params": state["params"] + updates, "optimizer": optimizer, "key": key}, loss
+    return {"params": state["params"] + rate * updates, "optimizer": optimizer, "key": key}, loss
 
 
 def _gradients(own_params: Any, tokens: Any, kept: Any) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
-"""The demo's training script: `script.py DIRECTORY [break]`.
+"""The demo's training script: `script.py DIRECTORY STEPS FAULTS`.
 
-With `break`, workers send themselves the signals in `plan.FAULTS`. Rank 0 writes each step's loss and a digest of the
-final state to DIRECTORY.
+FAULTS is `none`, `signals` (which the workers send themselves), `bad-numbers`, or `bad-numbers-and-slow`. Rank 0 writes
+each step's loss and a digest of the final state to DIRECTORY.
 """
 
 import hashlib
@@ -19,10 +19,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from elastic_fsm import Context, Listener, run_with_policy
-from elastic_fsm.demo import model
-from elastic_fsm.demo.constants import FAULTS, STEPS
+from elastic_fsm.demo import model, silent_faults
+from elastic_fsm.demo.constants import FAULTS
 
-DIRECTORY, INJECTS_FAULTS = Path(sys.argv[1]), len(sys.argv) > 2
+DIRECTORY, STEPS, INJECTED = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 
 
 class LossWriter(Listener):
@@ -31,9 +31,11 @@ class LossWriter(Listener):
 
 
 def step_fn(state: model.State, ctx: Context) -> model.State:
+    if INJECTED.startswith("bad-numbers"):
+        return silent_faults.step_fn(state, ctx, slows_down=INJECTED.endswith("slow"))
     if len(ctx.slices) < ctx.total_slices:
         time.sleep(0.1)  # slows a shrunken job down, so that steps remain when the lost slice returns
-    elif INJECTS_FAULTS:
+    elif INJECTED == "signals":
         for step, index, name in FAULTS:
             if ctx.step >= step and index == jax.process_index() and not (DIRECTORY / name).exists():
                 (DIRECTORY / name).touch()

@@ -216,9 +216,10 @@ class Noticed(Event):
 
 @value
 class Replaced(Event):
-    """These slices have been healed, which ends any notice on them."""
+    """These slices have been healed, which ends any notice on them. New hosts also end a quarantine or an eviction."""
 
     slices: frozenset[int]
+    same_hosts: frozenset[int] = frozenset()  # those of them that have only been restarted
 
 
 @value

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.numerics import Exclusion
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.machine.skips import total_steps
 from elastic_fsm.machine.state import Decision, MachineState, facts
@@ -141,12 +142,12 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
         history = _numerics_history(state) if decision.trigger in VERDICTS else ""
         return f"{_ENDINGS[decision.outcome]}{history}, by {row}{limits}"
     if decision.trigger in VERDICTS:
-        plan = _remedy(policy, state, row.effects)
+        plan = _remedy(policy, state, row.effects, now)
     elif Effect.READMIT in row.effects:
         plan = "taking the slice back"
     elif Effect.EVICT in row.effects and state.straggler:
-        avoided = format_duration(policy.stragglers.avoid_for)
-        plan = f"evicting slice {state.straggler.slice} for {avoided}, and {_plan(policy, decision, state, now)}"
+        time = _how_long(state.speed.evicted[-1], now)
+        plan = f"evicting slice {state.straggler.slice} {time}, and {_plan(policy, decision, state, now)}"
     elif row.to:
         plan = _plan(policy, decision, state, now)
     elif decision.trigger is Trigger.WRITE_FAILED:
@@ -159,21 +160,23 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
     return f"{plan} (retry {state.budget.retries}{limit})"
 
 
+def _how_long(excluded: Exclusion, now: float) -> str:
+    return "until it is replaced" if excluded.until is None else f"for {format_duration(excluded.until - now)}"
+
+
 def _good_save(state: MachineState) -> str:
     step = state.numerics.good_step
     return "the last save" if step is None else f"the good save of step {step}" if step else "step 0"
 
 
-def _remedy(policy: Policy, state: MachineState, effects: frozenset[Effect]) -> str:
+def _remedy(policy: Policy, state: MachineState, effects: frozenset[Effect], now: float) -> str:
     """What a row does about bad numbers."""
     rules, known, verdict = policy.numerics, state.numerics, state.verdict
     going_back = f"going back to {_good_save(state)}"
     if known.is_bisecting:
         return f"{going_back}, to try other slices (trial {known.trials} of at most {rules.max_trials})"
     if Effect.QUARANTINE in effects and verdict.blamed:
-        time = (
-            "until it is replaced" if rules.quarantine_for == NEVER else f"for {format_duration(rules.quarantine_for)}"
-        )
+        time = _how_long(known.quarantined[-1], now)
         remedy = f"quarantining {name_slices(verdict.blamed)} {time} for corrupting results, and {going_back}"
     elif Effect.SKIP in effects and verdict.skip:
         remedy = f"{going_back}, and skipping the data of steps {verdict.skip.start} to {verdict.skip.stop - 1}"

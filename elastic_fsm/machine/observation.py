@@ -99,8 +99,8 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
             return replace(state, finished=True), Trigger.FINISHED
         case events.Stranded():
             return state, Trigger.STRANDED
-        case events.Replaced(slices=slices):
-            return _replaced(state, slices), None
+        case events.Replaced():
+            return _replaced(state, event), None
         case events.Noticed():
             return _notice(policy, state, event)
         case events.Signalled():
@@ -157,12 +157,12 @@ def _weigh(policy: Policy, state: MachineState, outvoted: tuple[int, ...]) -> Ma
 def _timed(policy: Policy, state: MachineState, event: events.Timed) -> Observation:
     """An eviction is judged first. If it has not helped, another one would not either."""
     state = replace(state, straggler=event.straggler, eviction_pays=False)
-    if stragglers.eviction_failed(state.speed, event.step_seconds):
+    if stragglers.eviction_failed(state.speed, event.step_seconds, event.straggler):
         return state, Trigger.STILL_SLOW
     state = replace(state, speed=replace(state.speed, seconds_before_eviction=None))
     if event.straggler is None:
         return state, None
-    size = usable_size(policy, state, len(state.availability.healthy) - 1)
+    size = usable_size(policy, state, len(state.availability.healthy) - 1 - len(event.straggler.other_slices))
     share_left = size / len(state.active) if size >= policy.bounds(state.total_slices)[0] else 0.0
     pays = stragglers.eviction_pays(
         policy.stragglers, state.speed, event.straggler, share_left, event.seconds_left, event.restart_seconds
@@ -170,9 +170,10 @@ def _timed(policy: Policy, state: MachineState, event: events.Timed) -> Observat
     return replace(state, eviction_pays=pays), Trigger.SLOW_SLICE
 
 
-def _replaced(state: MachineState, slices: frozenset[int]) -> MachineState:
-    state = replace(state, availability=state.availability.after_replacement(slices))
-    return _keep_exclusions(state, lambda exclusions: tuple(each for each in exclusions if each.slice not in slices))
+def _replaced(state: MachineState, event: events.Replaced) -> MachineState:
+    state = replace(state, availability=state.availability.after_replacement(event.slices))
+    renewed = event.slices - event.same_hosts
+    return _keep_exclusions(state, lambda exclusions: tuple(each for each in exclusions if each.slice not in renewed))
 
 
 def _keep_exclusions(state: MachineState, choose: Callable[[_Exclusions], _Exclusions]) -> MachineState:

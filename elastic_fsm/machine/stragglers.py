@@ -14,12 +14,18 @@ from elastic_fsm.policy.model import Stragglers
 
 ROUNDS = 3
 """A slice is named only if it is the slow one in this many rounds of timing in a row."""
+STEPS_PER_ROUND = 5
+SETTLING_STEPS = 8
+"""An attempt's first steps compile and fill queues, so they are not timed."""
+BURSTS_TO_NOTICE = 3
+"""How many slow bursts of steps it takes to raise the suspicion."""
 
 _LEAST_SHARE_OF_A_STEP = 0.25  # less host time than this in excess is hidden by the devices' work, or is noise
 _LEAST_EXCESS_SECONDS = 0.002
 _LEAST_GAIN = 1.1
 _LARGEST_GAIN = 100
-_BURSTS_JUDGED = 5
+_EVICTIONS_REMEMBERED = 16
+_BURSTS_JUDGED = 2 * BURSTS_TO_NOTICE - 1
 _SUSPICIOUS_SLOWDOWN = 1.4
 _REST_SECONDS = 60.0
 
@@ -42,6 +48,7 @@ class Straggler:
     step_seconds: float
     expected_seconds: float  # of a step without it
     evidence: str
+    other_slices: tuple[int, ...] = ()  # that are slow too, so that the job gains nothing until they have all gone
 
 
 def find_stragglers(rules: Stragglers, timings: Sequence[WorkerTiming]) -> list[Straggler]:
@@ -73,6 +80,11 @@ def _judge(rules: Stragglers, timing: WorkerTiming, usual_host: float, usual_pro
     return None
 
 
+def worst_of(found: Sequence[Straggler]) -> Straggler:
+    """The first of what `find_stragglers` gave, with the slices of the rest."""
+    return replace(found[0], other_slices=tuple(sorted({each.slice for each in found} - {found[0].slice})))
+
+
 class RoundCounter:
     """Counts the rounds in a row in which each slice has had a slow worker."""
 
@@ -86,7 +98,8 @@ class RoundCounter:
     def named(self, found: Sequence[Straggler]) -> Straggler | None:
         """Takes one round's stragglers, and returns the worst of those that have been slow for long enough."""
         self._rounds = {each.slice: self._rounds.get(each.slice, 0) + 1 for each in found}
-        return next((each for each in found if self._rounds[each.slice] >= ROUNDS), None)
+        slow = [each for each in found if self._rounds[each.slice] >= ROUNDS]
+        return worst_of(slow) if slow else None
 
 
 class Suspicion:
@@ -123,6 +136,8 @@ class SpeedState:
 
     evicted: tuple[Exclusion, ...] = ()
     seconds_before_eviction: float | None = None  # the step time, until the last eviction has been judged
+    next_to_evict: tuple[int, ...] = ()  # the `other_slices` of the last eviction
+    earlier_evictions: tuple[int, ...] = ()  # the slice of each of the last few
     tolerated_seconds: float = 0.0  # a step time that an eviction has been seen not to cure
     hung_at: int | None = None  # under `timeouts.step: auto`, the furthest step at which the run has hung
 
@@ -143,11 +158,24 @@ def eviction_pays(
 
 
 def after_eviction(rules: Stragglers, state: SpeedState, straggler: Straggler, now: float) -> SpeedState:
-    evicted = (*state.evicted, exclusion(straggler.slice, now + rules.avoid_for))
-    return replace(state, evicted=evicted, seconds_before_eviction=straggler.step_seconds)
+    until = now + eviction_seconds(rules, state, straggler.slice)
+    return replace(
+        state,
+        evicted=(*state.evicted, exclusion(straggler.slice, until)),
+        seconds_before_eviction=straggler.step_seconds,
+        next_to_evict=straggler.other_slices,
+        earlier_evictions=(*state.earlier_evictions, straggler.slice)[-_EVICTIONS_REMEMBERED:],
+    )
 
 
-def eviction_failed(state: SpeedState, step_seconds: float) -> bool:
+def eviction_seconds(rules: Stragglers, state: SpeedState, index: int) -> float:
+    """Each return of a slice that is still slow costs two restarts, so it stays out twice as long each time."""
+    return rules.avoid_for * 2.0 ** state.earlier_evictions.count(index)
+
+
+def eviction_failed(state: SpeedState, step_seconds: float, straggler: Straggler | None) -> bool:
+    if straggler and straggler.slice in state.next_to_evict:
+        return False
     before = state.seconds_before_eviction
     return before is not None and step_seconds * _LEAST_GAIN > before
 

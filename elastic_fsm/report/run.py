@@ -1,6 +1,5 @@
 """Reads a run's journal into its breakdown, its incidents, its verdicts and its trace."""
 
-import logging
 import time
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.report.breakdown import RunBreakdown
 from elastic_fsm.report.curves import CurveLog
-from elastic_fsm.report.damage import is_damaged
 from elastic_fsm.report.detection import detection_time
 from elastic_fsm.report.incidents import IncidentLog
 from elastic_fsm.report.trace import TraceBuilder
@@ -18,8 +16,6 @@ from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.lock import is_locked
 from elastic_fsm.sim.results import GoodputResult, Incident
-
-logger = logging.getLogger("elastic_fsm")
 
 
 def journal_at(path: Path) -> Path:
@@ -68,9 +64,6 @@ class RecordedRun:
         """Reads the lines that the journal has gained, and gives the breakdown so far."""
         is_live = is_locked(self.path.parent)  # asked first, so that a run which ends meanwhile is not called crashed
         for entry in self._reader:
-            if is_damaged(entry.input):
-                logger.warning("%s:%d: skipped a damaged line", self.path, entry.number)
-                continue
             self.breakdown.add(entry)
             self._incident_log.add(entry)
             verdict = self.verdict_log.add(entry)

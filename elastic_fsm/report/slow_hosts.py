@@ -26,6 +26,7 @@ class SlowSpell:
     step_seconds: float
     expected_seconds: float
     evidence: str
+    other_slices: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

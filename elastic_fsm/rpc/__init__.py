@@ -10,6 +10,7 @@ from elastic_fsm.rpc import (  # noqa: F401
     peer_messages,
     process_messages,
     snapshot_messages,
+    speed_messages,
     storage_messages,
     sync_messages,
 )

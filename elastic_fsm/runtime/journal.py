@@ -20,6 +20,7 @@ from elastic_fsm.machine.stragglers import SpeedState, Straggler
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.background import BackgroundWriter
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.journal_checks import is_damaged
 from elastic_fsm.runtime.typed_json import from_json, to_json
 
 VERSION = 1
@@ -38,6 +39,7 @@ _FIELD_TYPES: dict[str, Any] = {
     "outcome": Outcome,
     "phase": State,
     "ruled_out": frozenset,
+    "same_hosts": frozenset,
     "slices": frozenset,
     **{
         name: functools.partial(from_json, hint)
@@ -116,6 +118,8 @@ class Entry:
         seconds = vars(event).get("seconds")
         if not all(0 <= time < 1e11 for time in (first_start, event.time, 0 if seconds is None else seconds)):
             raise ValueError("a time is out of range")
+        if is_damaged(event):
+            raise ValueError("a field of the event is missing or out of range")
         outcome = Outcome(line["outcome"]) if "outcome" in line else None
         numerics = from_json(NumericsState, line["numerics"]) if "numerics" in line else None
         speed = from_json(SpeedState, line["speed"]) if "speed" in line else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Resume, Run, Save, StepPlan
 from elastic_fsm.machine.step_limit import LearnedLimit
+from elastic_fsm.machine.stragglers import BURSTS_TO_NOTICE, SETTLING_STEPS
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
@@ -144,7 +145,7 @@ class SimulatedJob:
     def time_again(self, now: float) -> None:
         """Has the workers timed, as a real job does when its speed changes, and while it keeps a slow slice."""
         if self._loop:
-            self._plan_timing(self._locate(self._loop, now).step + speed.STEPS_TO_NOTICE)
+            self._plan_timing(self._locate(self._loop, now).step + BURSTS_TO_NOTICE)
             self._plan_again(now)
 
     def stall(self, now: float, delay: float, fault: Callable[[float], events.Event]) -> None:
@@ -199,7 +200,7 @@ class SimulatedJob:
             self._learned = LearnedLimit(self._policy.timeouts, start.step, longest, plan.hung_at)
         self._timed_step = None
         if self._faults.slow or self._policy.stragglers.evict:  # otherwise a timing could change nothing
-            self._plan_timing(start.step + speed.SETTLING_STEPS)
+            self._plan_timing(start.step + SETTLING_STEPS)
         self._start_loop(start.step, self._costs.compile)
         yield from self._step()
 

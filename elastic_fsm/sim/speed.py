@@ -6,15 +6,10 @@ from elastic_fsm.machine import events, stragglers
 from elastic_fsm.policy.model import Stragglers
 from elastic_fsm.sim.costs import Costs
 
-# These are a real job's, in `training/speed_checks.py`, which the simulator cannot import without JAX.
-SETTLING_STEPS = 8
-STEPS_TO_NOTICE = 3
-STEPS_IN_A_ROUND = 5
-
 
 def steps_to_time(has_slow_slice: bool) -> int:
     """One round clears a healthy job, and it takes several to name a slice."""
-    return STEPS_IN_A_ROUND * (stragglers.ROUNDS if has_slow_slice else 1)
+    return stragglers.STEPS_PER_ROUND * (stragglers.ROUNDS if has_slow_slice else 1)
 
 
 def timed(
@@ -34,8 +29,8 @@ def timed(
     return events.Timed(
         attempt,
         step,
-        found[0],
-        slow_for=step * (STEPS_TO_NOTICE + steps_to_time(has_slow_slice=True)),
+        stragglers.worst_of(found),
+        slow_for=step * (stragglers.BURSTS_TO_NOTICE + steps_to_time(has_slow_slice=True)),
         restart_seconds=costs.restart + costs.restore + costs.compile,
         time=now,
     )

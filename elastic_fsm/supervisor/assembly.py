@@ -45,11 +45,13 @@ class SliceAssembly:
         self.hosts: dict[str, JoinedHost] = {}  # by `Join.instance`
         self.groups: dict[str, list[JoinedHost]] = collections.defaultdict(list)  # by slice name
         self.on_new_index: Callable[[], None] = lambda: None
+        self.on_new_hosts: Callable[[int], None] = lambda index: None  # not those that the slice last had
         self.gathering = Gathering(policy, total_slices, on_end=self._form_first_slices)
         self._membership = membership
         self._post = post
         self._total_slices = total_slices
         self._last_name = {index: name for name, index in known_indices.items() if 0 <= index < total_slices}
+        self._last_hosts: dict[int, list[str]] = {}
         self._last_index = {name: index for index, name in self._last_name.items()}
         self._by_agent: dict[AgentClient, JoinedHost] = {}
         self._filled: dict[str, list[JoinedHost]] = {}  # the names that have an index, with the hosts in use
@@ -147,6 +149,10 @@ class SliceAssembly:
         hosts = self._filled[name] = self._choose(name) or []
         self._standing_by.pop(name, None)
         self._free.remove(index)
+        names = sorted(host.agent.name for host in hosts)
+        if self._last_name.get(index, name) != name or self._last_hosts.get(index, names) != names:
+            self.on_new_hosts(index)
+        self._last_hosts[index] = names
         if self._last_name.get(index) != name:
             self._last_index.pop(self._last_name.get(index, ""), None)
             self._last_name.pop(self._last_index.get(name, -1), None)

@@ -38,6 +38,8 @@ class SupervisorExecutor:
         self._fallback_write: asyncio.Task[None] | None = None
         self._early_poll: asyncio.Handle | None = None
         self._healed: set[int] = set()  # the machine has yet to hear of these
+        self._renewed: set[int] = set()  # those of them that have other hosts now
+        state.assembly.on_new_hosts = self._on_new_hosts
         state.membership.on_slice_added = state.health.on_slice_added
         state.health.on_healed = self._on_healed
         state.checkpoints.on_stored = self._on_stored
@@ -117,14 +119,21 @@ class SupervisorExecutor:
         self._healed.add(index)
         self._poll_soon()
 
+    def _on_new_hosts(self, index: int) -> None:
+        self._renewed.add(index)
+        self._on_healed(index)
+
     def _poll_soon(self) -> None:
         """A change of health does not wait for the next regular poll. Changes that come together share one."""
 
         def poll() -> None:
             self._early_poll = None
             if self._healed:
-                self._state.post(events.Replaced(frozenset(self._healed)), None)
+                self._state.post(
+                    events.Replaced(frozenset(self._healed), frozenset(self._healed - self._renewed)), None
+                )
                 self._healed.clear()
+                self._renewed.clear()
             machine = self._machine_state()
             if machine.total_slices and machine.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
                 self._state.tasks.spawn(self._answer_poll(machine.budget.attempt, machine.phase))

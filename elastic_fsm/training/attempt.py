@@ -254,6 +254,7 @@ class Attempt:
         elif self._speed.after_timed_step(seconds):
             self._wait_for_devices()
             self._speed.report(on_progress=self._limits.apply_step_limit)
+            self._seconds += time.monotonic() - started - seconds  # or the report would take the probe for a save
 
     def _wait_for_devices(self) -> None:
         """Waits until the devices have finished every step so far, and raises any error from those steps."""

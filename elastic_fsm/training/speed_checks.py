@@ -9,18 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from elastic_fsm.machine.stragglers import Suspicion
+from elastic_fsm.machine.stragglers import BURSTS_TO_NOTICE, SETTLING_STEPS, STEPS_PER_ROUND, Suspicion
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.rpc import speed_messages as wire
 from elastic_fsm.training.host_time import HostTimer
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.run_context import RunContext
 
-STEPS_TIMED = 5
 PROBE_SECONDS = 0.04
-
-_SETTLING_STEPS = 8  # of an attempt, which compile and fill queues
-_BURSTS_TO_NOTICE = 3  # how many slow bursts it takes to raise the suspicion
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -40,7 +36,7 @@ class SpeedChecks:
         self._asks_once_settled = jax.process_count() > 1 or rules.evict
         has_peers = self._asks_once_settled or len(ctx.slices) > 1
         self._asks = has_peers and rules.slower_by != NEVER and jax.process_index() == 0
-        self._settled_at = ctx.step + _SETTLING_STEPS
+        self._settled_at = ctx.step + SETTLING_STEPS
         self._suspicion = Suspicion()
         self._first_step_ended: float | None = None
         self._samples: list[tuple[float, float]] = []  # each timed step's whole time, and its host time
@@ -63,12 +59,12 @@ class SpeedChecks:
             self._asks_once_settled = False
             self._run.timing_requests.send(wire.TimingWanted(stepping_for, stepping_for))
         if self._suspicion.is_raised_by(seconds / steps, now):
-            self._run.timing_requests.send(wire.TimingWanted(stepping_for, _BURSTS_TO_NOTICE * seconds))
+            self._run.timing_requests.send(wire.TimingWanted(stepping_for, BURSTS_TO_NOTICE * seconds))
 
     def after_timed_step(self, seconds: float) -> bool:
         """Returns whether enough have been timed. If so, wait for the devices, and call `report`."""
         self._samples.append((seconds, self.host_timer.seconds))
-        return len(self._samples) == STEPS_TIMED
+        return len(self._samples) == STEPS_PER_ROUND
 
     def report(self, on_progress: Callable[[], None]) -> None:
         run, ctx = self._run, self._ctx

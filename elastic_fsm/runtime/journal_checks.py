@@ -1,4 +1,4 @@
-"""Checks the fields of a journal line that only a report computes with, and that the reader therefore lets pass."""
+"""Finds damage in a journal's events that their fields' types do not show."""
 
 from elastic_fsm.machine import events
 

@@ -240,6 +240,22 @@ def test_a_job_that_logs_nothing_is_warned_and_still_makes_progress(caplog):
     assert "no step has given loss to ctx.log yet" in caplog.text
 
 
+def test_a_watched_value_that_is_part_of_the_donated_state_is_still_checked():
+    update = jax.jit(
+        lambda state, step: {"steps": state["steps"] + 1, "loss": jnp.sqrt(step) + 0 * jnp.nan_to_num(state["loss"])},
+        donate_argnums=0,
+    )
+
+    def step_fn(state, ctx):
+        state = update(state, -1.0 if (ctx.attempt, ctx.step) == (1, 21) else 1.0)
+        ctx.log(loss=state["loss"])
+        seen.append(ctx.attempt)
+        return state
+
+    seen, init = [], lambda ctx: {"steps": jnp.zeros(()), "loss": jnp.zeros(())}
+    assert (run_with_policy(step_fn, watching(), init_fn=init, num_steps=29).state["steps"], seen[-1]) == (29, 2)
+
+
 def test_a_watched_value_must_be_one_number():
     with pytest.raises(TypeError, match="names loss, which must be one number"):
         run_with_policy(policy=watching(), num_steps=3, **counting(lambda ctx: np.ones(2)))

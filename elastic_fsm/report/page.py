@@ -9,7 +9,7 @@ from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import charts, curve_chart
 from elastic_fsm.report.charts import escape, percentage
 from elastic_fsm.report.curves import MAX_NAMES, CurveLog
-from elastic_fsm.report.silent_faults import Table
+from elastic_fsm.report.silent_faults import ReportTable
 from elastic_fsm.report.text import short_cause
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 
@@ -35,7 +35,7 @@ def render_page(
     incidents: Sequence[Incident] = (),
     upper_bound: float | None = None,
     plots: Plots | None = None,
-    tables: Sequence[Table] = (),
+    tables: Sequence[ReportTable] = (),
 ) -> str:
     """The whole page. All `results` have the same duration and slices, and `healthy` is from `Trace.healthy`."""
     style = charts.STYLE + resources.files("elastic_fsm.report").joinpath("page.css").read_text(encoding="utf-8")
@@ -118,7 +118,7 @@ def _watched_values(plots: Plots | None) -> Iterable[str]:
         yield _chart(drawing, f"{escape(watched.name, 100)} against steps")
 
 
-def _titled_table(table: Table) -> str:
+def _titled_table(table: ReportTable) -> str:
     rows = ([escape(cell, 400) for cell in row] for row in table.rows)
     return f"<h2>{escape(table.title)}</h2>\n{_table('findings', table.headings, rows, table.words)}"
 

@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 _MOST_RANGES = 8
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     """Plain text, which may hold users' names."""
 
     title: str
@@ -41,14 +41,16 @@ def describe_slow_time(seconds: float) -> str:
     return f"slow hosts added {format_duration(seconds)} to the steps that were kept, which counts as lost work"
 
 
-def tables(verdicts: Sequence[RecordedVerdict], slow_hosts: SlowHostLog, most_rows: int) -> list[Table]:
+def tables(verdicts: Sequence[RecordedVerdict], slow_hosts: SlowHostLog, most_rows: int) -> list[ReportTable]:
     """Those that have a row."""
 
-    def table(title: str, headings: str, words: int, items: Sequence[Item], row: Callable[[Item], list[str]]) -> Table:
+    def table(
+        title: str, headings: str, words: int, items: Sequence[Item], row: Callable[[Item], list[str]]
+    ) -> ReportTable:
         if len(items) > most_rows:
             title += f" (the last {most_rows} of {len(items):,}; --json has them all)"
         columns = headings.split(", ")
-        return Table(title, columns, columns[-words:], [row(item) for item in items[-most_rows:]])
+        return ReportTable(title, columns, columns[-words:], [row(item) for item in items[-most_rows:]])
 
     every = [
         table("Verdicts on bad numbers", "after, step, decision, evidence", 2, verdicts, _verdict),

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from elastic_fsm.policy.quantities import format_duration
-from elastic_fsm.report.silent_faults import Table
+from elastic_fsm.report.silent_faults import ReportTable
 from elastic_fsm.sim.costs import Costs, ReturnDetection, SnapshotSurvival
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, Incident
 from elastic_fsm.sim.trace import Trace
@@ -81,7 +81,7 @@ def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
     yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
 
 
-def list_table(table: Table) -> Iterator[str]:
+def list_table(table: ReportTable) -> Iterator[str]:
     yield f"{table.title}:"
     rows = [[cell[:200] for cell in row] for row in (table.headings, *table.rows)]
     yield from _aligned(rows, "".join("<" if heading in table.words else ">" for heading in table.headings))

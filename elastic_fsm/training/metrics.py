@@ -24,6 +24,8 @@ class LoggedValues:
         self.scores: dict[str, float] = {}  # the newest reading of what `checkpoint.keep_best` goes by, if finite
         self._score_name = policy.checkpoint.keep_best.by
         self._names_read = {self._score_name, *policy.numerics.watch}
+        # A copy delays the next step on the devices. A value that is only watched goes without, unless it is donated.
+        self._names_not_copied = set() if listeners else set(policy.numerics.watch) - {self._score_name}
         self._listeners = listeners
         self._attempt = attempt
         self._pending: collections.deque[tuple[int, list[str], list[Any], Any]] = collections.deque()
@@ -36,8 +38,10 @@ class LoggedValues:
             leaves, treedef = jax.tree.flatten(list(values.values()))
             if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                 raise TypeError("ctx.log was called inside a jitted function; return the value, and log it in step_fn")
-            with jax.set_mesh(None):
-                self._pending.append((step, list(values), [_private_copy(leaf) for leaf in leaves], treedef))
+            if not (self._names_not_copied.issuperset(values) and all(isinstance(leaf, jax.Array) for leaf in leaves)):
+                with jax.set_mesh(None):
+                    leaves = list(map(_private_copy, leaves))
+            self._pending.append((step, list(values), leaves, treedef))
 
     def deliver(self, wait: bool) -> None:
         """Dispatches the values that are ready, in order; with `wait`, all of them.
@@ -46,6 +50,10 @@ class LoggedValues:
         """
         while self._pending:
             step, names, leaves, treedef = self._pending[0]
+            if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+                self._names_not_copied.difference_update(names)  # this reading is lost, and later ones will not be
+                self._pending.popleft()
+                continue
             if not wait and not all(leaf.is_ready() for leaf in leaves if hasattr(leaf, "is_ready")):
                 return
             values = dict(zip(names, treedef.unflatten(map(_on_host, leaves)), strict=True))

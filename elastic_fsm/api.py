@@ -15,6 +15,7 @@ from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import classification
 from elastic_fsm.policy.loader import PolicySource, load_policy
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.runtime.hooks import Hook, Hooks
 from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
 from elastic_fsm.training.job import Context, Result, TrainingJob, require_count
@@ -56,6 +57,8 @@ def run_with_policy(
     listeners: Iterable[Listener] = (),
     metrics: int | str | None = None,
     allow_new_leaves: bool = False,
+    on_event: Hook | Iterable[Hook] = (),
+    notify: str | Iterable[str] = (),
 ) -> Result:
     """Calls `state = step_fn(state, ctx)` until the work is complete, recovering as the policy says.
 
@@ -78,6 +81,8 @@ def run_with_policy(
         listeners: Receive logged values, commits, rollbacks and transitions.
         metrics: Serves Prometheus metrics on this port of loopback, or on "HOST:PORT". Needs `run_dir`.
         allow_new_leaves: Leaves that `init_fn` gives and the saved state lacks keep their values from `init_fn`.
+        on_event: Functions, or shell commands, that are told of each incident and of the ending.
+        notify: Apprise URLs, to which the same is sent.
 
     Raises:
         PolicyError: The policy cannot be used. No step has run.
@@ -125,6 +130,7 @@ def run_with_policy(
     with serve_metrics(directory, metrics if jax.process_index() == 0 else None):
         run = run_class(job, loaded, slices, ListenerDispatcher(listeners))
         run.waits_for_lock = given is not None
+        run.hooks = Hooks.of(on_event, notify)
         return run.run(directory, location)
 
 

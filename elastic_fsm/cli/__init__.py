@@ -18,6 +18,7 @@ from elastic_fsm.cli.report import report
 from elastic_fsm.cli.run import run
 from elastic_fsm.cli.show import policies, show
 from elastic_fsm.cli.simulate import simulate
+from elastic_fsm.cli.status import status
 from elastic_fsm.cli.tune import tune
 from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.findings import PolicyError
@@ -65,6 +66,7 @@ class _Commands(click.Group):
         run,
         show,
         simulate,
+        status,
         tune,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

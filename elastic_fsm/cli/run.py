@@ -12,6 +12,7 @@ import click
 from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, log_to_stderr
 from elastic_fsm.cli.exported import has_this_job_completed, read_packed_policy, verdict_as_exit_code
+from elastic_fsm.cli.hooks import hook_options, read_hooks
 from elastic_fsm.cli.joining import ADDRESS, take_token, token_file_option
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
@@ -47,6 +48,7 @@ logger = logging.getLogger("elastic_fsm")
 )
 @click.option("--env", metavar="NAME", multiple=True, help="On Ray, pass this variable on to the workers. Repeatable.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is named.")
+@hook_options
 @click.argument("script", type=click.Path(dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -64,6 +66,8 @@ def run(
     working_dir: Path | None,
     env: tuple[str, ...],
     metrics: str | None,
+    on_event: tuple[str, ...],
+    notify: tuple[str, ...],
     script: str,
     args: tuple[str, ...],
 ) -> None:
@@ -90,7 +94,15 @@ def run(
 
     folder = checked(local_folder, run_dir, "--run-dir")
     location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
-    job = JobSpec((script, *args), folder, slices, workers_per_slice, devices_per_slice, checkpoint_dir=location)
+    job = JobSpec(
+        (script, *args),
+        folder,
+        slices,
+        workers_per_slice,
+        devices_per_slice,
+        checkpoint_dir=location,
+        hooks=read_hooks(on_event, notify),
+    )
     loaded = read_packed_policy(policy) if exported else load_policy(policy)
     log_to_stderr()
     if exported and has_this_job_completed(folder):

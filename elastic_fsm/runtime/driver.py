@@ -59,17 +59,18 @@ class Driver:
         self.state = MachineState()
         self.cause: BaseException | None = None  # the newest error that no progress has followed
         self.verdict = ""  # why the run ended
+        # Each hears every journal line, on the driver's thread, once `state` is the one after it. None may block.
+        self.observers: list[Callable[[journal.Line], None]] = [record] if record else []
         self.now = now or steady_unix_time()
-        self._policy = policy
+        self.policy = policy
         self._machine = Machine(policy)
         self._on_transition = on_transition
-        self._append = record
         self._last_poll: float | None = None
         self._is_polling = False
 
     def seconds_until_due(self) -> float:
         """Until the machine's next deadline, or the next poll."""
-        poll_at = NEVER if self._is_polling else schedule.next_poll(self._policy, self.state, self._last_poll)
+        poll_at = NEVER if self._is_polling else schedule.next_poll(self.policy, self.state, self._last_poll)
         return min(poll_at, self.state.next_deadline) - self.now()
 
     def do_what_is_due(self, executor: Executor) -> None:
@@ -81,7 +82,7 @@ class Driver:
             self._last_poll = now
             self._is_polling = True
             poll: Poll = schedule.poll(self.state)
-            executor.carry_out(poll, self._policy.slices.probe_timeout)
+            executor.carry_out(poll, self.policy.slices.probe_timeout)
 
     def handle(self, executor: Executor, event: events.Event, cause: BaseException | None = None) -> None:
         if is_late(self.state, event):
@@ -110,21 +111,21 @@ class Driver:
         """For a slow worker that no row does anything about. It is timed again and again, and logged once."""
         was_slow, is_slow = (each.straggler and each.straggler.slice for each in (before, self.state))
         if is_slow != was_slow:
-            evicts = self._policy.stragglers.evict
-            reason = "evicting it would not pay" if evicts else self._policy.cite("stragglers.evict")
+            evicts = self.policy.stragglers.evict
+            reason = "evicting it would not pay" if evicts else self.policy.cite("stragglers.evict")
             logger.warning("%s", describe_timing(timed) + (f"; going on, as {reason}" if timed.straggler else ""))
 
     def _record(self, event: events.Event, decision: Decision | None, step: int, earlier_size: int) -> None:
         line = journal.describe(event, self.state, decision, step)
         if decision:
-            line["message"] = narrate(self._policy, decision, event, self.state, earlier_size)
+            line["message"] = narrate(self.policy, decision, event, self.state, earlier_size)
             self._announce(decision, line)
         elif isinstance(event, events.WriteFailed):  # between attempts, under a table with no row for it
             logger.warning("writing a checkpoint failed (%s); it will be written again", event.message)
         if isinstance(event, events.Started):
-            line |= {"policy_file": self._policy.position.label, "policy": policy_to_data(self._policy)}
-        if self._append:
-            self._append(line)
+            line |= {"policy_file": self.policy.position.label, "policy": policy_to_data(self.policy)}
+        for observer in self.observers:
+            observer(line)
 
     def _announce(self, decision: Decision, line: journal.Line) -> None:
         step, message = line["step"], line["message"]

@@ -87,6 +87,9 @@ class SupervisedAttempt:
         elif self.phase is not Phase.OVER:
             self._sync_leader.request(SyncRequest.STOP)
 
+    def checkpoint_now(self) -> None:
+        self._sync_leader.request(SyncRequest.CHECKPOINT)
+
     def blame_frozen_workers(self) -> None:
         """For an attempt that the machine has timed out."""
         if self.phase is not Phase.OVER:

@@ -46,6 +46,11 @@ class SupervisorExecutor:
         state.health.on_change = self._poll_soon
 
     @property
+    def attempt(self) -> SupervisedAttempt | None:
+        """The newest, even if it is over."""
+        return self._attempt
+
+    @property
     def step(self) -> int:
         workers = self._attempt.group.workers if self._attempt else ()
         return max((worker.progress[0] for worker in workers if worker.progress), default=self._state.step)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from elastic_fsm.runtime.hooks import Hooks
+
 MAX_HOSTS = 10_000
 
 
@@ -19,6 +21,7 @@ class JobSpec:
     checkpoint_dir: str | None = None
     working_dir: str | None = None  # for the workers of hosts that have it
     is_scheduled: bool = False  # something starts the supervisor again when it dies
+    hooks: Hooks = field(default_factory=Hooks)
 
     @property
     def compile_cache(self) -> Path:

@@ -17,6 +17,7 @@ from elastic_fsm.runtime import background, endings, signals
 from elastic_fsm.runtime.driver import steady_unix_time
 from elastic_fsm.runtime.errors import Preempted
 from elastic_fsm.runtime.history import open_run_dir
+from elastic_fsm.runtime.hooks import calling_hooks
 from elastic_fsm.runtime.hosts_file import KnownHosts, read_hosts, write_hosts
 from elastic_fsm.runtime.limits import allow_many_open_files
 from elastic_fsm.runtime.logs import logging_in_background
@@ -25,6 +26,7 @@ from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.errors import ScriptExit
 from elastic_fsm.supervisor.job import JobSpec
 from elastic_fsm.supervisor.logs import JobLogs
+from elastic_fsm.supervisor.status import publishing_status
 
 _Result = TypeVar("_Result")
 
@@ -100,10 +102,15 @@ async def _supervise(build: Callable[[], Supervisor], cluster: Cluster) -> BaseE
             told_to_leave.set_result(KeyboardInterrupt() if name == CTRL_C else Preempted(policy.exit_codes.preempted))
 
     names = (*policy.preemption.signals, CTRL_C, *signals.hang_up())
-    with signals.report_signals(names, lambda name: loop.call_soon_threadsafe(on_signal, name)):
+    job = supervisor.state.job
+    with (
+        signals.report_signals(names, lambda name: loop.call_soon_threadsafe(on_signal, name)),
+        calling_hooks(job.hooks, supervisor.driver, job.run_dir),
+    ):
         order = Shutdown(1, "the supervisor has failed")
         try:
-            error = await _run(supervisor, cluster, told_to_leave)
+            with publishing_status(supervisor):
+                error = await _run(supervisor, cluster, told_to_leave)
             order = _order_to_exit(error)
             return error
         finally:

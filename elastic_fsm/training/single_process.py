@@ -25,6 +25,7 @@ from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.driver_thread import DriverThread
 from elastic_fsm.runtime.event_queue import EventQueue
 from elastic_fsm.runtime.history import History, open_run_dir
+from elastic_fsm.runtime.hooks import Hooks, calling_hooks
 from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.logs import logging_in_background
@@ -36,6 +37,7 @@ from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
 from elastic_fsm.training.job import Result, TrainingJob
 from elastic_fsm.training.probe import DeviceProbe, UserProbe
 from elastic_fsm.training.run_context import RunContext
+from elastic_fsm.training.status import publishing_status
 from elastic_fsm.training.topology import Topology, group_devices
 from elastic_fsm.training.training_commands import Worker
 
@@ -52,6 +54,7 @@ class SingleProcessRun:
 
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
         self.waits_for_lock = False
+        self.hooks = Hooks()
         self._job = job
         self._policy = policy
         self._listeners = listeners
@@ -109,6 +112,10 @@ class SingleProcessRun:
         self._driver_thread = DriverThread(
             policy, self._driver, self._event_queue, self._make_executor(run), self._worker
         )
+        if jax.process_index() == 0:
+            stack.enter_context(calling_hooks(self.hooks, self._driver, run_dir))
+            if run_dir:
+                stack.enter_context(publishing_status(run_dir, self._driver, self._worker, job.num_steps))
         is_complete = storage and self._in_process_0(lambda: self._is_complete(CheckpointStore(storage, policy)))
         self._started = history.started(topology.total, work_left=not is_complete)
 

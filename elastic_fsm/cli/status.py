@@ -1,0 +1,6 @@
+import click
+
+
+@click.command()
+def status() -> None:
+    """Show where a run stands."""

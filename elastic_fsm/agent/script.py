@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import runpy
 import sys
 import types
 from collections.abc import Iterator
@@ -31,8 +32,14 @@ def new_main(attempt: int, rank: int, slice_index: int) -> types.ModuleType:
 
 
 def execute(module: types.ModuleType, script: str, *arguments: str) -> None:
+    """`module` is from `new_main`. If `script` is `-m`, the first argument names the module to run."""
+    preload.apply_environment_at_first_import()
+    if script == "-m":
+        sys.argv = [script, *arguments[1:]]
+        sys.path.insert(0, str(Path.cwd()))
+        runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]  # what `python -m` itself calls
+        return
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
-    preload.apply_environment_at_first_import()
     module.__file__ = str(Path(script).absolute())
     exec(compile(Path(script).read_bytes(), module.__file__, "exec"), vars(module))

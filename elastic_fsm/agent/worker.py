@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 import time
+import types
 from collections.abc import Sequence
 from multiprocessing import util
 from pathlib import Path
@@ -15,15 +16,17 @@ import jax
 
 from elastic_fsm.agent import preload
 from elastic_fsm.agent.script import NO_LIMIT, execute, new_main, without_proxy
+from elastic_fsm.agent.unchanged_script import UnchangedScript
+from elastic_fsm.agent.usage_check import reporting_if_unused
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.channel import Channel
 from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.handshake import address_family
-from elastic_fsm.rpc.process_messages import ScriptFailed, WorkerSpec
+from elastic_fsm.rpc.process_messages import ScriptFailed, ScriptStarted, WorkerSpec
 from elastic_fsm.runtime import endings, signals
 from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.supervisor_client import SupervisorClient, flush_open_files
+from elastic_fsm.runtime.supervisor_client import HOW_TO_JOIN, SupervisorClient, flush_open_files
 from elastic_fsm.training import jax_patches, supervised  # noqa: F401 (so that it is imported before the fork)
 
 _MEGASCALE_PORT = "8081"
@@ -45,9 +48,10 @@ def main(channel: Channel, policy: Policy, spec: WorkerSpec) -> None:
             if attempt.working_dir and Path(attempt.working_dir).is_dir():
                 os.chdir(attempt.working_dir)
             _join(spec)
-            execute(module, *attempt.command)
-            if not supervisor.has_joined:
-                raise ElasticRuntimeError(f"{attempt.command[0]} ended without calling run_with_policy")
+            if attempt.progress_from:
+                UnchangedScript(supervisor, attempt.progress_from).run(module)
+                return
+            _run_script(supervisor, module)
         except BaseException as error:
             if supervisor.has_completed:
                 _report_failure_after_run(supervisor, error)
@@ -56,6 +60,16 @@ def main(channel: Channel, policy: Policy, spec: WorkerSpec) -> None:
                 supervisor.post(describe_fault(policy, error, attempt.number), error)
         if not supervisor.has_completed:
             supervisor.wait_to_be_killed()
+
+
+def _run_script(supervisor: SupervisorClient, module: types.ModuleType) -> None:
+    command = supervisor.attempt.command
+    supervisor.report(ScriptStarted())
+    with reporting_if_unused(supervisor, module):
+        execute(module, *command)
+    if not supervisor.has_joined:
+        name = command[1] if command[0] == "-m" else command[0]
+        raise ElasticRuntimeError(f"{name} ended without calling run_with_policy or its like: {HOW_TO_JOIN}")
 
 
 def _report_failure_after_run(supervisor: SupervisorClient, error: BaseException) -> None:
@@ -135,7 +149,8 @@ def _choose_compile_cache(spec: WorkerSpec) -> None:
 
 def _configure_jax(spec: WorkerSpec) -> None:
     update: Any = jax.config.update
-    update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    # It takes SIGTERM from us. A script that knows nothing of us may rely on it, and `SigtermRelay` takes it back.
+    update("jax_enable_preemption_service", bool(spec.attempt.progress_from))
     jax_patches.bind_gloo_to(spec.host)
     _choose_compile_cache(spec)
     if count := spec.attempt.cpu_devices:

@@ -8,6 +8,7 @@ import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
 from elastic_fsm.cli.common import checked, echo_lines
+from elastic_fsm.cli.script_options import refuse_two_locations, script_command, script_options
 from elastic_fsm.export.exported_job import ExportedJob
 from elastic_fsm.export.job_file import JobFile
 from elastic_fsm.export.slurm import batch_script
@@ -23,18 +24,21 @@ def export() -> None:
 
 
 def export_command(function: Callable[..., None]) -> click.Command:
-    """Makes `function` a subcommand of `export`, with the flags that all schedulers share."""
+    """Makes `function` a subcommand of `export`, with the flags that all schedulers share.
+
+    It gets the script and its arguments as one, `command`.
+    """
 
     @functools.wraps(function)
-    def check_size(**flags: Any) -> None:
+    def check(is_module: bool, script: str, args: tuple[str, ...], **flags: Any) -> None:
         if (hosts := flags["slices"] * flags["workers_per_slice"]) > MAX_HOSTS:
             raise click.UsageError(f"--slices times --workers-per-slice is {hosts:,} hosts; the most is {MAX_HOSTS:,}")
-        function(**flags)
+        refuse_two_locations(flags["progress_from"], flags["checkpoint_dir"])
+        function(command=script_command(is_module, script, args), **flags)
 
-    command: Callable[..., None] = check_size
+    command: Callable[..., None] = script_options(check)
     for option in (
-        click.argument("args", nargs=-1, type=click.UNPROCESSED),
-        click.argument("script"),
+        click.option("--on-event", metavar="COMMAND", multiple=True, help="As for `run`, on the supervisor's host."),
         click.option("--workers-per-slice", type=_COUNT, default=1, show_default=True, help="Hosts in each slice."),
         click.option("--checkpoint-dir", help="A shared directory or a gs:// URL. Overrides the script's."),
         click.option("--run-dir", required=True, help="A directory that all hosts share. Overrides the script's."),
@@ -54,19 +58,25 @@ def slurm(
     checkpoint_dir: str | None,
     workers_per_slice: int,
     image: str | None,
-    script: str,
-    args: tuple[str, ...],
+    on_event: tuple[str, ...],
+    progress_from: str | None,
+    progress_timeout: str | None,
+    command: tuple[str, ...],
 ) -> None:
     """Print a script for sbatch. The job runs the current Python, in the current directory."""
     directory = checked(local_folder, run_dir, "--run-dir")
     location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
+    watched = None if progress_from is None else checked(checkpoint_location, progress_from, "--progress-from")
     job = ExportedJob(
         policy=load_policy(policy),
         offered_slices=slices,
         workers_per_slice=workers_per_slice,
         run_dir=str(directory),
-        command=(script, *args),
+        command=command,
         checkpoint_dir=location,
+        progress_from=watched,
+        progress_timeout=progress_timeout,
+        on_event=on_event,
     )
     print_job_file(batch_script(job, image))
 

@@ -144,21 +144,30 @@ def _exported_job(
     run_dir: str,
     checkpoint_dir: str | None,
     workers_per_slice: int,
-    script: str,
-    args: tuple[str, ...],
+    on_event: tuple[str, ...],
+    progress_from: str | None,
+    progress_timeout: str | None,
+    command: tuple[str, ...],
 ) -> ExportedJob:
     mount = posixpath.normpath(posixpath.join("/", run_dir))
     _require_valid("--run-dir", mount)
     # Only a bucket is allowed: no other directory is on a volume, so its checkpoints would be deleted with the pod.
     bucket = None if checkpoint_dir is None else checked(bucket_url, checkpoint_dir, "--checkpoint-dir")
-    _require_valid("SCRIPT", " ".join((run_dir, bucket or "", script, *args)))
+    if progress_from is not None and not progress_from.startswith("/"):
+        if ":" not in progress_from:
+            raise click.BadParameter("write an absolute path in the container, or a URL", param_hint="--progress-from")
+        progress_from = checked(bucket_url, progress_from, "--progress-from")
+    _require_valid("SCRIPT", " ".join((run_dir, bucket or "", progress_from or "", *on_event, *command)))
     return ExportedJob(
         policy=load_policy(policy),
         offered_slices=slices,
         workers_per_slice=workers_per_slice,
         run_dir=mount,
-        command=(script, *args),
+        command=command,
         checkpoint_dir=bucket,
+        progress_from=progress_from,
+        progress_timeout=progress_timeout,
+        on_event=on_event,
     )
 
 

@@ -14,6 +14,7 @@ from elastic_fsm.cli.common import checked, log_to_stderr
 from elastic_fsm.cli.exported import has_this_job_completed, read_packed_policy, verdict_as_exit_code
 from elastic_fsm.cli.hooks import hook_options, read_hooks
 from elastic_fsm.cli.joining import ADDRESS, take_token, token_file_option
+from elastic_fsm.cli.script_options import refuse_two_locations, script_command, script_options, timeout_seconds
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.report.metrics import serve_metrics
@@ -44,13 +45,12 @@ logger = logging.getLogger("elastic_fsm")
 @click.option(
     "--working-dir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="On Ray, the folder that each worker runs in a copy of.  [default: the script's]",
+    help="On Ray, the folder that each worker runs in a copy of.  [default: the script's; with -m, this one]",
 )
 @click.option("--env", metavar="NAME", multiple=True, help="On Ray, pass this variable on to the workers. Repeatable.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback unless a host is named.")
 @hook_options
-@click.argument("script", type=click.Path(dir_okay=False))
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@script_options
 def run(
     policy: str,
     slices: int,
@@ -68,10 +68,13 @@ def run(
     metrics: str | None,
     on_event: tuple[str, ...],
     notify: tuple[str, ...],
+    progress_from: str | None,
+    progress_timeout: str | None,
+    is_module: bool,
     script: str,
     args: tuple[str, ...],
 ) -> None:
-    """Run a script's run_with_policy job in several processes, and keep it alive when they die."""
+    """Run a training script in several processes, and keep it alive when they die."""
     if devices_per_slice and devices_per_slice % (workers_per_slice or 1):
         raise click.UsageError("--devices-per-slice must be a multiple of --workers-per-slice")
     if slices * (workers_per_slice or 1) > (most := MAX_HOSTS if listen or ray else MAX_LOCAL_WORKERS):
@@ -82,7 +85,10 @@ def run(
         raise click.UsageError("give --listen or --ray, and not both")
     if (token_file or exported) and not listen:
         raise click.UsageError("--token-file is for --listen")
-    if not (exported or os.path.exists(script)):  # noqa: PTH110 (Path.exists raises on an overlong name)
+    refuse_two_locations(progress_from, checkpoint_dir)
+    if not is_module and os.path.isdir(script):  # noqa: PTH112 (Path's methods raise on an overlong name)
+        raise click.BadParameter(f"File {script!r} is a directory.", param_hint="'SCRIPT'")
+    if not (exported or is_module or os.path.exists(script)):  # noqa: PTH110
         raise click.BadParameter(f"File {script!r} does not exist.", param_hint="'SCRIPT'")
     token = take_token(token_file) if listen else ""
     if (slice_label or working_dir or env) and ray is None:
@@ -94,14 +100,17 @@ def run(
 
     folder = checked(local_folder, run_dir, "--run-dir")
     location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
+    watched = None if progress_from is None else checked(checkpoint_location, progress_from, "--progress-from")
     job = JobSpec(
-        (script, *args),
+        script_command(is_module, script, args),
         folder,
         slices,
         workers_per_slice,
         devices_per_slice,
         checkpoint_dir=location,
         hooks=read_hooks(on_event, notify),
+        progress_from=watched,
+        progress_timeout=timeout_seconds(progress_timeout),
     )
     loaded = read_packed_policy(policy) if exported else load_policy(policy)
     log_to_stderr()
@@ -123,7 +132,7 @@ def _supervise_joined_hosts(job: JobSpec, policy: Policy, token: str, address: A
     from elastic_fsm.supervisor.main import supervise
 
     script, *arguments = job.command
-    command = str(Path(script).absolute()), *arguments
+    command = job.command if script == "-m" else (str(Path(script).absolute()), *arguments)
     job = dataclasses.replace(job, command=command, working_dir=str(Path.cwd()), is_scheduled=True)
     supervise(job, policy, (SlurmCluster if exported == "slurm" else JoinedCluster)(job, policy, token, address))
 
@@ -148,7 +157,8 @@ def _supervise_on_ray(
                 "%s is in Ray's copy of the project, which Ray may delete; give an absolute path", job.run_dir
             )
         folder = submitted
-    project = find_project(job.command, folder, outputs=[job.run_dir, Path(job.checkpoint_dir or job.run_dir)])
+    checkpoints = Path(job.checkpoint_dir or job.progress_from or job.run_dir)
+    project = find_project(job.command, folder, outputs=[job.run_dir, checkpoints])
     with ray.connect(address, project) as nodes:
         job = dataclasses.replace(job, command=project.command)
         supervise(job, policy, NodeCluster(nodes, job, policy, label, variables))

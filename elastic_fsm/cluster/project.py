@@ -23,11 +23,19 @@ class Project:
 
 
 def find_project(command: Sequence[str], folder: Path | None, outputs: Sequence[Path]) -> Project:
-    """The folder is the script's by default. `outputs` are not sent, and nor is the directory of an earlier run."""
-    script, arguments = Path(command[0]).resolve(), command[1:]
-    folder = folder.resolve() if folder else script.parent
-    if folder not in script.parents:
-        raise ElasticRuntimeError(f"the script {script} must be inside --working-dir {folder}")
+    """The folder is by default the script's or, for a module, the current one.
+
+    `outputs` are not sent, and nor is the directory of an earlier run.
+    """
+    if command[0] == "-m":
+        folder = (folder or Path.cwd()).resolve()
+        program, arguments = command[:2], command[2:]
+    else:
+        script = Path(command[0]).resolve()
+        folder = folder.resolve() if folder else script.parent
+        if folder not in script.parents:
+            raise ElasticRuntimeError(f"the script {script} must be inside --working-dir {folder}")
+        program, arguments = [str(script.relative_to(folder))], command[1:]
     for path in _paths_left_behind(arguments, folder):
         logger.warning(
             "%r is here, but the workers run in a copy of %s; give --working-dir, or a path that all nodes share",
@@ -35,7 +43,7 @@ def find_project(command: Sequence[str], folder: Path | None, outputs: Sequence[
             folder,
         )
     unsent = [path.relative_to(folder) for path in (*outputs, *_run_dirs(folder)) if folder in path.parents]
-    return Project(folder, (str(script.relative_to(folder)), *arguments), unsent)
+    return Project(folder, (*program, *arguments), unsent)
 
 
 def _paths_left_behind(arguments: Sequence[str], folder: Path) -> Iterator[str]:

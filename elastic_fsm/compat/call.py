@@ -157,7 +157,7 @@ class FunctionCall(CommandLoop):
         try:
             self._result[:] = [self._callbacks.run()]
         except Exception as error:
-            if not (self._told_to_stop and _asks_to_grow(error)):
+            if not (self._told_to_stop and asks_to_grow(error)):
                 raise
         if self._told_to_stop:
             self._result[:] = [None]
@@ -171,7 +171,7 @@ class FunctionCall(CommandLoop):
         may_be_a_loss = self._callbacks.may_be_a_loss
         if isinstance(command, Abort) or not isinstance(error, Exception):
             fault = replace(fault, attempt=None, kind=Trigger.FATAL)
-        elif _asks_to_grow(error):
+        elif asks_to_grow(error):
             fault = replace(fault, kind=Trigger.TRANSIENT, rule="scale-up")
         elif fault.kind is Trigger.UNKNOWN or (fault.kind is Trigger.TRANSIENT and may_be_a_loss):
             healthy = self._probe_runner.probe_now()
@@ -188,6 +188,6 @@ class FunctionCall(CommandLoop):
         self._event_queue.post(events.Signalled(name))
 
 
-def _asks_to_grow(error: BaseException) -> bool:
+def asks_to_grow(error: BaseException) -> bool:
     """Whether this is a `ScaleUpSignalError`. It goes by name, so that pathwaysutils' own class counts too."""
     return any(kind.__name__ == ScaleUpSignalError.__name__ for kind in type(error).__mro__)

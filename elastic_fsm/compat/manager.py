@@ -15,6 +15,7 @@ from elastic_fsm.api import local_folder
 from elastic_fsm.compat import elastic
 from elastic_fsm.compat.call import AttemptCallbacks, FunctionCall, ScaleUpSignalError
 from elastic_fsm.compat.monitor import InactiveSliceMonitor
+from elastic_fsm.compat.supervised_call import SupervisedCall, attempt_devices
 from elastic_fsm.compat.tables import as_pathways_error, may_be_a_loss, retry_table
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.policy.loader import PolicySource, load_policy
@@ -22,6 +23,7 @@ from elastic_fsm.policy.model import Cleanup, Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
+from elastic_fsm.runtime.supervisor_client import SupervisorClient
 from elastic_fsm.training.cleanup import clean_up
 from elastic_fsm.training.job import require_count
 from elastic_fsm.training.probe import DeviceProbe, UserProbe, known_slices
@@ -54,6 +56,8 @@ class ElasticRetryLimit:
 class Manager:
     """Calls a function again after a slice is lost, or to grow. The function has its own loop and checkpoints.
 
+    Under `elastic-fsm run`, the supervisor's policy and slices hold, and each retry runs the script again.
+
     Args:
         devices: By default, all of JAX's.
         slices: Splits the devices evenly into this many slices, for a laptop. By default, `slice_index` groups them.
@@ -69,7 +73,9 @@ class Manager:
         probe: Callable[[], Iterable[int]] | None = None,
         deep_clean: bool = False,
     ) -> None:
-        self.slice_to_devices = group_devices(list(jax.devices() if devices is None else devices), slices)
+        found = list(jax.devices() if devices is None else devices)
+        self._supervisor = supervisor = SupervisorClient.current
+        self.slice_to_devices = attempt_devices(supervisor, found) if supervisor else group_devices(found, slices)
         self.all_slice_indices = frozenset(self.slice_to_devices)
         self.available_inactive_slices = frozenset[int]()
         self._user_probe = probe
@@ -105,6 +111,8 @@ class Manager:
     def default_device(self) -> Any:
         if not self.active_slice_indices:
             raise ValueError("No active slices")
+        if self._supervisor:  # a process can use no other's device by itself
+            return jax.local_devices()[0]
         return self.slice_to_devices[min(self.active_slice_indices)][0]
 
     def scale_by_active_slices(self, x: int | float) -> int | float:
@@ -168,6 +176,8 @@ class Manager:
             return frozenset(busy) or self._healthy_among(self.all_slice_indices)
 
         def retry(run: Callable[[], Any]) -> Any:
+            if self._supervisor:
+                return SupervisedCall.run(self._supervisor, run, pre_callback)
             policy = retry_table(min_slices, total, poll_interval, timeout, attempts)
 
             def after_event(attempt: int, error: Exception) -> bool:
@@ -214,7 +224,7 @@ class Manager:
         """
         if callable(policy):
             raise TypeError('name a policy, as in @manager.with_policy("pause_resume")')
-        loaded = require_sound(load_policy(policy))
+        loaded = self._supervisor.policy if self._supervisor else require_sound(load_policy(policy))
         run_path = None if run_dir is None else local_folder(run_dir)
         loaded.sizes(self.total_slice_count)  # raises now if the policy allows no size for this many slices
 
@@ -227,6 +237,8 @@ class Manager:
             return True
 
         def retry(run: Callable[[], Any]) -> Any:
+            if self._supervisor:
+                return SupervisedCall.run(self._supervisor, run)
             call = FunctionCall(
                 loaded, self.total_slice_count, AttemptCallbacks(probe, self._begin_attempt, run, after_event)
             )
@@ -244,7 +256,7 @@ class Manager:
     def report_progress(self, step: int) -> None:
         """Reports that your checkpoint of `step` steps is complete. A new highest step resets the count of retries."""
         require_count("step", step, minimum=0)
-        for call in self._calls.copy():
+        for call in self._running_calls():
             call.report_progress(int(step))
 
     def should_stop(self) -> bool:
@@ -252,7 +264,10 @@ class Manager:
 
         Once this has returned True, returning from the function means "stopped", not "finished".
         """
-        return any([call.should_stop() for call in self._calls])  # noqa: C419 (every call must record the question)
+        return any([call.should_stop() for call in self._running_calls()])  # noqa: C419 (each must record the question)
+
+    def _running_calls(self) -> Sequence[FunctionCall | SupervisedCall]:
+        return [SupervisedCall.current] if SupervisedCall.current else self._calls.copy()
 
     def _decorator(self, retry: Callable[[Callable[[], Any]], Any]) -> Callable[[_F], _F]:
         """A decorator that hands `retry` one attempt of the function, to call as often as it needs."""
@@ -290,6 +305,8 @@ class Manager:
     def _healthy_among(self, candidates: frozenset[int]) -> frozenset[int]:
         if not candidates:
             return candidates
+        if self._supervisor:
+            return candidates.intersection(self._supervisor.attempt.slices)
         if self._user_probe:
             return known_slices(self._user_probe(), self.all_slice_indices) & candidates
         return frozenset(elastic.get_active_slice_indices({i: self.slice_to_devices[i] for i in sorted(candidates)}))

@@ -28,8 +28,11 @@ class ExportedJob:
     offered_slices: int  # the value of --slices; those that the policy does not let the job use are spares
     workers_per_slice: int
     run_dir: str
-    command: tuple[str, ...]  # the script and its arguments
+    command: tuple[str, ...]  # the script, or `-m` and a module; then the arguments
     checkpoint_dir: str | None = None
+    progress_from: str | None = None
+    progress_timeout: str | None = None
+    on_event: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_sound(self.policy).sizes(self.offered_slices)
@@ -37,6 +40,11 @@ class ExportedJob:
             if (setting := self.policy.settings[name]).value == 1:
                 message = f"{name} is 1, so a scheduler could not tell it from a bug; write another code"
                 raise PolicyError([Finding(setting.position, message, "bad-value")])
+
+    @property
+    def module(self) -> str | None:
+        """None if the job runs a file."""
+        return self.command[1] if self.command[0] == "-m" else None
 
     @property
     def hosts(self) -> int:
@@ -51,7 +59,7 @@ class ExportedJob:
     @property
     def name(self) -> str:
         """A job name made from the script's name and the run directory's, in characters that every scheduler allows."""
-        words = f"{PurePosixPath(self.command[0]).stem} {PurePosixPath(self.run_dir).name}".lower()
+        words = f"{self.module or PurePosixPath(self.command[0]).stem} {PurePosixPath(self.run_dir).name}".lower()
         name = "-".join(re.findall("[a-z0-9]+", words)).lstrip("0123456789-")
         return name[:MAX_NAME_LENGTH].rstrip("-") or "job"
 
@@ -82,15 +90,19 @@ class ExportedJob:
             f"--workers-per-slice={self.workers_per_slice}",
             f"--run-dir={self.run_dir}",
             *([f"--checkpoint-dir={self.checkpoint_dir}"] if self.checkpoint_dir else []),
+            *([f"--progress-from={self.progress_from}"] if self.progress_from else []),
+            *([f"--progress-timeout={self.progress_timeout}"] if self.progress_timeout else []),
+            *(f"--on-event={command}" for command in self.on_event),
             f"--policy={_readable_json(packed)}",
-            "--",
-            *self.command,
+            *(("-m", "--", *self.command[1:]) if self.module else ("--", *self.command)),
         ]
 
     def notes(self) -> Iterator[str]:
         """Yields a sentence for each setting that the job treats differently than its user may expect."""
         policy = self.policy
-        if not self.checkpoint_dir:
+        if self.progress_from:
+            yield f"The script must save to {self.progress_from}, which must be shared, and outlast the hosts."
+        elif not self.checkpoint_dir:
             yield (
                 "The checkpoints go to the run directory, which every host must share. For another place, give "
                 "--checkpoint-dir; a checkpoint_dir in the script is not used."

@@ -174,7 +174,7 @@ class KubernetesJobs:
         job = self.job
         yield f"preemption.grace: a pod asks for {job.grace_seconds} s after SIGTERM. A spot node may give less."
         yield f"The run directory {job.run_dir} is on the claim {self.claim}, which must exist and be ReadWriteMany."
-        yield f"The image needs {job.command[0]}, and a python3 that has elastic-fsm."
+        yield f"The image needs {job.module or job.command[0]}, and a python3 that has elastic-fsm."
         yield (
             f"The token is in the Secret {self.secret}. Create it once: "
             f"openssl rand -hex 32 | kubectl create secret generic {self.secret} --from-file=token=/dev/stdin"

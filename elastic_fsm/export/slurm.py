@@ -207,7 +207,7 @@ def _notes(job: ExportedJob, image: str | None) -> Iterator[str]:
     if job.policy.exit_codes.preempted == job.policy.exit_codes.restart:
         yield "exit_codes: `preempted` and `restart` are equal, so the job is requeued where a restart would do."
     yield "Each agent has its own node. Give sbatch the partition, CPUs, memory and GPUs, such as --gpus-per-node=8."
-    if not os.path.isfile(job.command[0]):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+    if not (job.module or os.path.isfile(job.command[0])):  # noqa: PTH113 (Path.is_file raises on an overlong name)
         yield f"There is no script {job.command[0]} here. It must exist when the job starts."
     if image:
         yield f"--image: Slurm does not run images, so {image} is not used. The job runs {sys.executable}."

@@ -20,7 +20,7 @@ class AttemptSpec:
     """What all the workers of an attempt are told."""
 
     number: int
-    command: tuple[str, ...]  # the script, then its arguments
+    command: tuple[str, ...]  # the script, or `-m` and a module; then the arguments
     slice_runs: tuple[tuple[int, int], ...]  # each a start and a stop; a list of all would grow with the job
     workers_per_slice: int
     total_slices: int
@@ -30,6 +30,7 @@ class AttemptSpec:
     run_dir: str
     compile_cache: str | None = None  # one that every worker sees; without it, each host has its own
     working_dir: str | None = None  # for the hosts that have it; the others use their agent's
+    progress_from: str | None = None  # the Orbax directory of a script that knows nothing of us
 
     @property
     def slices(self) -> tuple[int, ...]:
@@ -86,12 +87,44 @@ class Heartbeat(WorkerReport):
 
 
 @record
+class ScriptStarted(WorkerReport):
+    """The worker's own start-up is over, and the script's first line comes next."""
+
+
+@record
+class PackageUnused(WorkerReport):
+    """No module of the script has imported elastic_fsm so far."""
+
+
+@record
 class Joined(WorkerReport):
-    """The script has called `run_with_policy`."""
+    """The script has called `run_with_policy` or its like, or needs no such call."""
 
     process_index: int  # JAX's, which on a TPU need not be the rank
     has_probe: bool
     num_steps: int | None
+    saves_itself: bool = False  # it has its own loop and checkpoints
+    found_step: int | None = None  # under `--progress-from`, rank 0 gives the newest checkpoint's step, or 0
+
+
+@record
+class OwnCheckpointSaved(WorkerReport):
+    """A script that saves itself has completed a checkpoint."""
+
+    step: int
+
+
+@record
+class StopsWhenTold(WorkerReport):
+    """The function has called `Manager.should_stop`, so stopping it loses no work."""
+
+
+@record
+class OwnLoopEnded(WorkerReport):
+    """A script that saves itself has no more to do in this worker."""
+
+    was_told_to_stop: bool  # otherwise its work is complete
+    has_heard: bool = True  # False if it has no way to hear SIGTERM, and so has saved nothing for it
 
 
 @record
@@ -161,6 +194,11 @@ class StartStepping(Message):
 @record
 class StopStepping(Message):
     """Stop after this step, without a save."""
+
+
+@record
+class PassOnSigterm(Message):
+    """Ask a script that knows nothing of us to save and exit."""
 
 
 @record

@@ -20,6 +20,11 @@ from elastic_fsm.runtime.watchdog import TimeLimit
 
 MAX_TRACEBACK = 100_000
 
+HOW_TO_JOIN = (
+    "under `elastic-fsm run`, a script must call run_with_policy, elastic_fsm.attach or Manager.with_policy; "
+    "for an unchanged script with its own Orbax checkpoints, give --progress-from ORBAX_DIR"
+)
+
 
 class SupervisorClient:
     current: ClassVar["SupervisorClient | None"] = None
@@ -36,7 +41,7 @@ class SupervisorClient:
         self.list_imports = list_imports  # names the modules that later workers may start with
         self.read_progress: Callable[[], tuple[int, ...] | None] = lambda: None
         self.cause: BaseException | None = None  # the newest error that was reported
-        self.has_joined = False  # the script has called `run_with_policy`
+        self.has_joined = False  # the script has called `run_with_policy` or its like, or needs no such call
         self.has_ended = False  # that call is over
         self.has_completed = False
         self._signals: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -60,7 +65,8 @@ class SupervisorClient:
     def report_error(self, fault: events.Faulted, error: BaseException | None, *traits: ErrorTrait) -> None:
         self.cause = error or self.cause
         report = describe_error(fault, error, *traits)
-        code = (error.code or 0) if isinstance(error, SystemExit) and not self.has_joined else None
+        is_outside_our_call = not self.has_joined or self.attempt.progress_from
+        code = (error.code or 0) if isinstance(error, SystemExit) and is_outside_our_call else None
         self.report(replace(report, traceback="", exit_code=code) if isinstance(code, int) else report)
 
     def watch(self, limit: TimeLimit | None) -> None:

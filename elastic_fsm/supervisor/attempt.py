@@ -28,6 +28,8 @@ from elastic_fsm.runtime.errors import StorageError
 from elastic_fsm.runtime.step_sync import SyncLeader
 from elastic_fsm.supervisor.errors import WorkerError
 from elastic_fsm.supervisor.failure_detector import FailureDetector
+from elastic_fsm.supervisor.join_watch import JoinWatch
+from elastic_fsm.supervisor.own_loop import OwnLoop
 from elastic_fsm.supervisor.state import SupervisorState
 from elastic_fsm.supervisor.worker_group import WorkerGroup, WorkerHandle
 
@@ -45,6 +47,8 @@ class SupervisedAttempt:
     def __init__(self, state: SupervisorState, resume: Resume) -> None:
         self.number = resume.attempt
         self.phase = Phase.RESTORING
+        # The script has its own checkpoints, so we hold none of its state.
+        self.saves_itself = bool(state.job.progress_from or state.saves_itself)
         self.group = WorkerGroup(state, resume)
         loop = asyncio.get_running_loop()
         self.stopped: asyncio.Future[None] = loop.create_future()  # done if it has ever reached STOPPED
@@ -58,6 +62,9 @@ class SupervisedAttempt:
             state.coordinator, self.number, resume.plan, participants, self, state.report_own_error
         )
         self._speed = SpeedMonitor(state.policy, self.number, participants, self.group.broadcast, state.post)
+        self._join_watch = JoinWatch(state, self.group, self._detector, self._on_diagnosis)
+        self._own_loop = OwnLoop(state, self.group, self._detector, self._sync_leader, self._on_own_loop_ended)
+        self._restoring: asyncio.Task[None] | None = None
         self._noticed: set[int] = set()
         self._first_finish: int | None = None  # the step at which a worker first reported the last step
         self._to_disk = False  # whether the save that stops the attempt must reach the disk
@@ -65,7 +72,8 @@ class SupervisedAttempt:
             worker.process.on_message = functools.partial(self._on_message, worker)
             worker.process.on_disconnect = functools.partial(self._on_disconnect, worker)
         self.group.broadcast(wire.BeginAttempt(state.saved_at, resume.plan))
-        self._tasks.spawn(self._restore())
+        if state.saves_itself is False:  # else the first worker to join says whether there is a state to look for
+            self._restoring = self._tasks.spawn(self._restore())
 
     @property
     def has_finished(self) -> bool:
@@ -77,13 +85,20 @@ class SupervisedAttempt:
         if self.phase is Phase.RESTORING:
             self.phase = Phase.STEPPING
             self._state.saved_at = None
-            self._detector.set_limit(self.group.workers, self._detector.policy_limit("first_step"))
+            if self.saves_itself:
+                self._own_loop.run()
+            else:
+                self._detector.set_limit(self.group.workers, self._detector.policy_limit("first_step"))
             self.group.broadcast(wire.StartStepping())
 
     def save(self, to_disk: bool) -> None:
         self._to_disk |= to_disk
         if self.phase is Phase.STOPPED:
             self._tasks.spawn(self._finish_save())
+        elif self.phase is Phase.RESTORING and self.saves_itself:  # it has done nothing yet
+            self._on_stopped()
+        elif self.phase is Phase.STEPPING and self.saves_itself:
+            self._own_loop.ask_to_stop()
         elif self.phase is not Phase.OVER:
             self._sync_leader.request(SyncRequest.STOP)
 
@@ -101,6 +116,8 @@ class SupervisedAttempt:
         self._tasks.cancel()
         self._saves.end()
         self._speed.end()
+        self._join_watch.end()
+        self._own_loop.end()
         self._detector.stop()
 
     def replace_noticed_slices(self) -> None:
@@ -147,17 +164,32 @@ class SupervisedAttempt:
                 self._detector.on_error(worker, message)
             case wire.Joined():
                 self._on_joined(worker, message)
+            case wire.ScriptStarted() | wire.PackageUnused():
+                self._join_watch.on_message(worker, message)
+            case wire.OwnCheckpointSaved() | wire.StopsWhenTold() | wire.OwnLoopEnded():
+                self._own_loop.on_message(worker, message)
             case wire.ImportsListed():
                 self._state.membership.set_preload(Preload(message.modules))
 
     def _on_disconnect(self, worker: WorkerHandle) -> None:
         if not worker.may_be_killed.done():
             worker.may_be_killed.set_result(None)
-        if self.phase is not Phase.OVER:
+        if self.saves_itself and self.phase in (Phase.STEPPING, Phase.STOPPED):
+            self._own_loop.on_disconnect(worker)
+        elif self.phase is not Phase.OVER:
             self._detector.on_death(worker)
 
     def _on_joined(self, worker: WorkerHandle, joined: wire.Joined) -> None:
         worker.process_index = joined.process_index
+        self._join_watch.on_joined(joined)
+        self.saves_itself = self._state.saves_itself = joined.saves_itself
+        if joined.saves_itself:
+            if self._restoring:
+                self._restoring.cancel()
+            if reports := self.group.collect(worker, joined):
+                self._own_loop.resume(reports[0].found_step)
+            return
+        self._restoring = self._restoring or self._tasks.spawn(self._restore())
         if worker.rank == 0:
             self._state.num_steps = joined.num_steps
             self._state.health.prober = worker.process if joined.has_probe else None
@@ -193,11 +225,23 @@ class SupervisedAttempt:
             case events.Finished():
                 self._on_finished(worker, event)
             case events.Drained() if self.group.collect(worker, event):
-                self.phase = Phase.STOPPED
-                self.stopped.set_result(None)
-                self._detector.stop_hang_clock()
                 state.saved_at = worker.step
-                self._tasks.spawn(self._finish_save())
+                self._on_stopped()
+
+    def _on_stopped(self, is_asked: bool = True) -> None:
+        self.phase = Phase.STOPPED
+        self.stopped.set_result(None)
+        self._detector.stop_hang_clock()
+        if is_asked:
+            self._tasks.spawn(self._finish_save())
+
+    def _on_own_loop_ended(self, has_finished: bool) -> None:
+        if has_finished:
+            for worker in self.group.workers:
+                worker.finished_at = self._state.step
+            self._state.post(events.Committed(self.number, self._state.step), None)  # the work since then counts too
+            self._state.post(events.Finished(self.number), None)
+        self._on_stopped(is_asked=self._own_loop.is_stopping)
 
     def _on_first_step(self, event: events.Stepped) -> None:
         state = self._state

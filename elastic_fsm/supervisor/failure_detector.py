@@ -62,6 +62,14 @@ class FailureDetector:
         _, longest = max(self._limit_counts)
         self._schedule_check(longest, progress=None, stalled_for=0.0)
 
+    def watch_heartbeats(self) -> None:
+        """Finds a frozen worker among those whose steps we cannot time."""
+        # Native code that holds the GIL stops the heartbeat too, so it may take as long as a step may.
+        policy = self._state.policy
+        limit = max(self.policy_limit("step"), (policy.slices.lease, policy.cite("slices.lease")))
+        if limit[0] != NEVER:
+            self._tasks.spawn(self._watch_heartbeats(limit))
+
     def policy_limit(self, key: str) -> _Limit:
         policy = self._state.policy
         return getattr(policy.timeouts, key), policy.cite(f"timeouts.{key}")
@@ -86,6 +94,7 @@ class FailureDetector:
                 location=worker.location,
                 # Measured against its agent, so that a slow network or a paused supervisor makes nobody silent.
                 is_silent=bool(worker.process.pid)
+                and worker.process.is_connected
                 and worker.process.agent.heard_at - worker.process.heard_at > silence,
                 has_finished=worker.finished_at is not None,
             )
@@ -145,6 +154,16 @@ class FailureDetector:
         self._schedule_check(limit, self._slowest_progress(), 0.0)
         if self._slowest_progress() == progress:
             self._on_diagnosis(blame.diagnose_hang(self.statuses(limit[0]), limit[1]), None)
+
+    async def _watch_heartbeats(self, limit: _Limit) -> None:
+        interval, silent_for = timing.hang_check_interval(limit[0]), 0.0
+        while not self._failures:
+            if silent_for >= limit[0]:
+                self._on_diagnosis(blame.diagnose_hang(self.statuses(limit[0]), limit[1]), None)
+                silent_for = 0.0
+            await asyncio.sleep(interval)
+            is_any_silent = any(status.is_silent for status in self.statuses(limit[0]))
+            silent_for = silent_for + interval if is_any_silent else 0.0
 
     def _slowest_progress(self) -> object:
         return min(worker.progress for worker in self._group.workers)

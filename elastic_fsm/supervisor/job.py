@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.runtime.hooks import Hooks
 
 MAX_HOSTS = 10_000
@@ -12,7 +13,7 @@ MAX_HOSTS = 10_000
 
 @dataclass(frozen=True)
 class JobSpec:
-    command: tuple[str, ...]  # the script, then its arguments
+    command: tuple[str, ...]  # the script, or `-m` and a module; then the arguments
     run_dir: Path
     slices: int
     workers_per_slice: int | None = None  # None leaves it to the cluster
@@ -22,6 +23,8 @@ class JobSpec:
     working_dir: str | None = None  # for the workers of hosts that have it
     is_scheduled: bool = False  # something starts the supervisor again when it dies
     hooks: Hooks = field(default_factory=Hooks)
+    progress_from: str | None = None  # the Orbax directory of a script that knows nothing of us
+    progress_timeout: float = NEVER  # how long a script that saves itself may go without a new checkpoint
 
     @property
     def compile_cache(self) -> Path:

@@ -131,6 +131,7 @@ def _attempt_spec(state: SupervisorState, resume: Resume) -> AttemptSpec:
         run_dir=str(state.job.run_dir),
         compile_cache=str(state.job.compile_cache) if share_a_cache else None,
         working_dir=state.job.working_dir,
+        progress_from=state.job.progress_from,
     )
 
 

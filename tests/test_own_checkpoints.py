@@ -195,13 +195,22 @@ def test_a_module_that_uses_elastic_retry_is_retried_by_the_supervisor_alone(tmp
 
 
 @pytest.mark.long
-def test_a_script_that_never_joins_is_told_what_to_do_and_is_not_retried(tmp_path):
+def test_a_script_that_does_not_import_the_package_is_told_what_to_do_as_it_runs(tmp_path):
     script = write_script(tmp_path, "import threading; threading.Event().wait()")
-    job = Supervised(tmp_path, write_policy(tmp_path, timeouts={"resume": "12s"}), ["--slices", "1"], script)
+    with Supervised(tmp_path, "pause_resume", ["--slices", "1"], script) as job:
+        job.until(lambda: "has not imported elastic_fsm" in job.output)
+        assert all(way in job.output for way in ("run_with_policy", "attach", ".with_policy", "--progress-from"))
+        assert job.rows == ["start"]
+
+
+@pytest.mark.long
+def test_a_script_that_never_joins_fails_at_the_resume_limit(tmp_path):
+    script = write_script(tmp_path, "import elastic_fsm, threading; threading.Event().wait()")
+    job = Supervised(tmp_path, write_policy(tmp_path, timeouts={"resume": "6s"}), ["--slices", "1"], script)
     job.ends_with(1)
-    [warning] = [line for line in job.output.splitlines() if "has not imported elastic_fsm" in line]
-    assert all(way in warning for way in ("run_with_policy", "attach", "with_policy", "--progress-from"))
-    assert job.rows == ["start", "bug"]
+    assert "the script has not begun its run in time" in job.output
+    assert "has not imported" not in job.output
+    assert job.rows[-1] == "bug"  # on a busy machine, the first worker may not even reach the script in time
 
 
 def test_on_ray_a_module_runs_in_a_copy_of_the_current_folder(tmp_path, monkeypatch):

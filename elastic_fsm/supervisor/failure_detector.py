@@ -26,6 +26,7 @@ class FailureDetector:
     ) -> None:
         """`on_diagnosis` also gets the error that is the root cause, if one is."""
         self.has_stepped = False  # every worker has completed a step
+        self.may_have_died: list[WorkerHandle] = []  # they are gone, and their exit codes will say if that is a fault
         self._state = state
         self._group = group
         self._on_diagnosis = on_diagnosis
@@ -112,6 +113,7 @@ class FailureDetector:
             # Errors and aborts can outrun the news of the death that caused them.
             await asyncio.sleep(timing.EVIDENCE_SECONDS)
             await self._sync_with_agents()
+            self._failures += [(worker, None) for worker in self.may_have_died]
             await self._wait_for_exit_codes(self._failures[1:])
         state, tried = self._state, self._state.tried_hosts
         untried = frozenset(worker.rank for worker, _ in self._failures if tried and worker.host not in tried)

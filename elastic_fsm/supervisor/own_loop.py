@@ -93,6 +93,7 @@ class OwnLoop:
             self._check_for_end()
 
     def on_disconnect(self, worker: WorkerHandle) -> None:
+        self._detector.may_have_died.append(worker)  # its peers' errors may come before its exit code
         self._tasks.spawn(self._judge_exit(worker))
 
     def _on_checkpoint(self, step: int) -> None:
@@ -147,6 +148,7 @@ class OwnLoop:
         """A script may end without Python's own exit: by `os._exit`, or by the signal that we sent it."""
         exited = worker.process.exited
         await asyncio.wait([exited], timeout=timing.EXIT_CODE_SECONDS)
+        self._detector.may_have_died.remove(worker)
         if worker in self._ended and (self.is_stopping or len(self._ended) == len(self._group.workers)):
             return
         code = exited.result().code if exited.done() else None

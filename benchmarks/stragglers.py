@@ -98,9 +98,10 @@ if __name__ == "__main__":
         process.terminate()
 
     steps, journal = run(end_in_time, steps=None, pause=0.005, noise=0.03, hiccups=0.02)
-    named = sum(bool(line["input"].get("straggler")) for line in journal)
+    named = [slow["evidence"] for line in journal if (slow := line["input"].get("straggler"))]
     evicted = sum(line.get("row") == "evict-slice" for line in journal)
     common.report(
-        f"a noisy job, {len(steps)} steps in {minutes:g} minutes: {named} named, {evicted} evicted", not evicted
+        f"a noisy job, {len(steps)} steps in {minutes:g} minutes: {named or 'none'} named, {evicted} evicted",
+        not evicted,
     )
     common.finish()

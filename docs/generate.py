@@ -64,6 +64,7 @@ EXAMPLES = {
     ),
     "never-grows": rows("name: grow, remove: true", parent="replica_resize"),
     "ignored-signal": rows("name: save-and-leave, remove: true"),
+    "ignored-request": rows("from: RUNNING, on: ctl_pause"),
     "over-budget": rows("from: RUNNING, on: hang, guard: retries <= max_retries, to: DRAINING, do: [charge, abort]"),
     "skipped-backoff": rows(
         "name: start, from: WAITING_FOR_SLICES, on: polled, guard: usable_slices > 0, to: RESUMING"

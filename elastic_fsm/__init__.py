@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from elastic_fsm.api import classify, load_checkpoint, run_with_policy
+from elastic_fsm.api import attach, classify, load_checkpoint, run_with_policy
 from elastic_fsm.healer.service import start_healer
 from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.findings import PolicyError
@@ -28,6 +28,7 @@ __all__ = [
     "Preempted",
     "Result",
     "Transition",
+    "attach",
     "classify",
     "give_notice",
     "load_checkpoint",

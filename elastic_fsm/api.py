@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -18,10 +19,13 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.hooks import Hook, Hooks
 from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
+from elastic_fsm.training.attached import AttachedJob, attached
 from elastic_fsm.training.job import Context, Result, TrainingJob, require_count
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
+
+    from elastic_fsm.training.training_commands import Worker
 
 # Storage clients read the excluded characters as patterns or queries, and would then act on other objects.
 _BUCKET_URL = re.compile(r"gs://[a-z0-9][a-z0-9._-]+(/(?!\.\.?(/|$))[^/*?\[\]#;\s]+)*")
@@ -101,12 +105,71 @@ def run_with_policy(
         on_attempt=on_attempt,
         allow_new_leaves=allow_new_leaves,
     )
+    with contextlib.ExitStack() as stack:
+        worker, finish = _start(
+            stack, job, policy, run_dir, checkpoint_dir, slices, listeners, metrics, on_event, notify
+        )
+        result = worker.serve()
+        finish()
+        return result
+
+
+@contextlib.contextmanager
+def attach(
+    policy: PolicySource,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    listeners: Iterable[Listener] = (),
+    metrics: int | str | None = None,
+    allow_new_leaves: bool = False,
+    on_event: Hook | Iterable[Hook] = (),
+    notify: str | Iterable[str] = (),
+) -> Iterator[AttachedJob]:
+    """Gives a training loop that you own what `run_with_policy` has. The arguments and the errors are the same.
+
+        with elastic_fsm.attach("pause_resume", run_dir="runs/a") as job:
+            state = job.restore(fresh_state)
+            while job.step < 1000:
+                state, loss = train(state, batch(job.data_step))
+                job.advance(state, loss=loss)
+
+    Leaving the block normally completes the run. Under `elastic-fsm run`, each recovery runs the script again.
+    Alone, a fault that calls for one exits with `exit_codes.restart`, and the next launch goes on.
+    """
+    from elastic_fsm.training.own_loop import OwnLoopWorker
+
+    job = TrainingJob(step_fn=lambda state, ctx: state, allow_new_leaves=allow_new_leaves, has_own_loop=True)
+    with contextlib.ExitStack() as stack:
+        worker, finish = _start(stack, job, policy, run_dir, checkpoint_dir, None, listeners, metrics, on_event, notify)
+        assert isinstance(worker, OwnLoopWorker)
+        with attached(worker) as attached_job:
+            yield attached_job
+        finish()
+
+
+def _start(
+    stack: contextlib.ExitStack,
+    job: TrainingJob,
+    policy: PolicySource,
+    run_dir: str | os.PathLike[str] | None,
+    checkpoint_dir: str | os.PathLike[str] | None,
+    slices: int | None,
+    listeners: Iterable[Listener],
+    metrics: int | str | None,
+    on_event: Hook | Iterable[Hook],
+    notify: str | Iterable[str],
+) -> tuple[Worker, Callable[[], None]]:
+    """Starts the run in whichever way this process was launched. The function raises its ending, once it has closed."""
     if SupervisorClient.current:
-        from elastic_fsm.training.supervised import run_supervised
+        from elastic_fsm.training.supervised import SupervisedRun
 
         if checkpoint_dir is not None and SupervisorClient.current.rank == 0:
             logging.getLogger("elastic_fsm").warning("ignoring the script's checkpoint_dir; use --checkpoint-dir")
-        return run_supervised(job, listeners, SupervisorClient.current)
+        if (on_event or notify) and SupervisorClient.current.rank == 0:
+            logging.getLogger("elastic_fsm").warning("ignoring the script's hooks; use --on-event and --notify")
+        supervised = SupervisedRun(job, ListenerDispatcher(listeners), SupervisorClient.current)
+        return supervised.start(stack), supervised.finish
     directory: Path | None
     if given := Overrides.current:
         loaded = given.policy
@@ -127,11 +190,11 @@ def run_with_policy(
     from elastic_fsm.training.single_process import SingleProcessRun
 
     run_class = SingleProcessRun if jax.process_count() == 1 else LaunchedRun
-    with serve_metrics(directory, metrics if jax.process_index() == 0 else None):
-        run = run_class(job, loaded, slices, ListenerDispatcher(listeners))
-        run.waits_for_lock = given is not None
-        run.hooks = Hooks.of(on_event, notify)
-        return run.run(directory, location)
+    stack.enter_context(serve_metrics(directory, metrics if jax.process_index() == 0 else None))
+    run = run_class(job, loaded, slices, ListenerDispatcher(listeners))
+    run.waits_for_lock = given is not None
+    run.hooks = Hooks.of(on_event, notify)
+    return run.start(stack, directory, location), run.finish
 
 
 def load_checkpoint(path: str | os.PathLike[str], step: int | None = None, like: Any = None) -> Any:

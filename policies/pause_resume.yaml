@@ -69,6 +69,16 @@ transitions:
   - {name: leave-unsaved, from: DRAINING, on: [bad_numbers, trial_ended],
      guard: leaving, to: DRAINING, outcome: preempted}
 
+  # Requests from `elastic-fsm ctl`. One that no row takes is refused.
+  - {name: save-and-stop, from: RUNNING, on: ctl_stop, to: DRAINING, do: checkpoint}
+  - {name: stop-after-saving, from: DRAINING, on: ctl_stop, guard: saving}
+  - {name: stop-now, from: any, on: ctl_stop, to: DRAINING, outcome: preempted}
+  - {name: save-and-wait, from: RUNNING, on: [ctl_pause, ctl_drain], guard: interrupts, to: DRAINING, do: checkpoint}
+  - {name: new-workers, from: RUNNING, on: [ctl_restart, ctl_reload], guard: interrupts, to: DRAINING, do: snapshot}
+  - {name: start-over, from: RESUMING, on: [ctl_pause, ctl_drain, ctl_restart, ctl_reload],
+     guard: interrupts, to: DRAINING, do: abort}
+  - {name: accept, from: any, on: request, guard: not leaving and not finished and (saving or not interrupts)}
+
   # The healthy path.
   - {name: start, from: WAITING_FOR_SLICES, on: polled,
      guard: usable_slices >= min_slices and not backing_off, to: RESUMING}

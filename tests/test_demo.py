@@ -35,6 +35,6 @@ def test_an_unknown_policy_gets_advice_and_no_traceback():
 def test_the_unattended_demo_meets_each_silent_fault():
     result = demo("--policy", "unattended")
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
-    for words in ("to replay", "skipping the data of steps 25 to 44", "quarantining slice 2", "evicting slice 1"):
+    for words in ("to replay", "skipping data steps 25 to 44", "quarantining slice 2", "evicting slice 1"):
         assert words in result.stdout
     assert "(unwatched: nan)" in result.stdout

@@ -116,7 +116,7 @@ def test_a_loss_or_a_new_launch_after_a_skip_skips_the_same(interruption, tmp_pa
 
 def test_a_fault_that_outlasts_a_skip_is_skipped_further(tmp_path):
     Job(poisoned=list(range(13, 45))).run(watching(), slices=4, run_dir=tmp_path)
-    assert (verdicts(tmp_path), skipped(tmp_path)) == (["replay", "skip-data", "skip-data"], [[12, 32], [5, 65]])
+    assert (verdicts(tmp_path), skipped(tmp_path)) == (["replay", "skip-data", "skip-data"], [[12, 32], [10, 70]])
 
 
 def test_a_nan_at_every_step_fails_within_the_budget_and_leaves_the_good_checkpoint(tmp_path):
@@ -137,6 +137,52 @@ def test_a_nan_from_the_first_step_fails_with_no_checkpoint_and_can_start_again(
         run_with_policy(policy=policy, num_steps=9, run_dir=tmp_path, **counting(lambda ctx: np.nan if ctx.step else 1))
     assert checkpoints(tmp_path) == {}
     assert run_with_policy(policy=policy, num_steps=9, run_dir=tmp_path, **counting(lambda ctx: 1.0)).state == 9
+
+
+def poisoning(bad_data_steps, logs_every=1):
+    """The state is the sum of the data steps used, and turns to NaN at a bad one."""
+
+    def step_fn(state, ctx):
+        if ctx.step % logs_every == 0:
+            ctx.log(loss=1 + 0 * state)
+        return state + (np.nan if ctx.data_step in bad_data_steps else ctx.data_step)
+
+    return {"step_fn": step_fn, "init_fn": lambda ctx: 0.0, "policy": watching(snapshot={"every": "1h"})}
+
+
+def test_a_poisoned_batch_between_two_rare_readings_is_skipped_at_the_second_try(tmp_path):
+    assert np.isfinite(run_with_policy(num_steps=600, run_dir=tmp_path, **poisoning({210}, logs_every=200)).state)
+    assert verdicts(tmp_path) == ["replay", "skip-data", "skip-data"]
+
+
+def test_getting_past_each_of_many_bad_batches_is_progress_however_rare_the_snapshots(tmp_path):
+    run_with_policy(num_steps=600, run_dir=tmp_path, **poisoning({100, 200, 300, 400, 500}))
+    assert skipped(tmp_path) == [[start, start + 20] for start in (100, 200, 300, 400, 500)]
+
+
+def test_a_long_stretch_of_bad_data_takes_one_replay(tmp_path):
+    run_with_policy(num_steps=60, run_dir=tmp_path, **poisoning(range(20, 156)))
+    assert verdicts(tmp_path) == ["replay", *["skip-data"] * 4]
+
+
+@pytest.mark.parametrize("step", [3, 38], ids=["before the window has filled", "too late for three readings"])
+def test_a_gross_blow_up_is_never_kept(step):
+    def step_fn(state, ctx):
+        ctx.log(loss=state)
+        return 1e20 if (ctx.attempt, ctx.step) == (1, step) else state
+
+    assert run_with_policy(step_fn, watching(), init_fn=lambda ctx: 1.0, num_steps=40).state == 1
+
+
+def test_a_run_that_ends_on_a_mildly_suspect_reading_is_warned(caplog):
+    run_with_policy(policy=watching(), num_steps=30, **counting(lambda ctx: 2.0 if ctx.step == 29 else 1.0))
+    assert "the run ends on a suspect reading of loss" in caplog.text
+
+
+def test_a_faulty_slice_that_bad_data_has_hidden_is_found_after_the_skip(tmp_path):
+    options = {"init_fn": init_fn, "num_steps": 20, "slices": 4, "run_dir": tmp_path}
+    run_with_faults(Job().step_fn, watching("unattended"), [BadBatch(7), Corrupt(7, slice=1)], **options)
+    assert (skipped(tmp_path), quarantined(tmp_path)) == ([[7, 27]], [1])
 
 
 def test_the_budget_for_skipped_data_ends_the_run():
@@ -186,7 +232,7 @@ def test_a_save_is_no_progress_until_the_readings_after_it_have_passed(tmp_path)
     job = counting(lambda ctx: np.nan if (ctx.attempt, ctx.step) == (1, 12) else 1.0)
     run_with_policy(policy=watching(), num_steps=20, run_dir=tmp_path, listeners=[recorder], **job)
     [verdict] = [line for line in journal(tmp_path) if line["event"] == "bad_numbers"]
-    assert (verdict["budget"]["best_step"], recorder.rollbacks, recorder.commits) == (5, [5], [5, 10, 15, 20])
+    assert (verdict["budget"]["best_step"], recorder.rollbacks, recorder.commits) == (5, [5], [5, 10, 13, 15, 20])
 
 
 def test_the_last_save_is_checked_directly():

@@ -41,10 +41,10 @@ def test_of_three_real_jobs_the_rule_names_only_the_rank_that_was_slowed(name, e
     assert {each.rank for each in named if each} == expected
 
 
-def slow_ranks(**odd_one):
+def slow_ranks(healthy_step=0.0, **odd_one):
     usual = WorkerTiming(0, 0, 0, step_seconds=1.0, host_seconds=0.1, least_host_seconds=0.1, probe_seconds=1.0)
     timings = [usual, replace(usual, rank=1, slice=1), replace(usual, rank=2, slice=2, **odd_one)]
-    return [each.rank for each in find_stragglers(RULES, timings)]
+    return [each.rank for each in find_stragglers(RULES, timings, healthy_step)]
 
 
 @pytest.mark.parametrize(
@@ -52,11 +52,21 @@ def slow_ranks(**odd_one):
     [
         ({"host_seconds": 0.7, "least_host_seconds": 0.6}, [2]),
         ({"probe_seconds": 2.0}, [2]),
+        ({"probe_seconds": 2.0, "healthy_step": 0.9}, []),
         ({"host_seconds": 0.3, "least_host_seconds": 0.3}, []),
-        ({"host_seconds": 0.7, "least_host_seconds": 0.1}, []),
+        ({"host_seconds": 0.29, "least_host_seconds": 0.1, "step_seconds": 0.3}, []),
+        ({"host_seconds": 0.7, "least_host_seconds": 0.1}, [2]),
         ({"host_seconds": 0.7, "least_host_seconds": 0.6, "role": 1}, []),
     ],
-    ids=["slow host", "slow devices", "hidden by the devices' work", "noisy", "other work"],
+    ids=[
+        "slow host",
+        "slow devices",
+        "a disturbed probe",
+        "hidden by the devices' work",
+        "noisy",
+        "very slow in most steps",
+        "other work",
+    ],
 )
 def test_what_makes_a_worker_slow(odd_one, expected):
     assert slow_ranks(**odd_one) == expected

@@ -15,7 +15,9 @@ from pathlib import Path
 from elastic_fsm.agent.fork_client import ChildProcess, ForkServerClient
 from elastic_fsm.agent.processes import free_port
 from elastic_fsm.checkpoint.host_files import HostFiles
+from elastic_fsm.policy import reload
 from elastic_fsm.policy.model import Policy
+from elastic_fsm.policy.serialization import unpack_policy
 from elastic_fsm.rpc import agent_messages as wire
 from elastic_fsm.rpc.channel import AsyncChannel
 from elastic_fsm.rpc.codec import Message
@@ -171,6 +173,10 @@ class Agent:
                     child.dump_stacks_and_exit()
             case wire.Preload() if self._workers:
                 self._workers.preload(message)
+            case wire.UsePolicy():
+                reload.overwrite(self.settings.policy, unpack_policy(message.policy))
+                for server in self._fork_servers:
+                    server.share_policy()
             case wire.Fetch():
                 self._tasks.spawn(self._fetch(message))
             case wire.Release():

@@ -78,7 +78,6 @@ class ForkServerClient:
         """`module` is the one whose `main` each child runs."""
         self.children: dict[int, ChildProcess] = {}  # those that have not exited, by the supervisor's number
         self._module = module  # on the command line, so that `ps` tells the fork servers apart
-        self._spec = ForkServerSpec(pack_policy(policy))
         self._policy = policy
         self._environment = environment
         self._report = report
@@ -104,6 +103,9 @@ class ForkServerClient:
     def kill(self, child: ChildProcess) -> None:
         child.kill()
         self._expect_answer(timing.fork_server_kill_timeout(self._policy))
+
+    def share_policy(self) -> None:
+        self._channel.send(ForkServerSpec(pack_policy(self._policy)))
 
     def preload(self, preload: Preload) -> None:
         self._preload = preload
@@ -140,7 +142,7 @@ class ForkServerClient:
         self._imports_under_way = 1
         self._channel: AsyncChannel = AsyncChannel(Channel(ours))
         self._channel.listen(self._on_message, self._on_loss)
-        self._channel.send(self._spec)
+        self.share_policy()
         if self._preload:
             self.preload(self._preload)
 

@@ -40,6 +40,8 @@ def main() -> None:
         match request := server.next_request():
             case Ping():
                 channel.send(ForkServerIdle(after_import=False))
+            case ForkServerSpec():
+                policy = unpack_policy(request.policy)
             case Preload():
                 _import(request.modules)
                 channel.send(ForkServerIdle(after_import=True))

@@ -29,15 +29,17 @@ class MeshSource(Protocol):
 class Resharder:
     """Chooses where each restored array goes, and keeps track of the sizes that are ruled out.
 
-    A size is a number of slices, and `sizes` are those that the policy allows. `hook` is the user's `shardings=`
+    A size is a number of slices, and `sizes` gives those that the policy allows. `hook` is the user's `shardings=`
     function, whose choices override the recorded layout.
     """
 
-    def __init__(self, topology: MeshSource, sizes: Sequence[int], hook: Callable[[Mesh, Any], Any] | None) -> None:
+    def __init__(
+        self, topology: MeshSource, sizes: Callable[[], Sequence[int]], hook: Callable[[Mesh, Any], Any] | None
+    ) -> None:
         self._topology = topology
         self._sizes = sizes
         self._hook = hook
-        self._measured: Layout | None = None  # the layout that `_indivisible` was computed for
+        self._measured: tuple[Layout, Sequence[int]] | None = None  # what `_indivisible` was computed for
         self._indivisible: dict[int, str] = {}  # for each size that the state does not divide over, why not
         self._refused: dict[int, str] = {}  # for each size on which the user's code failed, its error
 
@@ -71,11 +73,11 @@ class Resharder:
 
         Each is logged once, with the arrays that do not divide. Raises `ElasticRuntimeError` if no size is left.
         """
-        if layout != self._measured:
-            indivisible = {size: why for size in self._sizes if (why := self._why_indivisible(layout, shapes, size))}
+        if (layout, sizes := self._sizes()) != self._measured:
+            indivisible = {size: why for size in sizes if (why := self._why_indivisible(layout, shapes, size))}
             for size in sorted(indivisible.keys() - self._indivisible.keys()):
                 logger.warning("%d slices are ruled out: %s", size, indivisible[size])
-            self._measured = layout
+            self._measured = layout, sizes
             self._indivisible = indivisible
         return self._ruled_out()
 
@@ -98,8 +100,8 @@ class Resharder:
 
     def _ruled_out(self) -> frozenset[int]:
         reasons = self._indivisible | self._refused
-        if reasons.keys() >= set(self._sizes):
-            size = self._sizes[-1]
+        if reasons.keys() >= set(sizes := self._sizes()):
+            size = sizes[-1]
             raise ElasticRuntimeError(
                 f"the state fits no size that the policy allows; on {size} slices, {reasons[size]}"
             )

@@ -8,6 +8,7 @@ from elastic_fsm.cli import export_kubernetes  # noqa: F401  (adds its subcomman
 from elastic_fsm.cli.agent import agent, notice
 from elastic_fsm.cli.checkpoints import checkpoints
 from elastic_fsm.cli.classify import classify
+from elastic_fsm.cli.ctl import ctl
 from elastic_fsm.cli.demo import demo
 from elastic_fsm.cli.export import export
 from elastic_fsm.cli.generate import generate
@@ -53,6 +54,7 @@ class _Commands(click.Group):
         agent,
         checkpoints,
         classify,
+        ctl,
         demo,
         export,
         generate,

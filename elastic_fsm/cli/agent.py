@@ -8,6 +8,7 @@ import click
 
 from elastic_fsm.cli.common import DURATION, log_to_stderr
 from elastic_fsm.cli.exported import worker_pod_exit_code
+from elastic_fsm.cli.hooks import take_hook_variables
 from elastic_fsm.cli.joining import ADDRESS, NAME, take_token, token_file_option
 from elastic_fsm.rpc.agent_messages import Shutdown
 from elastic_fsm.rpc.file_messages import Address
@@ -43,6 +44,7 @@ def agent(
 ) -> None:
     """Offer this host to a supervisor that was started with `run --listen`, until its run ends."""
     token = take_token(token_file)
+    take_hook_variables()  # they may hold secrets, and are for the supervisor
     from elastic_fsm.agent.joining import JoiningAgent
     from elastic_fsm.agent.processes import free_port
 

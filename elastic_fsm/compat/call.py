@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from elastic_fsm.control.server import ControlTarget, serving_requests
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Abort, Resume, Run, Save
 from elastic_fsm.machine.frozen_dataclass import replace
@@ -26,6 +27,7 @@ from elastic_fsm.runtime.history import History, open_run_dir
 from elastic_fsm.runtime.in_process_executor import InProcessExecutor
 from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.probe_runner import ProbeRunner
+from elastic_fsm.training.status import publishing_status
 
 
 class ScaleUpSignalError(Exception):
@@ -102,6 +104,10 @@ class FunctionCall(CommandLoop):
             stack.enter_context(signals.report_signals((*self._policy.preemption.signals, CTRL_C), self._on_signal))
             stack.enter_context(self.interrupter.installed())
             driver = Driver(self._policy, record=journal_writer.append if journal_writer else None)
+            if run_dir:
+                stack.enter_context(publishing_status(run_dir, driver, self, num_steps=None))
+                target = ControlTarget(self._event_queue.post, self._obstacle, total_slices=self._total)
+                stack.enter_context(serving_requests(run_dir, driver, target))
             if error := self._serve(driver, history.started(self._total, work_left)):
                 raise error
             return self._result.pop()
@@ -117,6 +123,16 @@ class FunctionCall(CommandLoop):
         self._checks_should_stop = True
         self._told_to_stop |= self._commands.pending
         return self._told_to_stop
+
+    def _obstacle(self, kind: Trigger) -> str | None:
+        """Why the function cannot be asked that by `elastic-fsm ctl`, if it cannot."""
+        if kind is Trigger.CTL_CHECKPOINT:
+            return "this function writes its own checkpoints, so it cannot be asked for one"
+        if kind in (Trigger.CTL_RELOAD, Trigger.CTL_RESTART):
+            return "for `with_policy`, only a supervisor can do that; stop this run, and launch it again"
+        if kind in (Trigger.CTL_PAUSE, Trigger.CTL_DRAIN) and not self._checks_should_stop:
+            return "this function has not called `should_stop`, so it cannot be asked to save and return"
+        return None
 
     def _serve(self, driver: Driver, started: events.Started) -> BaseException | None:
         """Runs the driver on its thread and the commands on this one. Returns the error to raise, if any."""

@@ -16,6 +16,8 @@ from elastic_fsm.runtime.driver import PostEvent
 RETIME_SECONDS = 60.0
 """How often a slow worker that stays in the job is timed again, since it may recover or a spare may come."""
 
+_SHORT_PROBE_SECONDS = 0.04
+_LONG_PROBE_SECONDS = 0.2  # to confirm a suspicion
 _MOST_ROUNDS = 2 * stragglers.ROUNDS
 
 
@@ -40,6 +42,7 @@ class SpeedMonitor:
         self._began_at = self._loop.time()
         self._restart_seconds: float | None = None
         self._slow_since = self._began_at
+        self._healthy_step = 0.0
         self._rounds = 0  # of the timing that is under way
         self._timer: asyncio.TimerHandle | None = None
 
@@ -63,7 +66,8 @@ class SpeedMonitor:
 
     def _begin_round(self) -> None:
         self._rounds += 1
-        self._broadcast(wire.TimeSteps(self._attempt))
+        probe_seconds = _LONG_PROBE_SECONDS if self._counter.has_candidate else _SHORT_PROBE_SECONDS
+        self._broadcast(wire.TimeSteps(self._attempt, probe_seconds))
 
     def _judge(self, reports: Sequence[wire.StepsTimed]) -> None:
         step_seconds = statistics.median(report.step_seconds for report in reports)
@@ -74,13 +78,14 @@ class SpeedMonitor:
             for rank, (role, report) in enumerate(zip(self._roles, reports, strict=True))
             for probe in report.probes
         ]
-        named = self._counter.named(stragglers.find_stragglers(self._policy.stragglers, timings))
+        named = self._counter.named(stragglers.find_stragglers(self._policy.stragglers, timings, self._healthy_step))
         if not named and self._counter.has_candidate and self._rounds < _MOST_ROUNDS:
             self._begin_round()
             return
         self._rounds = 0
         if not named:
             self._counter = stragglers.RoundCounter()
+            self._healthy_step = step_seconds
             self._post(events.Timed(self._attempt, step_seconds), None)
             return
         now, steps_left = self._loop.time(), reports[0].steps_left

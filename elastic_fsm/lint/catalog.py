@@ -61,7 +61,10 @@ PROOFS = {
     "needless-stop": Rule(False, "The run can fail when nothing is wrong, or at a lost slice with retries left."),
     "discarded-work": Rule(False, "A healthy attempt can be left without a save."),
     "never-grows": Rule(False, "A job that has shrunk stays small when every slice is back."),
-    "ignored-signal": Rule(False, "After SIGTERM or Ctrl-C, the run does something other than save and leave."),
+    "ignored-signal": Rule(
+        False, "After SIGTERM, Ctrl-C or `ctl stop`, the run does something other than save and leave."
+    ),
+    "ignored-request": Rule(True, "A request that needs the attempt to end is accepted, and the attempt goes on."),
     "over-budget": Rule(False, "More retries, rollbacks or skips can be spent than a limit allows."),
     "skipped-backoff": Rule(False, "An attempt can start before its backoff is over."),
     "stuck-healer": Rule(False, "A sick slice can stay unhealed for ever, though no setting says `never`."),

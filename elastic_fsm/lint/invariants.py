@@ -6,11 +6,12 @@ from elastic_fsm.lint.shrink import ShrunkenPolicy
 from elastic_fsm.lint.state_space import Edge
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Close, Discard, Resume, Run, Save
+from elastic_fsm.machine.control import interrupts
 from elastic_fsm.machine.numerics import NumericsState
 from elastic_fsm.machine.skips import total_steps
 from elastic_fsm.machine.state import Decision, facts
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import VERDICTS, Effect, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import REQUESTS, VERDICTS, Effect, Outcome, State, Trigger
 
 _NO_FAULTS = (
     Trigger.POLLED,
@@ -22,8 +23,9 @@ _NO_FAULTS = (
     Trigger.DATA_ENDED,
     Trigger.SLOW_SLICE,
     Trigger.STILL_SLOW,
+    *REQUESTS,
 )
-_WHILE_HEALTHY = (Trigger.POLLED, Trigger.SLOW_SLICE, Trigger.STILL_SLOW)
+_WHILE_HEALTHY = (Trigger.POLLED, Trigger.SLOW_SLICE, Trigger.STILL_SLOW, *REQUESTS)
 _WORTH_A_RETRY = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.CRASHED)
 
 Violation = tuple[str, str]
@@ -59,6 +61,9 @@ def violations(model: ShrunkenPolicy, edge: Edge) -> Iterator[Violation]:
         yield "ignored-notice", f"a notice starts no save, so the work since the last one is thrown away; {advice}"
     if decision and decision.trigger in VERDICTS and (message := _good_save_violation(edge)):
         yield "lost-good-save", message
+    if decision and isinstance(edge.move.event, events.Requested) and _is_left_undone(edge, edge.move.event):
+        advice = "write `to: DRAINING` and a save, or guard the row with `not interrupts`"
+        yield "ignored-request", f"`{decision.trigger}` is accepted, but the attempt goes on as it was; {advice}"
     if decision and not state.signal:
         yield from _needless_losses(model, edge, decision)
     if isinstance(edge.move.event, events.Polled) and before.live and not decision:
@@ -83,13 +88,15 @@ def violations(model: ShrunkenPolicy, edge: Edge) -> Iterator[Violation]:
 def may_be_in_cycle(model: ShrunkenPolicy, edge: Edge) -> bool:
     """Whether a cycle through this move is acceptable.
 
-    It is if the move makes progress, is a new event from outside (a notice, a signal, a slow or a returning slice),
-    cannot recur for ever, or spends a retry under a policy that sets no limit.
+    It is if the move makes progress, is a new event from outside (a notice, a signal, a request, a slow or a
+    returning slice), cannot recur for ever, or spends a retry under a policy that sets no limit.
     """
     event, row = edge.move.event, edge.decision and edge.decision.row
     if isinstance(
         event, events.Committed | events.Checked | events.Noticed | events.Signalled | events.Measured | events.Timed
     ):
+        return True
+    if isinstance(event, events.Requested):
         return True
     if isinstance(event, events.Polled) and edge.before.live:  # a slice has come back
         return facts(model.policy, edge.reached, 0.0).usable_slices > len(edge.before.active)
@@ -101,6 +108,11 @@ def may_be_in_cycle(model: ShrunkenPolicy, edge: Edge) -> bool:
         return True
     retries = model.policy.retries
     return bool(row and Effect.CHARGE in row.effects and retries.max == retries.total == NEVER)
+
+
+def _is_left_undone(edge: Edge, request: events.Requested) -> bool:
+    goes_on = edge.reached.phase is not State.DRAINING and edge.reached.live and not edge.actions[1:]
+    return goes_on and interrupts(request.kind, request.slice, edge.before.active, request.needs_new_attempt)
 
 
 def _numerics_before(edge: Edge) -> NumericsState | None:
@@ -196,9 +208,10 @@ def _signal_violation(edge: Edge, outcome: Outcome | None) -> str | None:
         edge.reached.phase is not State.DRAINING or any(isinstance(a, Resume | Run) for a in edge.actions)
     ):
         return "the run goes on after it was told to leave; write `to: DRAINING`, with a save or `outcome: preempted`"
-    if edge.before.phase is State.RUNNING and isinstance(edge.move.event, events.Signalled) and not _saves(edge):
+    is_told = isinstance(edge.move.event, events.Signalled) or not edge.before.signal  # the latter by `ctl stop`
+    if edge.before.phase is State.RUNNING and is_told and not _saves(edge):
         return "the run leaves without a save, so the work since the last one is thrown away; write `do: checkpoint`"
-    if edge.before.live and edge.before.phase is State.DRAINING and isinstance(edge.move.event, events.Signalled):
+    if edge.before.live and edge.before.phase is State.DRAINING and is_told:
         return None if edge.reached.live or _saves(edge) else "a signal cuts a save short; let it pass while `saving`"
     return None
 

@@ -1,7 +1,7 @@
-"""What the linter can make happen next, and the moves that are about bad numbers and slow slices.
+"""What the linter can make happen next, and the moves that are about bad numbers, slow slices and requests.
 
-What the machine knows of those would multiply the states, so no explored state keeps it. Each such move sets it up
-first, once for each case that a guard can tell apart.
+What the machine knows of the first two would multiply the states, so no explored state keeps it. Each such move sets
+it up first, once for each case that a guard can tell apart.
 """
 
 from collections.abc import Collection, Iterator
@@ -16,6 +16,7 @@ from elastic_fsm.machine.skips import SkippedRange
 from elastic_fsm.machine.stragglers import SpeedState, Straggler
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
+from elastic_fsm.policy.vocabulary import REQUESTS, Trigger
 
 ATTEMPT = 1  # the number of every attempt
 
@@ -75,3 +76,13 @@ def speed_moves(active: tuple[int, ...]) -> Iterator[Move]:
         yield Move(name, events.Timed(ATTEMPT, 1.0, Straggler(0, active[-1], 1.0, expected_seconds, "")))
     evicted = (("speed", SpeedState(seconds_before_eviction=1.0)),)
     yield Move("an eviction has not helped", events.Timed(ATTEMPT, 1.0), evicted)
+
+
+def request_moves(active: tuple[int, ...]) -> Iterator[Move]:
+    for kind in REQUESTS:
+        index = -1 if kind in (Trigger.CTL_DRAIN, Trigger.CTL_UNDRAIN) else None  # a slice that no attempt uses
+        yield Move(f"the request {kind}", events.Requested(kind, index))
+    if active:
+        yield Move("the request ctl_drain, of a slice in use", events.Requested(Trigger.CTL_DRAIN, active[-1]))
+        reload = events.Requested(Trigger.CTL_RELOAD, needs_new_attempt=True)
+        yield Move("the request ctl_reload, which needs a new attempt", reload)

@@ -9,11 +9,12 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from elastic_fsm.lint.moves import ATTEMPT, Move, speed_moves, verdict_moves
+from elastic_fsm.lint.moves import ATTEMPT, Move, request_moves, speed_moves, verdict_moves
 from elastic_fsm.lint.shrink import ShrunkenPolicy
 from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import Action
 from elastic_fsm.machine.availability import SliceAvailability
+from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.state import Budget, Deadline, Decision, MachineState
@@ -22,7 +23,7 @@ from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.table import Row
-from elastic_fsm.policy.vocabulary import LOSSES, VERDICTS, Effect, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, REQUESTS, VERDICTS, Effect, Outcome, State, Trigger
 
 _FUTURE = 1.0  # the time of every deadline that has not fired yet
 _ON_SPEED = (Trigger.SLOW_SLICE, Trigger.STILL_SLOW)
@@ -90,13 +91,14 @@ class StateSpace:
         checks_numbers = bool(policy.numerics.watch) or policy.numerics.compare_replicas
         self._tries_verdicts = checks_numbers or any(_has_own_rows(trigger, policy) for trigger in VERDICTS)
         self._tries_speed = policy.stragglers.evict or any(_has_own_rows(trigger, policy) for trigger in _ON_SPEED)
+        self._tries_requests = any(_is_worth_exploring(trigger, policy) for trigger in REQUESTS)
         compared = [terms for row in policy.transitions if row.guard for terms in _comparisons(row.guard.text)]
         numbers = {int(term) for terms in compared if "rollbacks" in terms for term in terms if term.isdecimal()}
         self._verdict_moves = functools.cache(lambda active: list(verdict_moves(policy, active, numbers)))
         self._retries_matter = any(
             Effect.CHARGE in row.effects or any("retries" in name for name in names)
             for row, names in guarded
-            if not (VERDICTS.isdisjoint(row.triggers) and set(_ON_SPEED).isdisjoint(row.triggers))
+            if not {*VERDICTS, *_ON_SPEED, *REQUESTS}.isdisjoint(row.triggers)
         )
         # If every row treats several kinds of loss alike, it is enough to try one of them.
         alike = {tuple(kind in row.triggers for row in policy.transitions): kind for kind in _PLAIN_LOSSES}
@@ -146,6 +148,12 @@ class StateSpace:
         yield from (Move(name, events.Signalled(name)) for name in ("SIGTERM", "SIGINT"))
         if self._tries_failed_writes:
             yield from self._failed_write_moves()
+        if self._tries_requests and self._stands_for_other_budgets(state):
+            yield from request_moves(state.active)
+
+    def _stands_for_other_budgets(self, state: MachineState) -> bool:
+        """Events whose rows neither read nor spend retries need be tried only where none is spent."""
+        return self._retries_matter or not (state.budget.retries or state.budget.total_retries)
 
     def _failed_write_moves(self) -> Iterator[Move]:
         """A failed write at each count that a guard can tell apart. Keeping the count would multiply the states."""
@@ -171,7 +179,7 @@ class StateSpace:
                     yield Move("the data ends inside a step", events.DataEnded(ATTEMPT, 1))
             is_watched = self.model.policy.numerics.watch
             yield Move("a new step is committed", events.Checked(1) if is_watched else events.Committed(ATTEMPT, 1))
-            if self._retries_matter or not (state.budget.retries or state.budget.total_retries):
+            if self._stands_for_other_budgets(state):
                 yield from self._verdict_moves(state.active) if self._tries_verdicts else ()
                 yield from speed_moves(state.active) if self._tries_speed and state.phase is State.RUNNING else ()
         for kind in self._kinds:
@@ -217,6 +225,7 @@ class StateSpace:
             progressed=state.progressed and "progressed" in read,
             finished=state.finished,
             retry_refused=state.retry_refused,
+            control=ControlState(paused=state.control.paused and not counts["retries"]),
             backoff_until=_FUTURE * backs_off,
             timeout=Deadline(_future_or_never(state.timeout.time), state.timeout.setting),
             job_end=_future_or_never(state.job_end),
@@ -233,7 +242,7 @@ def bundled_tables() -> list[tuple[Row, ...]]:
 
 
 def _is_worth_exploring(trigger: Trigger, policy: Policy) -> bool:
-    """Whether to try `write_failed` or `data_ended`, which a policy's author need not know about.
+    """Whether to try `write_failed`, `data_ended` or a request, which a policy's author need not know about.
 
     They are tried on the bundled tables, and where a policy has its own rows for them. A policy that has no such rows,
     or only inherits them, therefore gets no finding from events that it was not written for.

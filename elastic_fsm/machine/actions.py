@@ -17,6 +17,7 @@ class StepPlan:
     skips: tuple[SkippedRange, ...] = ()
     trial_end: int | None = None  # makes the attempt a trial: it stops at this step, and commits nothing
     hung_at: int | None = None  # under `timeouts.step: auto`, the learned limit applies only after this step
+    save_at: int | None = None  # just past the last bad numbers, so that getting there counts as progress
 
 
 @value
@@ -56,6 +57,13 @@ class Write:
 
 
 @value
+class SaveNow:
+    """Have a checkpoint written with no stop: of the step under way if `is_stepping`, else of the newest snapshot."""
+
+    is_stepping: bool
+
+
+@value
 class Discard:
     """Give up the snapshots after this step, and set aside the checkpoints after it, before any restore or write."""
 
@@ -83,4 +91,4 @@ class Close:
     timeout: float
 
 
-Action = Decision | Resume | Run | Save | Abort | Write | Discard | Poll | Close
+Action = Decision | Resume | Run | Save | Abort | Write | SaveNow | Discard | Poll | Close

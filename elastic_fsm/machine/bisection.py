@@ -21,6 +21,7 @@ class Bisection:
     suspects: tuple[int, ...]  # the slices of the attempt in which the fault repeated
     trials: tuple[Trial, ...] = ()
     fewest: int = 1  # the job has been seen not to run on fewer slices
+    skips_before: int = 0  # that had not helped when it began
 
 
 @value

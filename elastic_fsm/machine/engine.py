@@ -4,25 +4,31 @@ A step records the event in the state (`observation.py`), looks up the row of th
 (`table.py`), and enters the state that the row names.
 """
 
-from elastic_fsm.machine import numerics, skips, stragglers
-from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Resume, Run, Save, StepPlan, Write
+from elastic_fsm.machine import control, numerics, skips, stragglers
+from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Resume, Run, Save, SaveNow, StepPlan, Write
 from elastic_fsm.machine.bisection import next_move
 from elastic_fsm.machine.budget import backoff_delay, charge, exhausted_limits
-from elastic_fsm.machine.events import Event, NumbersBad, Started, Tick
+from elastic_fsm.machine.events import Event, NumbersBad, Requested, Started, Tick
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.observation import fallback_trigger, is_late, observe
-from elastic_fsm.machine.state import Deadline, Decision, MachineState, allowed_sizes, facts
+from elastic_fsm.machine.state import Deadline, Decision, MachineState, allowed_sizes, facts, wait_deadline
 from elastic_fsm.machine.table import Table
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import VERDICTS, Effect, Facts, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import REQUESTS, VERDICTS, Effect, Facts, Outcome, State, Trigger
 
 Step = tuple[MachineState, tuple[Action, ...]]
 
 OPTIONAL_TRIGGERS = frozenset({Trigger.POLLED, Trigger.NOTICE})
 """The run can go on without a row for these. After any other it would stand still, so it fails instead."""
 
-TRIGGERS_WITH_FALLBACK = VERDICTS | {Trigger.WRITE_FAILED, Trigger.DATA_ENDED, Trigger.SLOW_SLICE, Trigger.STILL_SLOW}
+TRIGGERS_WITH_FALLBACK = VERDICTS | {
+    Trigger.WRITE_FAILED,
+    Trigger.DATA_ENDED,
+    Trigger.SLOW_SLICE,
+    Trigger.STILL_SLOW,
+    *REQUESTS,
+}
 """Tables written for an earlier release have no row for these, and get `fallback_trigger` in their place."""
 
 _NO_DEADLINE = Deadline()
@@ -60,7 +66,8 @@ class Machine:
 
     def _decide(self, state: MachineState, trigger: Trigger, event: Event) -> Step:
         """Takes the row that answers `trigger`. With no row the run fails, unless the trigger may go without."""
-        known = facts(self.policy, state, event.time)
+        request = event if type(event) is Requested else None
+        known = facts(self.policy, state, event.time, request is not None and _interrupts(request, state))
         row, to = self._table.lookup(state.phase, trigger, known)
         if row is None and trigger in TRIGGERS_WITH_FALLBACK:
             fallback = fallback_trigger(state, event)
@@ -76,21 +83,14 @@ class Machine:
             limits += exhausted_limits(known, row.guard.variables) if row and row.guard else ()
         decision = Decision(trigger, state.phase, to, row, outcome, limits)
         effects, now = row.effects if row else frozenset(), event.time
-        if effects and Effect.CHARGE in effects:
-            state = self._charge(state, not state.lost and trigger is Trigger.UNKNOWN, now)
-        if trigger in VERDICTS:
-            state = replace(
-                state,
-                numerics=numerics.apply_effects(self.policy.numerics, state.numerics, state.verdict, effects, now),
-            )
-            state = _without_slices(state, state.verdict.blamed if Effect.QUARANTINE in effects else ())
-        elif trigger is Trigger.SLOW_SLICE and Effect.EVICT in effects:
-            assert state.straggler
-            speed = stragglers.after_eviction(self.policy.stragglers, state.speed, state.straggler, now)
-            state = _without_slices(replace(state, speed=speed), (state.straggler.slice,))
-        elif trigger is Trigger.STILL_SLOW and Effect.READMIT in effects:
-            state = replace(state, speed=stragglers.after_readmission(state.speed))
+        if effects or trigger in VERDICTS:
+            state = self._apply_effects(state, trigger, effects, now)
+        if request:
+            state = self._accept(state, request)
+            known = facts(self.policy, state, now)
         if row and row.to is None:
+            if trigger is Trigger.CTL_CHECKPOINT:
+                return state, (decision, SaveNow(state.phase is State.RUNNING and not state.is_trial))
             return state, (decision,)
         if outcome:
             return self._end(state, decision, Effect.SNAPSHOT in effects, now)
@@ -110,18 +110,46 @@ class Machine:
             return False
         return self._table.lookup(state.phase, Trigger.POLLED, facts(self.policy, state, now))[0] is None
 
+    def _apply_effects(
+        self, state: MachineState, trigger: Trigger, effects: frozenset[Effect], now: float
+    ) -> MachineState:
+        """All but those that say how the attempt is left."""
+        policy = self.policy
+        if Effect.CHARGE in effects:
+            state = self._charge(state, not state.lost and trigger is Trigger.UNKNOWN, now)
+        if trigger in VERDICTS:
+            known = numerics.apply_effects(policy.numerics, state.numerics, state.verdict, effects, now)
+            blamed = state.verdict.blamed if Effect.QUARANTINE in effects else ()
+            return _without_slices(replace(state, numerics=known), blamed)
+        if Effect.EVICT in effects and state.straggler:
+            speed = stragglers.after_eviction(policy.stragglers, state.speed, state.straggler, now)
+            return _without_slices(replace(state, speed=speed), (state.straggler.slice,))
+        return replace(state, speed=stragglers.after_readmission(state.speed)) if Effect.READMIT in effects else state
+
     def _charge(self, state: MachineState, unexplained: bool, now: float) -> MachineState:
         budget = charge(state.budget, unexplained)
-        backoff_until = now + backoff_delay(self.policy.retries.backoff, budget)
-        timeout = self._wait_deadline(backoff_until, now) if state.phase is State.WAITING_FOR_SLICES else state.timeout
-        return replace(state, budget=budget, backoff_until=backoff_until, timeout=timeout)
+        state = replace(state, budget=budget, backoff_until=now + backoff_delay(self.policy.retries.backoff, budget))
+        return self._with_new_wait(state, now)
+
+    def _accept(self, state: MachineState, request: Requested) -> MachineState:
+        before = state.control
+        state = replace(state, control=control.after_request(before, request.kind, request.slice))
+        if request.kind is Trigger.CTL_STOP:  # it wins over a signal, after which a scheduler would start the job again
+            state = replace(state, signal=control.STOP)
+        if state.control.suspends_waiting != before.suspends_waiting:
+            state = self._with_new_wait(state, request.time)
+        return _without_slices(state, state.control.drained)
+
+    def _with_new_wait(self, state: MachineState, now: float) -> MachineState:
+        is_waiting = state.phase is State.WAITING_FOR_SLICES
+        return replace(state, timeout=wait_deadline(self.policy, state, now)) if is_waiting else state
 
     def _run(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
         state = replace(state, phase=decision.to, since=now, job_end_seen=False, timeout=_NO_DEADLINE)
         return state, (decision, Run(state.budget.attempt))
 
     def _wait(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
-        timeout = self._wait_deadline(state.backoff_until, now)
+        timeout = wait_deadline(self.policy, state, now)
         waiting = replace(
             state, phase=decision.to, since=now, job_end_seen=False, timeout=timeout, live=False, finished=False
         )
@@ -156,10 +184,11 @@ class Machine:
 
     def _step_plan(self, state: MachineState) -> StepPlan:
         known, trial_end = state.numerics, None
-        if state.is_trial and known.fault:  # on other slices, a spike may take a little longer to show
-            trial_end = known.fault.steps.last + 1 + self.policy.numerics.spike.in_a_row
+        past_fault = known.fault.steps.last + 1 if known.fault else None
+        if state.is_trial and past_fault:  # on other slices, a spike may take a little longer to show
+            trial_end = past_fault + self.policy.numerics.spike.in_a_row
         ranges = tuple(skips.merged(known.skips)) if known.skips else ()
-        return StepPlan(state.data_end, known.good_step, ranges, trial_end, state.speed.hung_at)
+        return StepPlan(state.data_end, known.good_step, ranges, trial_end, state.speed.hung_at, past_fault)
 
     def _drain(self, state: MachineState, decision: Decision, known: Facts, now: float) -> Step:
         """Leaves the attempt: with a save if the row asks for one and the attempt is live, else by aborting it."""
@@ -193,9 +222,9 @@ class Machine:
             Deadline(state.leave_by, "timeouts.drain") if state.leave_by < time else Deadline(time, f"timeouts.{name}")
         )
 
-    def _wait_deadline(self, backoff_until: float, now: float) -> Deadline:
-        """When `timeouts.wait` runs out. It counts from the end of any backoff."""
-        return Deadline(max(now, backoff_until) + self.policy.timeouts.wait, "timeouts.wait")
+
+def _interrupts(request: Requested, state: MachineState) -> bool:
+    return state.live and control.interrupts(request.kind, request.slice, state.active, request.needs_new_attempt)
 
 
 def _without_slices(state: MachineState, slices: tuple[int, ...]) -> MachineState:

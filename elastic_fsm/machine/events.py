@@ -2,6 +2,7 @@
 
 from dataclasses import field
 
+from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.frozen_dataclass import value
 from elastic_fsm.machine.numerics import NumericFault, NumericsState
 from elastic_fsm.machine.state import Budget
@@ -29,6 +30,7 @@ class Started(Event):
     data_end: int | None = None  # see `DataEnded`; set when the last call asked for a new process to replay
     numerics: NumericsState | None = None
     speed: SpeedState | None = None
+    control: ControlState | None = None
 
 
 @value
@@ -227,6 +229,21 @@ class Signalled(Event):
     """The run was told to save and exit, by Ctrl-C or by one of `preemption.signals`."""
 
     name: str
+
+
+@value
+class Requested(Event):
+    """A command of `elastic-fsm ctl`. `kind` is one of `REQUESTS`."""
+
+    kind: Trigger
+    slice: int | None = None  # to drain or to undrain
+    needs_new_attempt: bool = False  # for a reload: it changes something that an attempt goes by
+    name: str = ""  # by which the answer finds whoever asked
+
+
+@value
+class Reloaded(Event):
+    """From this event on, the run has another policy. Its journal line holds that policy."""
 
 
 @value

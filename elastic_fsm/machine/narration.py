@@ -4,13 +4,14 @@ import shlex
 from collections.abc import Iterable
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.numerics import Exclusion
 from elastic_fsm.machine.observation import CTRL_C
-from elastic_fsm.machine.skips import total_steps
+from elastic_fsm.machine.skips import merged
 from elastic_fsm.machine.state import Decision, MachineState, facts
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, format_duration
-from elastic_fsm.policy.vocabulary import VERDICTS, Effect, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import REQUESTS, VERDICTS, Effect, Outcome, State, Trigger
 
 _PLAIN_REASONS = {
     Trigger.FINISHED: "the last step is done",
@@ -70,6 +71,13 @@ def describe_timing(timed: events.Timed) -> str:
     )
 
 
+def describe_control(control: ControlState) -> str:
+    """What an earlier launch was asked, and is still in force."""
+    paused = ["the run is paused until `elastic-fsm ctl RUN_DIR resume`"] * control.paused
+    drained = [f"drained until `elastic-fsm ctl RUN_DIR undrain SLICE`: {name_slices(control.drained)}"]
+    return "; ".join(paused + drained * bool(control.drained))
+
+
 def describe_new_nan(stored: events.Stored, run_dir: str) -> str:
     """For a checkpoint in which NaN has newly appeared, with the command that goes back."""
     found = f"NaN has appeared in {stored.new_nan}, in the checkpoint of step {stored.step}"
@@ -90,6 +98,8 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
     health = health if state.availability.polled else "the probe has never answered"
     if quarantined := [each.slice for each in state.numerics.quarantined]:
         health += f", with {name_slices(quarantined)} quarantined"
+    if state.control.drained:
+        health += f", with {name_slices(state.control.drained)} drained"
     if decision.trigger is Trigger.TRIAL_ENDED:
         return f"the trial on {name_slices(state.active)} {_trial_result(event)}"
     match event:
@@ -119,6 +129,9 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
             return "the attempt has stopped" if event.saved else "cleaned up"
         case events.Noticed():
             return f"a preemption notice for {name_slices(event.slices)}"
+        case events.Requested():
+            words = [event.kind.removeprefix("ctl_"), *([] if event.slice is None else [str(event.slice)])]
+            return f"asked to {' slice '.join(words)}"
         case events.Signalled():
             return f"received {event.name}"
     if decision.trigger is Trigger.TIMEOUT and _second_ctrl_c(state):
@@ -153,7 +166,7 @@ def _what_next(policy: Policy, decision: Decision, state: MachineState, now: flo
     elif decision.trigger is Trigger.WRITE_FAILED:
         plan = f"writing it again in {format_duration(state.write_again_at - now)}"
     else:
-        plan = "going on"
+        plan = "accepted" if decision.trigger in REQUESTS else "going on"
     if Effect.CHARGE not in row.effects:
         return plan
     limit = "" if policy.retries.max == NEVER else f" of {policy.retries.max}"
@@ -179,7 +192,7 @@ def _remedy(policy: Policy, state: MachineState, effects: frozenset[Effect], now
         time = _how_long(known.quarantined[-1], now)
         remedy = f"quarantining {name_slices(verdict.blamed)} {time} for corrupting results, and {going_back}"
     elif Effect.SKIP in effects and verdict.skip:
-        remedy = f"{going_back}, and skipping the data of steps {verdict.skip.start} to {verdict.skip.stop - 1}"
+        remedy = f"{going_back}, and skipping data steps {verdict.skip.start} to {verdict.skip.stop - 1}"
     else:
         remedy = f"{going_back}, to replay"
     limit = "" if rules.max_rollbacks == NEVER else f" of {rules.max_rollbacks}"
@@ -189,7 +202,10 @@ def _remedy(policy: Policy, state: MachineState, effects: frozenset[Effect], now
 def _numerics_history(state: MachineState) -> str:
     """What has been tried, for the message of an ending."""
     known = state.numerics
-    tried = f"rollbacks: {known.rollbacks}, trials: {known.trials}, steps' worth skipped: {total_steps(known.skips)}"
+    tried = f"rollbacks: {known.rollbacks}, trials: {known.trials}"
+    if known.unproven_skips:
+        ranges = ", ".join(f"{each.start} to {each.stop - 1}" for each in merged(known.skips[-known.unproven_skips :]))
+        tried += f", data steps skipped in vain: {ranges}, which a job heeds only through ctx.data_step or data="
     return f" with {_good_save(state)} kept ({tried})"
 
 
@@ -198,6 +214,8 @@ def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -
     known = facts(policy, state, now)
     within = "" if state.timeout.time == NEVER else f" (up to {format_duration(state.timeout.time - now)})"
     match state.phase:
+        case State.WAITING_FOR_SLICES if state.control.paused:
+            return "paused until `elastic-fsm ctl RUN_DIR resume`"
         case State.WAITING_FOR_SLICES:
             pause = f"backing off {format_duration(state.backoff_until - now)}, then " if known.backing_off else ""
             at_least = "at least " if known.min_slices < known.total_slices else ""

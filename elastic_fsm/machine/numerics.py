@@ -94,12 +94,18 @@ def after_good_save(state: NumericsState, step: int, is_progress: bool) -> Numer
 
 def after_fault(state: NumericsState, fault: NumericFault, active: tuple[int, ...]) -> NumericsState:
     """For a fault outside a trial."""
-    has_repeated = state.fault is not None and state.fault.steps.overlaps(fault.steps)
-    bisection = state.bisection if has_repeated else None
-    if bisection is None and (has_repeated or state.rollbacks >= _ROLLBACKS_BEFORE_BISECTING):
-        bisection = Bisection(active)
     # A fault further on shows that the skips before it have helped.
     has_moved_on = state.fault is not None and fault.steps.since > state.fault.steps.last
+    # A skip brings the data after it forward, and with it a long stretch of bad data.
+    follows_skip = bool(state.unproven_skips) and (fault.data_step or 0) >= state.skips[-1].stop and not has_moved_on
+    has_repeated = state.fault is not None and (state.fault.steps.overlaps(fault.steps) or follows_skip)
+    # Bad data may have hidden a faulty slice from the trials before the first skip.
+    is_worth_keeping = has_repeated and not (
+        state.bisection and state.bisection.skips_before == 0 < state.unproven_skips
+    )
+    bisection = state.bisection if is_worth_keeping else None
+    if bisection is None and (has_repeated or state.rollbacks >= _ROLLBACKS_BEFORE_BISECTING):
+        bisection = Bisection(active, skips_before=state.unproven_skips)
     return replace(
         state,
         must_discard=state.good_step is not None,

@@ -6,7 +6,17 @@ from elastic_fsm.machine import events, numerics, stragglers
 from elastic_fsm.machine.blame import offered_slices
 from elastic_fsm.machine.budget import refill, write_delay
 from elastic_fsm.machine.frozen_dataclass import replace
-from elastic_fsm.machine.state import NO_NUMERICS, NO_SPEED, Budget, Deadline, MachineState, allowed_sizes, usable_size
+from elastic_fsm.machine.state import (
+    NO_CONTROL,
+    NO_NUMERICS,
+    NO_SPEED,
+    Budget,
+    Deadline,
+    MachineState,
+    allowed_sizes,
+    usable_size,
+    wait_deadline,
+)
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import LOSSES, Outcome, State, Trigger
@@ -105,6 +115,10 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
             return _notice(policy, state, event)
         case events.Signalled():
             return _signal(policy, state, event)
+        case events.Requested():
+            return state, event.kind
+        case events.Reloaded():
+            return _reloaded(policy, state, event.time), None
         case events.Closed():
             return replace(state, closed=True), None
     return state, None
@@ -115,7 +129,7 @@ def fallback_trigger(state: MachineState, event: events.Event) -> Trigger | None
     if isinstance(event, events.WriteFailed):
         # Tables answer a loss only while an attempt is under way.
         return event.kind if state.live or event.kind is Trigger.FATAL else None
-    return None if isinstance(event, events.Timed) else Trigger.FATAL
+    return None if isinstance(event, events.Timed | events.Requested) else Trigger.FATAL
 
 
 def _fault(policy: Policy, state: MachineState, event: events.Faulted) -> Observation:
@@ -187,8 +201,8 @@ def _keep_exclusions(state: MachineState, choose: Callable[[_Exclusions], _Exclu
 
 
 def _without_excluded(policy: Policy, state: MachineState, answering: frozenset[int]) -> frozenset[int]:
-    """A quarantined slice is never used. An evicted one is, if the job cannot run without it."""
-    sound = answering.difference(each.slice for each in state.numerics.quarantined)
+    """A quarantined or drained slice is never used. An evicted one is, if the job cannot run without it."""
+    sound = answering.difference((each.slice for each in state.numerics.quarantined), state.control.drained)
     evicted = frozenset(each.slice for each in state.speed.evicted)
     return offered_slices(sound, evicted, fewest=min(allowed_sizes(policy, state), default=0))
 
@@ -216,6 +230,9 @@ def _start(policy: Policy, event: events.Started) -> Observation:
     budget = event.budget or Budget(first_start=event.time)
     if event.outcome is Outcome.FAILED:
         budget = replace(refill(budget, budget.best_step), total_retries=0)
+    control = event.control or NO_CONTROL
+    if event.outcome in (Outcome.FAILED, Outcome.COMPLETED):
+        control = replace(control, paused=False)
     state = MachineState(
         since=event.time,
         budget=budget,
@@ -223,10 +240,23 @@ def _start(policy: Policy, event: events.Started) -> Observation:
         data_end=event.data_end,
         numerics=numerics.at_launch(policy.numerics, event.numerics or NO_NUMERICS, event.outcome is Outcome.FAILED),
         speed=event.speed or NO_SPEED,
-        timeout=Deadline(event.time + policy.timeouts.wait, "timeouts.wait"),
+        control=control,
         job_end=budget.first_start + policy.timeouts.job if event.work_left else NEVER,
     )
+    state = replace(state, timeout=wait_deadline(policy, state, event.time))
     return state, Trigger.CRASHED if event.mid_attempt and event.work_left else None
+
+
+def _reloaded(policy: Policy, state: MachineState, now: float) -> MachineState:
+    """The limits of the job and of a wait are the new policy's at once. Other deadlines run their course."""
+    state = replace(state, job_end=state.budget.first_start + policy.timeouts.job)
+    if not state.live:  # a reload that changes these ends the attempt first
+        state = replace(
+            state, ruled_out=frozenset(), numerics=numerics.at_launch(policy.numerics, state.numerics, False)
+        )
+    return (
+        replace(state, timeout=wait_deadline(policy, state, now)) if state.phase is State.WAITING_FOR_SLICES else state
+    )
 
 
 def _tick(state: MachineState, now: float) -> Observation:
@@ -242,7 +272,7 @@ def _tick(state: MachineState, now: float) -> Observation:
 def _probe(policy: Policy, state: MachineState, answering: frozenset[int], now: float) -> MachineState:
     """Records which slices answered a probe, and which of the attempt's slices are therefore lost."""
     offered = answering
-    if state.numerics.quarantined or state.speed.evicted:
+    if state.numerics.quarantined or state.speed.evicted or state.control.drained:
         state = _keep_exclusions(state, lambda exclusions: numerics.standing(exclusions, now))
         offered = _without_excluded(policy, state, answering)
     availability = state.availability.after_poll(offered, now, policy.slices.stable_for)
@@ -278,6 +308,7 @@ def _signal(policy: Policy, state: MachineState, event: events.Signalled) -> Obs
         leave_by, trigger = event.time + policy.timeouts.drain, Trigger.TERMINATE
     else:
         leave_by, trigger = event.time if state.signal else NEVER, Trigger.INTERRUPT
+        state = replace(state, control=replace(state.control, paused=False))  # as after `ctl stop`
     state = replace(state, signal=state.signal or event.name, leave_by=min(leave_by, state.leave_by))
     return _shorten_drain(state, state.leave_by), None if state.ending else trigger
 

@@ -16,7 +16,8 @@ from elastic_fsm.policy.model import Spike
 from elastic_fsm.policy.quantities import NEVER
 
 FEWEST_READINGS = 16
-"""With fewer in the window, no reading is a spike."""
+"""With fewer in the window, only a gross reading is suspect: one that is `GROSS` times the largest there."""
+GROSS = 10
 
 _DEVIATIONS_PER_MAD = 1.4826  # makes the median absolute deviation of normal data equal its standard deviation
 
@@ -40,6 +41,7 @@ class SpikeRule:
         """`saved` is from `to_json`, so that a replay judges each reading as the first attempt did."""
         saved = saved or {}
         self.last_passed: int | None = saved.get("last_passed")
+        self.gross_spike: tuple[SuspectSteps, str] | None = None  # of the newest reading, if that is gross
         self._rules = rules
         self._name = name
         self._window = collections.deque[float](saved.get("window", ()), maxlen=rules.window)
@@ -67,12 +69,15 @@ class SpikeRule:
             self._accept(step, reading)
             return None
         steps = self._suspect(step)
-        if len(self._suspect_steps) < self._rules.in_a_row:
-            return None
-        return steps, (
-            f"{self._name} has spiked since step {steps.first}: it is {reading:.4g} at step {step}, "
-            f"against a median of {self._median():.4g} and a limit of {limit:.4g}"
+        spike = (
+            steps,
+            (
+                f"{self._name} has spiked since step {steps.first}: it is {reading:.4g} at step {step}, "
+                f"against a median of {self._median():.4g} and a limit of {limit:.4g}"
+            ),
         )
+        self.gross_spike = spike if reading > self._gross_limit() else None
+        return spike if len(self._suspect_steps) >= self._rules.in_a_row else None
 
     def _suspect(self, step: int) -> SuspectSteps:
         self._suspect_steps.append(step)
@@ -85,6 +90,7 @@ class SpikeRule:
         self._window.append(reading)
         bisect.insort(self._sorted, reading)
         self._suspect_steps.clear()
+        self.gross_spike = None
         self._passed_steps.append(step)
         self.last_passed = step
 
@@ -93,10 +99,15 @@ class SpikeRule:
 
     def _limit(self, reading: float) -> float:
         if len(self._window) < FEWEST_READINGS or self._rules.deviations == NEVER:
-            return NEVER
+            return self._gross_limit()
         median = self._median()
         limit = median + self._rules.rise * abs(median)
         if reading <= limit:  # as nearly all are, which saves the pass over the window
             return limit
         deviation = _DEVIATIONS_PER_MAD * statistics.median(abs(each - median) for each in self._window)
-        return max(limit, median + self._rules.deviations * deviation)
+        return max(limit, median + self._rules.deviations * deviation) or NEVER  # zeros give no scale to go by
+
+    def _gross_limit(self) -> float:
+        if not self._sorted or self._rules.deviations == NEVER:
+            return NEVER
+        return max(GROSS, 1 + self._rules.rise) * max(-self._sorted[0], self._sorted[-1]) or NEVER

@@ -34,11 +34,13 @@ def plan_skip(
 ) -> tuple[int, int]:
     """The start and stop of the next range. `data_step` is that of `steps.first`.
 
-    It begins at the last reading that passed. Once a skip has not helped, the cause may lie on either side, so the
-    range grows both ways, though by no more than `most_back` steps backwards: the run cannot go back further.
+    It begins at the last reading that passed, or as near it as the length allows. Once a skip has not helped, it
+    reaches that reading, and grows both ways. It goes no more than `most_back` steps back, as the run cannot either.
     """
     length = round(rules.initial * rules.factor ** min(recurrences, 30))
-    back = max(steps.first - steps.since, length // 2 if recurrences else 0)
+    back = steps.first - steps.since
+    if recurrences:
+        length, back = max(length, back + 1), max(back, length // 2)
     back = max(0, min(back, length - 1, most_back))
     start = data_step - back
     for each in reversed(merged(earlier)):

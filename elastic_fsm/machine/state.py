@@ -3,6 +3,7 @@
 from dataclasses import field
 
 from elastic_fsm.machine.availability import SliceAvailability
+from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.frozen_dataclass import value
 from elastic_fsm.machine.numerics import NumericsState, Verdict
 from elastic_fsm.machine.stragglers import SpeedState, Straggler
@@ -13,6 +14,7 @@ from elastic_fsm.policy.vocabulary import Facts, Outcome, State, Trigger
 
 NO_NUMERICS = NumericsState()
 NO_SPEED = SpeedState()
+NO_CONTROL = ControlState()
 NO_VERDICT = Verdict()
 
 
@@ -81,6 +83,7 @@ class MachineState:
     speed: SpeedState = NO_SPEED
     straggler: Straggler | None = None  # in the newest attempt, as of its last timing
     eviction_pays: bool = False
+    control: ControlState = NO_CONTROL
 
     backoff_until: float = 0.0
     timeout: Deadline = field(default_factory=Deadline)  # of this phase
@@ -113,6 +116,13 @@ class MachineState:
         return bool(notices) and self.live and any(index in self.active for index, _ in notices)
 
 
+def wait_deadline(policy: Policy, state: MachineState, now: float) -> Deadline:
+    """When `timeouts.wait` runs out. It counts from the end of any backoff."""
+    if state.control.suspends_waiting:
+        return Deadline()
+    return Deadline(max(now, state.backoff_until) + policy.timeouts.wait, "timeouts.wait")
+
+
 def usable_size(policy: Policy, state: MachineState, healthy: int) -> int:
     """How many of this many healthy slices an attempt would use."""
     most = policy.bounds(state.total_slices)[1]
@@ -127,14 +137,16 @@ def allowed_sizes(policy: Policy, state: MachineState) -> list[int]:
     return [size for size in policy.sizes(state.total_slices) if size not in state.ruled_out]
 
 
-def facts(policy: Policy, state: MachineState, now: float) -> Facts:
-    """The values of the guard variables in this state."""
+def facts(policy: Policy, state: MachineState, now: float, interrupts: bool = False) -> Facts:
+    """The values of the guard variables in this state. `interrupts` is about the request that is being decided."""
     budget, retries, live, total = state.budget, policy.retries, state.live, state.total_slices
     fewest, most = policy.bounds(total)
     healthy = len(state.availability.healthy)
     usable = usable_size(policy, state, healthy)
     if live and state.is_trial:  # it is small on purpose, and must not grow
         usable = min(usable, len(state.active))
+    if state.control.paused:
+        usable = len(state.active) if live else 0
     verdict = state.verdict
     return Facts(
         budget.retries,
@@ -165,4 +177,5 @@ def facts(policy: Policy, state: MachineState, now: float) -> Facts:
         verdict.skip is not None,
         verdict.can_skip,
         state.eviction_pays,
+        interrupts,
     )

@@ -22,6 +22,7 @@ BURSTS_TO_NOTICE = 3
 
 _LEAST_SHARE_OF_A_STEP = 0.25  # less host time than this in excess is hidden by the devices' work, or is noise
 _LEAST_EXCESS_SECONDS = 0.002
+_MOST_STEPS_MARGIN = 2
 _LEAST_GAIN = 1.1
 _LARGEST_GAIN = 100
 _EVICTIONS_REMEMBERED = 16
@@ -51,8 +52,11 @@ class Straggler:
     other_slices: tuple[int, ...] = ()  # that are slow too, so that the job gains nothing until they have all gone
 
 
-def find_stragglers(rules: Stragglers, timings: Sequence[WorkerTiming]) -> list[Straggler]:
-    """The workers that are slow in this round, the one that costs the job most first."""
+def find_stragglers(rules: Stragglers, timings: Sequence[WorkerTiming], healthy_step: float = 0.0) -> list[Straggler]:
+    """The workers that are slow in this round, the one that costs the job most first.
+
+    `healthy_step` is the attempt's step time when it last had no slow worker, or 0 if that is not known.
+    """
     by_role = collections.defaultdict(list)
     for timing in timings:
         by_role[timing.role].append(timing)
@@ -61,22 +65,28 @@ def find_stragglers(rules: Stragglers, timings: Sequence[WorkerTiming]) -> list[
         # The lower median, which with two workers is the faster one.
         host = statistics.median_low(timing.host_seconds for timing in alike)
         probe = statistics.median_low(timing.probe_seconds for timing in alike)
-        found += filter(None, (_judge(rules, timing, host, probe) for timing in alike))
+        found += filter(None, (_judge(rules, timing, host, probe, healthy_step) for timing in alike))
     return sorted(found, key=lambda each: each.expected_seconds / each.step_seconds)
 
 
-def _judge(rules: Stragglers, timing: WorkerTiming, usual_host: float, usual_probe: float) -> Straggler | None:
+def _judge(
+    rules: Stragglers, timing: WorkerTiming, usual_host: float, usual_probe: float, healthy_step: float
+) -> Straggler | None:
     step, excess = timing.step_seconds, timing.host_seconds - usual_host
     is_material = excess > max(_LEAST_SHARE_OF_A_STEP * step, _LEAST_EXCESS_SECONDS)
-    # A slow host is slow in every step, and a noisy one only in some.
-    if is_material and timing.least_host_seconds > rules.slower_by * usual_host:
+    # Noise is not slow in every step, nor very slow in most.
+    if (
+        is_material
+        and max(timing.least_host_seconds, timing.host_seconds / _MOST_STEPS_MARGIN) > rules.slower_by * usual_host
+    ):
         evidence = f"{timing.host_seconds:.3g}s of host time a step, against {usual_host:.3g}s on its peers"
         expected = max(step - excess, step * usual_host / timing.host_seconds, step / _LARGEST_GAIN)
         return Straggler(timing.rank, timing.slice, step, expected, evidence)
-    if timing.probe_seconds > rules.slower_by * usual_probe > 0:
+    # A probe is short, and so easily disturbed. It counts only if the steps have become slower too.
+    if timing.probe_seconds > rules.slower_by * usual_probe > 0 and step > _SUSPICIOUS_SLOWDOWN * healthy_step:
         slowdown = timing.probe_seconds / usual_probe
         evidence = f"a test computation takes it {slowdown:.1f} times as long as its peers"
-        return Straggler(timing.rank, timing.slice, step, step / slowdown, evidence)
+        return Straggler(timing.rank, timing.slice, step, max(step / slowdown, healthy_step), evidence)
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from elastic_fsm.policy.document import Document, KeyPath, listed
 from elastic_fsm.policy.findings import Position, quote, suggest
 from elastic_fsm.policy.guards import Guard, GuardError, compile_guard
-from elastic_fsm.policy.vocabulary import LOSSES, VERDICTS, Effect, ErrorKind, Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, REQUESTS, VERDICTS, Effect, ErrorKind, Outcome, State, Trigger
 
 _NON_FINAL_STATES = tuple(state for state in State if state is not State.FAILED)
 _DRAIN_EFFECTS = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
@@ -98,7 +98,7 @@ def _read_row(document: Document, path: KeyPath, entry: dict[str, Any]) -> Row |
     row = Row(
         name=entry.get("name"),
         sources=_expand(entry["from"], State, {"any": _NON_FINAL_STATES}),
-        triggers=_expand(entry["on"], Trigger, {"loss": LOSSES}),
+        triggers=_expand(entry["on"], Trigger, {"loss": LOSSES, "request": REQUESTS}),
         guard=guard,
         to=to,
         effects=frozenset(map(Effect, listed(entry.get("do")))),
@@ -138,5 +138,7 @@ def _row_problems(row: Row) -> Iterator[tuple[str, str]]:
     for effect in sorted(row.effects & _ONLY_AFTER.keys()):
         if not _ONLY_AFTER[effect].issuperset(row.triggers):
             yield "do", f"`{effect}` answers only {' and '.join(sorted(_ONLY_AFTER[effect]))}; change `on` or `do`"
+    if Effect.CHARGE in row.effects and not set(REQUESTS).isdisjoint(row.triggers):
+        yield "do", "an operator's request is no fault, and spends no retry; leave `charge` out"
     if row.to is State.RUNNING and (row.sources, row.triggers) != ((State.RESUMING,), (Trigger.RESUMED,)):
         yield "to", "only a restored state can run; write `from: RESUMING` and `on: resumed`, or another `to`"

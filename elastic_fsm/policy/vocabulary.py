@@ -46,6 +46,14 @@ class Trigger(StrEnum):
     TRIAL_ENDED = auto()
     SLOW_SLICE = auto()
     STILL_SLOW = auto()
+    CTL_CHECKPOINT = auto()
+    CTL_PAUSE = auto()
+    CTL_RESUME = auto()
+    CTL_DRAIN = auto()
+    CTL_UNDRAIN = auto()
+    CTL_RESTART = auto()
+    CTL_RELOAD = auto()
+    CTL_STOP = auto()
     HANG = auto()
     SLICE_DOWN = auto()
     PREEMPTED = auto()
@@ -60,6 +68,9 @@ LOSSES = (Trigger.SLICE_DOWN, Trigger.PREEMPTED, Trigger.TRANSIENT, Trigger.UNKN
 
 VERDICTS = frozenset({Trigger.BAD_NUMBERS, Trigger.TRIAL_ENDED})
 """After these, the run must go back to a good save."""
+
+REQUESTS = tuple(trigger for trigger in Trigger if trigger.startswith("ctl_"))
+"""What `on: request` stands for: the commands of `elastic-fsm ctl`. One that no row takes is refused."""
 
 
 class Effect(StrEnum):
@@ -117,3 +128,4 @@ class Facts(NamedTuple):
     data_blamed: bool
     can_skip: bool
     eviction_pays: bool
+    interrupts: bool

@@ -11,7 +11,7 @@ from elastic_fsm.policy.loader import policy_from_data
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
-_COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget", "numerics", "speed")
+_COMPARED = ("row", "event", "from", "to", "outcome", "state", "slices", "budget", "numerics", "speed", "control")
 
 
 def verify(path: Path) -> int:
@@ -22,8 +22,9 @@ def verify(path: Path) -> int:
     for entry in journal.JournalReader(path):
         place = f"{path}:{entry.number}"
         try:
-            if isinstance(entry.input, events.Started):
+            if isinstance(entry.input, events.Started | events.Reloaded):
                 machine = Machine(policy_from_data(entry.line["policy"], place))
+            if isinstance(entry.input, events.Started):
                 state = MachineState()
             if machine is None:
                 raise ElasticRuntimeError(f"{place}: the `started` line with the policy is missing before this one")

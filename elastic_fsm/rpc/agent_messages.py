@@ -1,6 +1,7 @@
 """Messages between the supervisor and an agent. A process is known by a number that the supervisor gives it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from elastic_fsm.rpc.codec import Message, record
 from elastic_fsm.rpc.file_messages import Address
@@ -70,6 +71,13 @@ class DumpStacks(Message):
     """Have each process print its stacks and exit. This works on a frozen process too."""
 
     processes: tuple[int, ...]
+
+
+@record
+class UsePolicy(Message):
+    """The policy has been reloaded. Processes that start from now on get this one."""
+
+    policy: Mapping[str, Any]  # packed
 
 
 @record

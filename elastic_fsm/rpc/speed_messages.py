@@ -21,6 +21,7 @@ class TimeSteps(SpeedMessage):
     """To the workers: time the next few steps, and run the probe. The answer is `StepsTimed`."""
 
     attempt: int
+    probe_seconds: float
 
 
 @record

@@ -36,12 +36,22 @@ class CommandLoop(ABC):
         """Makes the loop skip this attempt's queued commands, except `Abort`. Any thread may call it."""
         self._cancelled_attempt = attempt
 
+    def checkpoint_now(self) -> None:  # noqa: B027 (optional: some loops write their own checkpoints)
+        """Has a checkpoint written after the step that is under way. Any thread may call it."""
+
     def run_until_closed(self) -> None:
         """Executes commands until `Close` arrives."""
-        while not isinstance(command := self._commands.get(), Close):
-            self.command = command
-            if isinstance(command, Abort) or command.attempt > self._cancelled_attempt:
-                self._execute_interruptibly(command)
+        while self.run_next_command():
+            pass
+
+    def run_next_command(self) -> bool:
+        """Waits for one, and executes it. Returns False if it is `Close`."""
+        if isinstance(command := self._commands.get(), Close):
+            return False
+        self.command = command
+        if isinstance(command, Abort) or command.attempt > self._cancelled_attempt:
+            self._execute_interruptibly(command)
+        return True
 
     def _execute_interruptibly(self, command: Resume | Run | Save | Abort) -> None:
         try:

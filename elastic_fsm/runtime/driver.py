@@ -9,14 +9,15 @@ from elastic_fsm.machine import events, schedule
 from elastic_fsm.machine.actions import Action, Poll
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.frozen_dataclass import replace
-from elastic_fsm.machine.narration import describe_timing, log_line, narrate
+from elastic_fsm.machine.narration import describe_control, describe_timing, log_line, narrate
 from elastic_fsm.machine.observation import is_late
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
+from elastic_fsm.policy import reload
 from elastic_fsm.policy.loader import policy_to_data
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import Outcome, Trigger
+from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime import journal
 
 PostEvent = Callable[[events.Event, BaseException | None], None]
@@ -24,7 +25,15 @@ PostEvent = Callable[[events.Event, BaseException | None], None]
 
 logger = logging.getLogger("elastic_fsm")
 
-_ALWAYS_RECORDED = (events.Stepped, events.Committed, events.Checked, events.Replaced, events.Logged)  # for `report`
+_ALWAYS_RECORDED = (
+    events.Stepped,
+    events.Committed,
+    events.Checked,
+    events.Replaced,
+    events.Logged,
+    events.Requested,
+    events.Reloaded,
+)  # for `report`
 _ROUTINE = frozenset({Trigger.POLLED, Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED})
 
 
@@ -67,6 +76,9 @@ class Driver:
         self._on_transition = on_transition
         self._last_poll: float | None = None
         self._is_polling = False
+        self.on_reload: Callable[[], None] = lambda: None
+        self.offered_policy: Policy | None = None  # for the next `ctl_reload`, if the table accepts that
+        self.next_policy: Policy | None = None  # accepted, and waiting for the attempt to end
 
     def seconds_until_due(self) -> float:
         """Until the machine's next deadline, or the next poll."""
@@ -87,6 +99,8 @@ class Driver:
     def handle(self, executor: Executor, event: events.Event, cause: BaseException | None = None) -> None:
         if is_late(self.state, event):
             return
+        if isinstance(event, events.Drained) and self.next_policy:
+            self._reload(executor)  # now, since the row for this event may start the next attempt
         before = self.state
         event = replace(event, time=self.now())
         self.state, actions = self._machine.step(before, event)
@@ -106,6 +120,27 @@ class Driver:
             self._record(event, decision, executor.step, earlier_size=len(before.active))
         for action in actions:
             executor.carry_out(action, self.state.timeout.time - event.time)
+        if isinstance(event, events.Requested) and actions:
+            self._after_request(executor, event)
+        elif self.next_policy and not (self.state.live or self.state.ending):
+            self._reload(executor)
+
+    def _after_request(self, executor: Executor, request: events.Requested) -> None:
+        if request.kind is Trigger.CTL_RELOAD:
+            self.next_policy = self.offered_policy
+            if self.next_policy and not (self.state.ending or (request.needs_new_attempt and self.state.live)):
+                self._reload(executor)
+        if not self.state.ending and self.state.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
+            executor.carry_out(schedule.poll(self.state), self.policy.slices.probe_timeout)  # it may free a slice
+
+    def _reload(self, executor: Executor) -> None:
+        assert self.next_policy
+        reload.overwrite(self.policy, self.next_policy)
+        self._machine = Machine(self.policy)
+        self.next_policy = None
+        self.on_reload()
+        logger.warning("the policy is reloaded from %s", self.policy.position.label)
+        self.handle(executor, events.Reloaded())
 
     def _log_timing(self, timed: events.Timed, before: MachineState) -> None:
         """For a slow worker that no row does anything about. It is timed again and again, and logged once."""
@@ -122,7 +157,9 @@ class Driver:
             self._announce(decision, line)
         elif isinstance(event, events.WriteFailed):  # between attempts, under a table with no row for it
             logger.warning("writing a checkpoint failed (%s); it will be written again", event.message)
-        if isinstance(event, events.Started):
+        if isinstance(event, events.Started) and self.state.control.suspends_waiting:
+            logger.warning("%s", describe_control(self.state.control))
+        if isinstance(event, events.Started | events.Reloaded):
             line |= {"policy_file": self.policy.position.label, "policy": policy_to_data(self.policy)}
         for observer in self.observers:
             observer(line)

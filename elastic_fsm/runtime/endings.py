@@ -11,12 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import NoReturn
 
+from elastic_fsm.machine.control import STOP
 from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.machine.state import MachineState
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import background
-from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
+from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted, Stopped
 
 _EXIT_SECONDS = 0.5
 _SHOW_CURSOR = b"\x1b[?25h"  # the progress bar hides it
@@ -32,6 +33,8 @@ def ending_error(
     """
     assert state.ending
     match state.ending.outcome:
+        case Outcome.PREEMPTED if state.signal == STOP:
+            return Stopped(exit_code(KeyboardInterrupt()))
         case Outcome.PREEMPTED:
             return KeyboardInterrupt() if state.signal == CTRL_C else Preempted(policy.exit_codes.preempted)
         case Outcome.RESTART:

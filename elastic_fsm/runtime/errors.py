@@ -11,6 +11,10 @@ class Preempted(SystemExit):
     """A signal told the run to stop. Call again with the same run directory to continue it."""
 
 
+class Stopped(SystemExit):
+    """`elastic-fsm ctl stop` has ended the run. Unlike `Preempted`, it is no reason to start the run again."""
+
+
 class StorageError(ElasticRuntimeError):
     """A snapshot or a checkpoint could not be written or read. `failure` has the cause, already classified."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.numerics import NumericsState
 from elastic_fsm.machine.state import Budget
 from elastic_fsm.machine.stragglers import SpeedState
@@ -34,6 +35,7 @@ class History:
     launch_has_attempt: bool = False  # the last launch has begun an attempt
     numerics: NumericsState | None = None
     speed: SpeedState | None = None
+    control: ControlState | None = None
     discarded: tuple[int, int] = (0, 0)  # the saves of this attempt and earlier ones, after this step, are in doubt
 
     @property
@@ -65,6 +67,7 @@ class History:
             data_end=self.data_end,
             numerics=self.numerics,
             speed=self.speed,
+            control=self.control,
         )
 
 
@@ -122,6 +125,7 @@ def history_of(entries: Iterable[Entry]) -> History:
             newest_save=newest_save,
             numerics=entry.numerics,
             speed=entry.speed,
+            control=entry.control,
             discarded=discarded,
         )
     # After any other ending, the user may have added data.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from elastic_fsm.machine import events, timing
-from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Save, Write
+from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Save, SaveNow, Write
 from elastic_fsm.machine.state import Decision
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import Trigger
@@ -50,7 +50,10 @@ class InProcessExecutor:
         event_queue: EventSink,
         probe_runner: ProbeRunner,
         flusher: CheckpointFlusher | None = None,
+        can_retry: bool = True,
     ) -> None:
+        """Without `can_retry`, only a new process can go on after an `Abort`, and the answer to one is `Stranded`."""
+        self._can_retry = can_retry
         self._command_loop = command_loop
         self._commands = commands
         self._event_queue = event_queue
@@ -66,7 +69,7 @@ class InProcessExecutor:
 
     def carry_out(self, action: Action, time_left: float) -> None:
         """Starts the action. `time_left` is the seconds until the state machine's current timeout."""
-        if not isinstance(action, Decision | Poll | Write | Discard):
+        if not isinstance(action, Decision | Poll | Write | SaveNow | Discard):
             self._saving = isinstance(action, Save)
         match action:
             case Decision():
@@ -77,8 +80,14 @@ class InProcessExecutor:
                 self._probe_runner.start_poll(action)
             case Write():
                 self._flusher.write_again()
+            case SaveNow(is_stepping=True):
+                self._command_loop.checkpoint_now()
+            case SaveNow():
+                self._flusher.begin_write()
             case Discard():
                 self._flusher.discard_after(action.after)
+            case Abort() if not self._can_retry:
+                self._event_queue.post(events.Stranded(action.attempt))
             case Abort():
                 self._stop_attempt(action.attempt, time_left)
                 self._commands.put(action)

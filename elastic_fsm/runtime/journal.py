@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from elastic_fsm.machine import events
+from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.numerics import NumericFault, NumericsState
-from elastic_fsm.machine.state import NO_NUMERICS, NO_SPEED, Budget, Decision, MachineState
+from elastic_fsm.machine.state import NO_CONTROL, NO_NUMERICS, NO_SPEED, Budget, Decision, MachineState
 from elastic_fsm.machine.stragglers import SpeedState, Straggler
 from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.runtime.background import BackgroundWriter
@@ -44,6 +45,7 @@ _FIELD_TYPES: dict[str, Any] = {
     **{
         name: functools.partial(from_json, hint)
         for name, hint in {
+            "control": ControlState,
             "curves": tuple[events.Curve, ...],
             "fault": NumericFault,
             "numerics": NumericsState,
@@ -70,6 +72,8 @@ def describe(event: events.Event, state: MachineState, decision: Decision | None
         line["numerics"] = to_json(state.numerics)
     if state.speed != NO_SPEED:
         line["speed"] = to_json(state.speed)
+    if state.control != NO_CONTROL:
+        line["control"] = to_json(state.control)
     return line | {"budget": vars(state.budget), "input": fields}
 
 
@@ -103,6 +107,7 @@ class Entry:
     line: Line  # all the fields, unchecked
     numerics: NumericsState | None = None
     speed: SpeedState | None = None
+    control: ControlState | None = None
 
     @classmethod
     def of(cls, number: int, line: Line) -> "Entry":
@@ -121,9 +126,8 @@ class Entry:
         if is_damaged(event):
             raise ValueError("a field of the event is missing or out of range")
         outcome = Outcome(line["outcome"]) if "outcome" in line else None
-        numerics = from_json(NumericsState, line["numerics"]) if "numerics" in line else None
-        speed = from_json(SpeedState, line["speed"]) if "speed" in line else None
-        return cls(number, event, line["step"], State(line["state"]), slices, budget, outcome, line, numerics, speed)
+        kept = {name: _FIELD_TYPES[name](line[name]) for name in ("numerics", "speed", "control") if name in line}
+        return cls(number, event, line["step"], State(line["state"]), slices, budget, outcome, line, **kept)
 
 
 class JournalReader:

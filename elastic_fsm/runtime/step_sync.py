@@ -34,14 +34,16 @@ class SingleProcessSync:
 
     def __init__(self, commands: CommandQueue) -> None:
         self._commands = commands
-        self._asked_for = SyncRequest.NOTHING
+        self._wants_checkpoint = False
 
     def agree(self, step: int, wanted: SyncRequest) -> SyncRequest:
-        wanted, self._asked_for = max(wanted, self._asked_for), SyncRequest.NOTHING
+        if self._wants_checkpoint:  # cleared only when set, since another thread may set it at any time
+            self._wants_checkpoint = False
+            wanted = SyncRequest.CHECKPOINT
         return SyncRequest.STOP if self._commands.pending else wanted
 
     def ask_for_checkpoint(self, step: int) -> None:
-        self._asked_for = SyncRequest.CHECKPOINT
+        self._wants_checkpoint = True
 
 
 @dataclass

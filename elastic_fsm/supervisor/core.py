@@ -82,6 +82,7 @@ class Supervisor:
         )
         self.executor: SupervisorExecutor = SupervisorExecutor(self.state, lambda: self.driver.state)
         self.driver: Driver = Driver(policy, self.executor.tell_listeners, record, now)
+        self.driver.on_reload = self.membership.share_policy
         self._history = history
         self._events: collections.deque[tuple[events.Event, BaseException | None]] = collections.deque()
         self._wakeup = asyncio.Event()

@@ -8,7 +8,7 @@ from typing import Any
 
 from elastic_fsm.coordinator.agent_client import ProcessExit
 from elastic_fsm.machine import events, timing
-from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Resume, Run, Save, Write
+from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Resume, Run, Save, SaveNow, Write
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
@@ -51,6 +51,12 @@ class SupervisorExecutor:
         return self._attempt
 
     @property
+    def has_freed_devices(self) -> bool:
+        """Whether the newest attempt's workers have all gone. Any thread may ask."""
+        attempt, teardown = self._attempt, self._teardown
+        return attempt is None or (attempt.phase is Phase.OVER and teardown is not None and teardown.done())
+
+    @property
     def step(self) -> int:
         workers = self._attempt.group.workers if self._attempt else ()
         return max((worker.progress[0] for worker in workers if worker.progress), default=self._state.step)
@@ -74,6 +80,10 @@ class SupervisorExecutor:
                 attempt.save(action.to_disk)
             case Write():
                 state.checkpoints.write_again()
+            case SaveNow(is_stepping=True) if attempt:
+                attempt.checkpoint_now()
+            case SaveNow():
+                state.checkpoints.write_soon()
             case Discard():
                 state.coordinator.discard_after(action.after)
             case Abort():
@@ -111,6 +121,8 @@ class SupervisorExecutor:
             self._plan_fallback_write(time_left)  # the signal has brought the deadline forward
         elif decision.trigger is Trigger.DRAINED and decision.to is not State.DRAINING and not decision.outcome:
             self._tear_down(None, self._state.policy.timeouts.drain)
+        elif decision.trigger in (Trigger.CTL_PAUSE, Trigger.CTL_DRAIN) and decision.to is State.WAITING_FOR_SLICES:
+            self._tear_down(None, self._state.policy.timeouts.drain)  # the worker that was kept for the probe
 
     async def _answer_poll(self, attempt: int, phase: State) -> None:
         await self._state.health.refresh()
@@ -180,7 +192,8 @@ class SupervisorExecutor:
         assert decision
         for task in filter(None, (self._starting, self._fallback_write)):
             task.cancel()
-        probe_worker = None if outcome else state.health.prober  # it answers polls while the job waits
+        # It answers polls while the job waits, unless an operator wants the devices.
+        probe_worker = None if outcome or self._machine_state().control.suspends_waiting else state.health.prober
         are_idle = attempt is not None and attempt.phase is Phase.STOPPED and probe_worker is None
         plan = timing.plan_teardown(state.policy, decision, outcome, are_idle, time_left)
         if attempt:

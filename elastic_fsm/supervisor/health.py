@@ -39,15 +39,14 @@ class SliceHealth:
         self.ruled_out: frozenset[int] = frozenset()  # numbers of slices over which the state does not divide
         self._policy = policy
         self._slices = frozenset(range(total_slices))
-        self._sizes = policy.sizes(total_slices)
         self._membership = membership
         self._records = records
         self._now = now
         self._loop = asyncio.get_running_loop()
         self._has_had_hosts: set[int] = set()
-        self._healer = healing.HealerState()
+        self.healer = healing.HealerState()
         self._healer_timer: asyncio.TimerHandle | None = None
-        self._suspects = blame.Suspects()
+        self.suspects = blame.Suspects()
         self._suspects_offered: frozenset[int] = frozenset()
         self._unreaped: dict[RemoteProcess, int] = {}  # killed workers that have not exited, with their slices
         self._silent: dict[asyncio.Future[None], int] = {}  # their slices, until the agent has answered a ping
@@ -61,10 +60,11 @@ class SliceHealth:
 
     def healthy(self, in_use: Collection[int], down: Collection[int] = ()) -> frozenset[int]:
         """The slices to report to the machine. Suspicion alone never takes away one that is `in_use`."""
-        being_healed = (index for index, status in self._healer.slices.items() if status.stage is not HealStage.HEALTHY)
+        being_healed = (index for index, status in self.healer.slices.items() if status.stage is not HealStage.HEALTHY)
         healthy = self._accepted.difference(being_healed, self._membership.absent(), self._silent.values(), down)
-        avoided = (self._suspects.at(self._now()) | self.unreaped_slices).difference(in_use)
-        fewest = next((size for size in self._sizes if size not in self.ruled_out), self._sizes[-1])
+        avoided = (self.suspects.at(self._now()) | self.unreaped_slices).difference(in_use)
+        sizes = self._policy.sizes(len(self._slices))
+        fewest = next((size for size in sizes if size not in self.ruled_out), sizes[-1])
         offered = blame.offered_slices(healthy, avoided, fewest)
         if needed := (offered & avoided) - self._suspects_offered:
             logger.warning("trying %s again, though suspect, since the job cannot run without it", name_slices(needed))
@@ -92,8 +92,8 @@ class SliceHealth:
 
     def on_diagnosis(self, diagnosis: blame.Diagnosis, at_start: bool) -> None:
         now, rules = self._now(), self._policy.healing.blame
-        before, self._suspects = self._suspects, self._suspects.after_diagnosis(rules, diagnosis, now)
-        if added := self._suspects.at(now) - before.at(now):
+        before, self.suspects = self.suspects, self.suspects.after_diagnosis(rules, diagnosis, now)
+        if added := self.suspects.at(now) - before.at(now):
             message = "suspecting the hardware of %s; leaving it out for %s, if the job can run without it"
             self._log_after_decision(logger.warning, message, name_slices(added), format_duration(rules.avoid_for))
         self._keep_records(added)
@@ -121,14 +121,14 @@ class SliceHealth:
             self._step(healing.HealthObserved(dict.fromkeys(sorted(slices), False), self._now(), at_start))
 
     def report_progress(self, slices: Collection[int], committed: bool) -> None:
-        if self._healer.slices:
+        if self.healer.slices:
             self._step(healing.Progressed(frozenset(slices), committed))
 
     def _take_over(self, index: int, record: HostRecord) -> None:
         """Gives the slice the record of its new hosts, in place of its own."""
-        self._suspects = self._suspects.after_replacement(index, record.suspect_until)
-        if record.status != self._healer.slices.get(index, healing.SliceStatus()):
-            before, self._healer = self._healer, self._healer.with_status(index, record.status)
+        self.suspects = self.suspects.after_replacement(index, record.suspect_until)
+        if record.status != self.healer.slices.get(index, healing.SliceStatus()):
+            before, self.healer = self.healer, self.healer.with_status(index, record.status)
             if record.status.stage is HealStage.QUARANTINED and (left := record.status.until - self._now()) > 0:
                 logger.warning("slice %d has hosts that are quarantined for another %s", index, format_duration(left))
             if record.status.until < before.next_deadline:
@@ -138,13 +138,13 @@ class SliceHealth:
         for index in slices:
             assert isinstance(index, int)
             if self._records:
-                status = self._healer.slices.get(index, healing.SliceStatus())
-                self._records.update(index, HostRecord(status, self._suspects.avoid_until.get(index, 0.0)))
+                status = self.healer.slices.get(index, healing.SliceStatus())
+                self._records.update(index, HostRecord(status, self.suspects.avoid_until.get(index, 0.0)))
 
     def _schedule_healer(self) -> None:
         if self._healer_timer:
             self._healer_timer.cancel()
-        if (deadline := self._healer.next_deadline) != NEVER:
+        if (deadline := self.healer.next_deadline) != NEVER:
             self._healer_timer = self._loop.call_later(deadline - self._now(), self._step, healing.HealerEvent())
 
     def _log_after_decision(self, log: Callable[..., None], *arguments: Any) -> None:
@@ -156,28 +156,28 @@ class SliceHealth:
         self.on_change()
 
     def _check_hosts(self) -> None:
-        if any(status.stage is not HealStage.HEALTHY for status in self._healer.slices.values()):
+        if any(status.stage is not HealStage.HEALTHY for status in self.healer.slices.values()):
             self._step(self._observe_hosts())
 
     def _observe_hosts(self) -> healing.HealthObserved:
-        unknown = self._membership.absent() | self._healer.needs_resume
+        unknown = self._membership.absent() | self.healer.needs_resume
         health = {index: None if index in unknown else True for index in self._slices}
         return healing.HealthObserved(dict(health.items()), self._now(), whole=True)  # type: ignore[arg-type, unused-ignore]
 
     def _step(self, event: healing.HealerEvent) -> None:
         """Feeds the healer the event, and then the answer to each action that follows from it."""
-        first, now = self._healer, self._now()
+        first, now = self.healer, self._now()
         pending: list[healing.HealerEvent | healing.CheckHealth] = [event]
         for item in pending:
-            before, item = self._healer, self._observe_hosts() if isinstance(item, healing.CheckHealth) else item
-            self._healer, actions = healing.step(self._policy.healing, before, replace(item, time=now))
+            before, item = self.healer, self._observe_hosts() if isinstance(item, healing.CheckHealth) else item
+            self.healer, actions = healing.step(self._policy.healing, before, replace(item, time=now))
             pending += [healing.HealAnswered(act, True) if isinstance(act, healing.Heal) else act for act in actions]
-            for index, status in self._healer.slices.items():
+            for index, status in self.healer.slices.items():
                 if status.stage is HealStage.HEALTHY and before.stage_of(index) is not HealStage.HEALTHY:
                     assert isinstance(index, int)
                     self.on_healed(index)
-        self._log_after_decision(log_changes, self._policy, "slice", first, self._healer)
+        self._log_after_decision(log_changes, self._policy, "slice", first, self.healer)
         self._schedule_healer()
-        self._keep_records(index for index, status in self._healer.slices.items() if status != first.slices.get(index))
-        if len(pending) > 1 or any(self._healer.stage_of(index) is not first.stage_of(index) for index in first.slices):
+        self._keep_records(index for index, status in self.healer.slices.items() if status != first.slices.get(index))
+        if len(pending) > 1 or any(self.healer.stage_of(index) is not first.stage_of(index) for index in first.slices):
             self.on_change()

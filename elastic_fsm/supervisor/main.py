@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 from elastic_fsm.checkpoint.storage import storage_spec
+from elastic_fsm.control.server import serving_requests
 from elastic_fsm.lint.linter import require_sound
 from elastic_fsm.machine import events
 from elastic_fsm.machine.observation import CTRL_C
@@ -15,13 +16,14 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.agent_messages import Shutdown
 from elastic_fsm.runtime import background, endings, signals
 from elastic_fsm.runtime.driver import steady_unix_time
-from elastic_fsm.runtime.errors import Preempted
+from elastic_fsm.runtime.errors import Preempted, Stopped
 from elastic_fsm.runtime.history import open_run_dir
 from elastic_fsm.runtime.hooks import calling_hooks
 from elastic_fsm.runtime.hosts_file import KnownHosts, read_hosts, write_hosts
 from elastic_fsm.runtime.limits import allow_many_open_files
 from elastic_fsm.runtime.logs import logging_in_background
 from elastic_fsm.runtime.progress import progress_bar
+from elastic_fsm.supervisor.control import control_target
 from elastic_fsm.supervisor.core import Supervisor
 from elastic_fsm.supervisor.errors import ScriptExit
 from elastic_fsm.supervisor.job import JobSpec
@@ -105,12 +107,16 @@ async def _supervise(build: Callable[[], Supervisor], cluster: Cluster) -> BaseE
     job = supervisor.state.job
     with (
         signals.report_signals(names, lambda name: loop.call_soon_threadsafe(on_signal, name)),
-        calling_hooks(job.hooks, supervisor.driver, job.run_dir),
+        calling_hooks(job.hooks, supervisor.driver, job.run_dir) as exits_with,
     ):
         order = Shutdown(1, "the supervisor has failed")
         try:
-            with publishing_status(supervisor):
+            with (
+                publishing_status(supervisor),
+                serving_requests(job.run_dir, supervisor.driver, control_target(supervisor)),
+            ):
                 error = await _run(supervisor, cluster, told_to_leave)
+            exits_with(error)
             order = _order_to_exit(error)
             return error
         finally:
@@ -140,7 +146,7 @@ def _order_to_exit(error: BaseException | None) -> Shutdown:
     """Each agent exits as the supervisor does."""
     if error is None:
         return Shutdown(0, "the run is complete", is_final=True)
-    if isinstance(error, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt | Stopped):
         return Shutdown(endings.exit_code(error), "the run was stopped", is_final=True)
     if isinstance(error, SystemExit) and not isinstance(error, ScriptExit):
         return Shutdown(

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from elastic_fsm.coordinator.agent_client import AgentClient, OutputSink
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.rpc.agent_messages import AgentReady, Preload, Shutdown
+from elastic_fsm.policy.serialization import pack_policy
+from elastic_fsm.rpc.agent_messages import AgentReady, Preload, Shutdown, UsePolicy
 from elastic_fsm.rpc.channel import Link
 
 _SHUTDOWN_SECONDS = 5.0
@@ -34,6 +35,7 @@ class Membership:
         self.preload: Preload | None = None
         self.on_slice_added: Callable[[int], None] = lambda index: None
         self._policy = policy
+        self._reloaded: UsePolicy | None = None  # agents are started with the policy of the launch
         self._all_slices = frozenset(range(total_slices))
         self._output = output
         self._lost_hosts: set[str] = set()
@@ -49,6 +51,8 @@ class Membership:
         agent.on_loss = functools.partial(self._remove, agent, has_storage)
         if name in self._lost_hosts:
             logger.info("%s has an agent again", name)
+        if self._reloaded:
+            agent.send(self._reloaded)
         if self.preload:
             agent.send(self.preload)
         if has_storage:
@@ -76,6 +80,12 @@ class Membership:
         self.preload = preload
         for agent in self.agents.values():
             agent.send(preload)
+
+    def share_policy(self) -> None:
+        """Call it after a reload."""
+        self._reloaded = UsePolicy(pack_policy(self._policy))
+        for agent in self.agents.values():
+            agent.send(self._reloaded)
 
     async def shut_down(self, order: Shutdown) -> None:
         """Asks every agent to end its processes and exit, and waits a short while for their last output."""

@@ -52,8 +52,8 @@ class _SupervisorView:
         """Also says why a slice is not in use, where the machine knows only that it was not offered."""
         state = self._supervisor.state
         names = {index: name for name, index in state.assembly.indices.items()}
-        healer = state.health._healer
-        suspects = state.health._suspects.at(status.updated_at)
+        healer = state.health.healer
+        suspects = state.health.suspects.at(status.updated_at)
         for row in status.slices:
             slots = state.membership.slices.get(row.slice, ())
             row.name = names.get(row.slice)

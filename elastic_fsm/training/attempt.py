@@ -1,6 +1,8 @@
 """The step loop of one attempt: it calls `step_fn`, and saves when a save is due or commanded."""
 
+import contextlib
 import time
+from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from elastic_fsm.checkpoint.replica_checksums import ReplicaChecksums
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.actions import StepPlan
 from elastic_fsm.machine.schedule import Progress
+from elastic_fsm.machine.skips import total_steps
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.rpc.sync_messages import SyncRequest
 from elastic_fsm.runtime.errors import ElasticRuntimeError
@@ -65,9 +68,9 @@ class Attempt:
         self._layout = start.layout
         self.ctx.step = start.metadata.progress.step
         self._seconds = start.metadata.progress.seconds  # time spent stepping, which timed saves go by
-        self._finished = start.metadata.is_complete(self._run.job.num_steps)
+        self._finished = not self._run.job.has_own_loop and start.metadata.is_complete(self._run.job.num_steps)
         self.limiter = InflightLimiter(self.state)
-        self._schedule = SaveSchedule(self._run.policy, self._run.snapshot_store, start.metadata.progress)
+        self._schedule = SaveSchedule(self._run.policy, self._run.snapshot_store, start.metadata.progress, plan.save_at)
         self._limits.begin(self.ctx.step, start.metadata.longest_step, plan.hung_at)
         self._speed = SpeedChecks(self._run, self.ctx)
         self.ctx._steps_skipped = start.metadata.steps_skipped
@@ -84,7 +87,7 @@ class Attempt:
     def prepare_snapshots(self) -> None:
         """Readies the snapshot store for this state. Call it once the data is open."""
         run = self._run
-        if self._finished:
+        if self._finished or (run.job.has_own_loop and self.state is None):
             return
         steps_left = None if run.job.num_steps is None else int(run.job.num_steps) - self.ctx.step
         with jax.set_mesh(None):
@@ -133,10 +136,15 @@ class Attempt:
         self._run.event_queue.deliver(events.Noticed(frozenset({index})))
 
     def run(self) -> None:
-        """Runs steps until the work is complete or another command is waiting.
+        """Runs steps until the work is complete or another command is waiting."""
+        with jax.set_mesh(self.ctx.mesh), contextlib.closing(self.bursts()) as bursts:
+            for end in bursts:
+                self.step_until(end)
 
-        Steps run in short bursts. Commands, saves and errors are checked between bursts, which keeps that cost off
-        each step.
+    def bursts(self) -> Generator[int, None, None]:
+        """Yields, again and again, a step up to which the caller must run, unless the interrupt flag is set first.
+
+        Commands, saves and errors are checked between these short bursts, which keeps that cost off each step.
         """
         run = self._run
         ctx = self.ctx
@@ -146,29 +154,26 @@ class Attempt:
         num_steps = NEVER if run.job.num_steps is None else run.job.num_steps
         last = min([num_steps, *(end for end in (self._plan.data_end, self._plan.trial_end) if end is not None)])
         self._limits.apply_step_limit()
-        with jax.set_mesh(ctx.mesh):
-            while not self._finished and ctx.step < last:
-                if commands.interrupt.is_set:
-                    commands.interrupt.is_set = False
-                    # A signal sets the flag before the machine has decided on it, so wait for that decision.
-                    run.event_queue.deliver()
-                wanted = (
-                    SyncRequest.NOTHING if self._is_trial else self._schedule.wanted(Progress(ctx.step, self._seconds))
-                )
-                if (request := step_sync.agree(ctx.step, wanted)) is SyncRequest.STOP:
-                    return
-                if not self._is_trial and (request := self._schedule.decide(ctx.step, request)):
-                    self._save_as_scheduled(request)
-                    continue
-                if ctx.step >= self._skips.next_step:
-                    self._limits.apply("first_step")
-                    self._skips.skip()
-                    self._limits.apply_step_limit()
-                first = ctx.step
-                due = min(self._schedule.next_step(first), self._skips.next_step, step_sync.horizon, last)
-                self._run_burst(int(max(first + 1, min(first + self.limiter.stride, due))))
-                if first == start:
-                    run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
+        while not self._finished and ctx.step < last:
+            if commands.interrupt.is_set:
+                commands.interrupt.is_set = False
+                # A signal sets the flag before the machine has decided on it, so wait for that decision.
+                run.event_queue.deliver()
+            wanted = SyncRequest.NOTHING if self._is_trial else self._schedule.wanted(Progress(ctx.step, self._seconds))
+            if (request := step_sync.agree(ctx.step, wanted)) is SyncRequest.STOP:
+                return
+            if not self._is_trial and (request := self._schedule.decide(ctx.step, request)):
+                self._save_as_scheduled(request)
+                continue
+            if ctx.step >= self._skips.next_step:
+                self._limits.apply("first_step")
+                self._skips.skip()
+                self._limits.apply_step_limit()
+            first = ctx.step
+            due = min(self._schedule.next_step(first), self._skips.next_step, step_sync.horizon, last)
+            yield from self._burst(int(max(first + 1, min(first + self.limiter.stride, due))))
+            if first == start < ctx.step:
+                run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
         if self._is_trial:
             self._snapshot()  # the coordinator checks it, and ends the trial
             return
@@ -207,11 +212,12 @@ class Attempt:
             return
         self._snapshot()  # every ending writes the newest snapshot to disk
         self._wait_for_commit()
+        skipped = f", with {count} steps' worth skipped" if (count := total_steps(self._plan.skips)) else ""
         raise ElasticRuntimeError(
-            f"the data ran out after {self.ctx.step} of {num_steps} steps; repeat the data, or lower num_steps"
+            f"the data ran out after {self.ctx.step} of {num_steps} steps{skipped}; repeat the data, or lower num_steps"
         )
 
-    def _step_until(self, end: int) -> None:
+    def step_until(self, end: int) -> None:
         """Steps up to step `end`, or fewer steps if the interrupt flag is set. This is the hot loop."""
         step_fn = self._run.job.step_fn
         ctx = self.ctx
@@ -228,14 +234,16 @@ class Attempt:
             raise TypeError("step_fn returned None; it must return the new state")
         self.state = state
 
-    def _run_burst(self, end: int) -> None:
-        """Steps up to `end` at most. Then lets the devices catch up, and checks what the steps have logged."""
+    def _burst(self, end: int) -> Generator[int, None, None]:
+        """Has the caller step up to `end` at most. Then lets the devices catch up, and checks what was logged."""
         first, started, is_timed = self.ctx.step, time.monotonic(), self._speed.is_timing
         if is_timed:
             with self._speed.host_timer.measuring():
-                self._step_until(first + 1)
+                yield first + 1
         else:
-            self._step_until(end)
+            yield end
+        if self.ctx.step == first:  # a loop that the user owns has ended
+            return
         self.limiter.after_steps(self.state, self.ctx.step - first)
         if self._rejected or self._limits.tightens_at(self.ctx.step):
             self._wait_for_devices()
@@ -300,7 +308,9 @@ class Attempt:
             self._metadata,
             progress=Progress(self.ctx.step, self._seconds),
             position=restore.data_position(self.ctx),
-            finished_within=(run.job.num_steps or self.ctx.step) if self._finished else None,
+            finished_within=(run.job.num_steps or self.ctx.step)
+            if self._finished and not run.job.has_own_loop
+            else None,
             steps_skipped=self.ctx._steps_skipped,
             readings=self._watch.to_json(),
             longest_step=self._limits.longest_step,

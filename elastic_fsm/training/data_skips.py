@@ -8,6 +8,12 @@ from elastic_fsm.machine.skips import SkippedRange
 from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.training.job import Context
 
+_END = object()
+
+
+class DataEndedError(Exception):
+    """The data has ended inside a range that was to be skipped."""
+
 
 class CountingIterator:
     """Stands in for the iterator from `data=`, to learn how many batches a step draws."""
@@ -44,12 +50,13 @@ class DataSkips:
         return self._ahead[0].start - self._ctx._steps_skipped if self._ahead else NEVER
 
     def skip(self) -> None:
-        """Call it at `next_step`. Raises `StopIteration` if the data ends."""
+        """Call it at `next_step`."""
         ctx, skipped = self._ctx, self._ahead.popleft()
         steps = skipped.stop - ctx.data_step
         if ctx.data is not None:
             for _ in range(steps * skipped.batches_per_step):
-                next(ctx.data)
+                if next(ctx.data, _END) is _END:
+                    raise DataEndedError
                 self._batches_skipped += 1
         ctx._steps_skipped += steps
         self._offsets.append((ctx.step, ctx._steps_skipped))

@@ -158,7 +158,7 @@ class EmbeddedHost:
         if isinstance(message, FlushEnded):
             self._flushed.set()
         elif isinstance(message, TimeSteps):
-            self.timing_requests.attempt = message.attempt
+            self.timing_requests.order = message
         else:
             self.snapshot_store.on_message(message)
 

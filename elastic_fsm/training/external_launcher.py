@@ -19,7 +19,7 @@ import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
 
 from elastic_fsm.machine import events, timing
-from elastic_fsm.machine.actions import Abort, Action, Resume
+from elastic_fsm.machine.actions import Action, Resume
 from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
@@ -45,21 +45,20 @@ from elastic_fsm.runtime.step_sync import StepSync, SyncFollower, SyncLeader
 from elastic_fsm.runtime.typed_json import from_json, to_json
 from elastic_fsm.training import collective, jax_patches
 from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
-from elastic_fsm.training.job import Context, Result, TrainingJob
+from elastic_fsm.training.job import Context, TrainingJob
 from elastic_fsm.training.run_context import RunContext
-from elastic_fsm.training.single_process import SingleProcessRun
+from elastic_fsm.training.single_process import FIXED_SIZE, SingleProcessRun
 from elastic_fsm.training.training_commands import Worker
 
 LINGER_SECONDS = 3.0
 """JAX aborts every process soon after process 0 has gone, so that one lets the others exit first."""
 
-_FIXED_SIZE = {"slices": {"min": "all", "max": "all", "sizes": "any"}}
 _sync_points = itertools.count()  # JAX misses a notice unless these start at 0 and skip none
 
 
 class LaunchedRun(SingleProcessRun):
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
-        super().__init__(job, override(policy, _FIXED_SIZE, origin="the launcher"), slices, listeners)
+        super().__init__(job, override(policy, FIXED_SIZE, origin="the launcher"), slices, listeners)
         self._leads = jax.process_index() == 0
         self._peers = PeerChannels(jax.process_index(), jax.process_count(), jax_patches.coordinator_host(), _share)
         self._sync_leader = SyncLeader(jax.process_count(), self._peers.broadcast)
@@ -73,13 +72,14 @@ class LaunchedRun(SingleProcessRun):
             self._signals = tuple(name for name in self._signals if name != "SIGTERM")
             self._job = replace(job, step_fn=functools.partial(self._step, job.step_fn))
 
-    def run(self, run_dir: Path | None, location: str | None) -> Result:
-        try:
-            return super().run(run_dir, location)
-        finally:
-            self._own_signals.put(None)
-            if not self._broken.is_set():  # else the others wait for this process's exit to break them
-                self._peers.close()
+    def start(self, stack: contextlib.ExitStack, run_dir: Path | None, location: str | None) -> Worker:
+        stack.callback(self._leave_peers)
+        return super().start(stack, run_dir, location)
+
+    def _leave_peers(self) -> None:
+        self._own_signals.put(None)
+        if not self._broken.is_set():  # else the others wait for this process's exit to break them
+            self._peers.close()
 
     def _step(self, step_fn: Callable[[Any, Context], Any], state: Any, ctx: Context) -> Any:
         state = step_fn(state, ctx)
@@ -103,6 +103,9 @@ class LaunchedRun(SingleProcessRun):
 
         return from_json(History, collective.from_leader(open_here)), next(iter(journal_writers), None)
 
+    def _obstacle(self, kind: Trigger) -> str | None:
+        return "each process of this job has a machine of its own; use SIGTERM, or run it under `elastic-fsm run`"
+
     def _probe(self) -> Callable[[Collection[int]], frozenset[int]]:
         return lambda busy: frozenset(self._topology.slices)  # a channel that breaks tells of a loss
 
@@ -124,10 +127,10 @@ class LaunchedRun(SingleProcessRun):
     def _make_executor(self, run: RunContext) -> InProcessExecutor:
         return _LaunchedExecutor(run, self._host, self._worker, self._report_loss, self._broken)
 
-    def _serve(self) -> Result:
+    def _start_threads(self, stack: contextlib.ExitStack) -> None:
         self._peers.listen(self._on_message_at_leader, self._on_message)
         threading.Thread(target=self._forward_signals, name="elastic-fsm signals", daemon=True).start()
-        return super()._serve()
+        super()._start_threads(stack)
 
     def _on_signal(self, name: str) -> None:
         self._own_signals.put(name)  # a handler may have interrupted a send, so another thread sends this
@@ -198,7 +201,7 @@ class LaunchedRun(SingleProcessRun):
 
 
 class _LaunchedExecutor(InProcessExecutor):
-    """Answers every `Abort` with `Stranded`, since the processes cannot start an attempt again."""
+    """The processes cannot start an attempt again, nor begin one once a peer has gone."""
 
     def __init__(
         self,
@@ -208,13 +211,11 @@ class _LaunchedExecutor(InProcessExecutor):
         report_loss: Callable[[], None],
         broken: threading.Event,
     ) -> None:
-        super().__init__(worker, run.commands, run.event_queue, run.probe_runner, host)
+        super().__init__(worker, run.commands, run.event_queue, run.probe_runner, host, can_retry=False)
         self._report_loss, self._broken = report_loss, broken
 
     def carry_out(self, action: Action, time_left: float) -> None:
-        if isinstance(action, Abort):
-            self._event_queue.post(events.Stranded(action.attempt))
-        elif isinstance(action, Resume) and self._broken.is_set():
+        if isinstance(action, Resume) and self._broken.is_set():
             self._report_loss()  # it came before there was an attempt to lose
         else:
             super().carry_out(action, time_left)

@@ -120,19 +120,20 @@ class TrainingJob:
     """The user's functions and step count. `run_with_policy` documents each field."""
 
     step_fn: Callable[[Any, Context], Any]
-    init_fn: Callable[[Context], Any] | None
-    num_steps: int | None
-    data: Callable[[Context], Any] | None
-    probe: Callable[[], Iterable[int]] | None
-    mesh: Callable[[Any], jax.sharding.Mesh] | None
-    shardings: Callable[[jax.sharding.Mesh, Any], Any] | None
-    on_attempt: Callable[[Context], object] | None
+    init_fn: Callable[[Context], Any] | None = None
+    num_steps: int | None = None
+    data: Callable[[Context], Any] | None = None
+    probe: Callable[[], Iterable[int]] | None = None
+    mesh: Callable[[Any], jax.sharding.Mesh] | None = None
+    shardings: Callable[[jax.sharding.Mesh, Any], Any] | None = None
+    on_attempt: Callable[[Context], object] | None = None
     allow_new_leaves: bool = False
+    has_own_loop: bool = False  # under `attach`: the user's code runs the steps, and says when they are done
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if (
-                name not in ("num_steps", "allow_new_leaves")
+                name not in ("num_steps", "allow_new_leaves", "has_own_loop")
                 and not callable(value)
                 and (value is not None or name == "step_fn")
             ):

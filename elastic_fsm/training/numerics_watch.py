@@ -57,6 +57,7 @@ class NumericsWatch:
                     raise self._bad_numbers(*fault)
                 if len(self._unplotted[name]) >= _READINGS_PER_CURVE:
                     self._post_curves()
+        self.report_good_saves()  # at once, since the next reading may end the attempt
 
     def rejection(self, step: int, reason: str) -> BadNumbersError:
         message = f"step {step} has rejected its result" + f" ({reason})" * bool(reason)
@@ -85,10 +86,19 @@ class NumericsWatch:
 
     def report_good_saves(self, is_last: bool = False) -> None:
         """With `is_last` no more readings will come, so the saves' own checks must do."""
+        if is_last:
+            self._judge_last_readings()
         if self._unchecked_saves:
             passed_through = math.inf if is_last else self._passed_through()
             while self._unchecked_saves and self._unchecked_saves[0] <= passed_through:
                 self._run.snapshot_store.report_passed(self._unchecked_saves.popleft())
+
+    def _judge_last_readings(self) -> None:
+        for name, rule in self._rules.items():
+            if rule.gross_spike:
+                raise self._bad_numbers(*rule.gross_spike)
+            if rule.is_in_doubt and self._is_first_process:
+                logger.warning("the run ends on a suspect reading of %s, and too few follow it to judge by", name)
 
     def _passed_through(self) -> float:
         """By the value that is logged most often, as long as no other is in doubt."""
@@ -114,7 +124,9 @@ class NumericsWatch:
     def _warn_unless_logged(self, step: int) -> None:
         if step and self._is_first_process and not (self._last_reading or self._has_warned):
             self._has_warned = True
-            message = "no step has given %s to ctx.log yet; until one does, a save is checked only for NaN (%s)"
+            message = (
+                "no step has given %s to ctx.log yet in process 0; if none does, saves are checked only for NaN (%s)"
+            )
             logger.warning(message, " or ".join(self._rules), self._run.policy.cite("numerics.watch"))
 
 

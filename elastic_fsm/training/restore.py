@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,7 +68,6 @@ class Restorer:
         except _SizeRuledOutError:
             return None
         saved, values, is_imported = read
-        self._run.resharder.warn_of_lost_axes(saved.layout, ActiveMesh(ctx.mesh, ctx.devices))
         metadata = replace(saved.metadata, position=self._first_position) if is_imported else saved.metadata
         with jax.set_mesh(None):
             return InitialState(snapshot.assemble(saved, values), metadata, saved.layout, is_imported)
@@ -103,12 +102,17 @@ class Restorer:
     ) -> tuple[StateSnapshot, list[Any], bool]:
         """Returns the saved state, the values of its leaves, and whether it was imported."""
         saved = found if isinstance(found, StateSnapshot) else self._give_classes(ctx, template, found)
-        shapes = saved.shapes()
-        self._require_fit(ctx, saved.layout, shapes)
-        shardings = self._run.resharder.shardings(saved.layout, shapes, ActiveMesh(ctx.mesh, ctx.devices))
+        shardings = self._shardings(ctx, saved)
         with jax.set_mesh(None):
             values = snapshot.read_leaves(saved.leaves, shardings)
         return saved, values, isinstance(found, SavedState) and found.is_imported
+
+    def _shardings(self, ctx: Context, saved: StateSnapshot) -> Mapping[str, jax.sharding.Sharding]:
+        """Where each saved array goes, by its path."""
+        shapes, active_mesh = saved.shapes(), ActiveMesh(ctx.mesh, ctx.devices)
+        self._require_fit(ctx, saved.layout, shapes)
+        self._run.resharder.warn_of_lost_axes(saved.layout, active_mesh)
+        return self._run.resharder.shardings(saved.layout, shapes, active_mesh)
 
     def _give_classes(self, ctx: Context, template: Callable[[], Template | None], saved: SavedState) -> StateSnapshot:
         job = self._run.job
@@ -134,13 +138,15 @@ class Restorer:
                 raise ElasticRuntimeError(f"{path} has been donated already; init_fn must build a new state each time")
         layout = Layout().seen(paths, leaves, ActiveMesh(ctx.mesh, ctx.devices))
         self._require_fit(ctx, layout, treedef.unflatten(map(_shape_of, leaves)))
-        metadata = CheckpointMetadata(
+        return InitialState(state, self._first_metadata(state), layout)
+
+    def _first_metadata(self, state: Any) -> CheckpointMetadata:
+        return CheckpointMetadata(
             progress=Progress(),
             position=self._first_position,
             finished_within=None,
             first_signature=tree_structure.signature(state),
         )
-        return InitialState(state, metadata, layout)
 
     def _call_init_fn(self, how: Callable[[Callable[[Context], Any], Context], Any], ctx: Context) -> Any:
         """Returns `how(init_fn, ctx)`, or None if there is no `init_fn`."""

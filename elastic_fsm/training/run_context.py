@@ -8,6 +8,7 @@ from typing import Protocol
 from elastic_fsm.checkpoint.resharding import Resharder
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.speed_messages import TimeSteps
 from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.event_queue import EventSink
 from elastic_fsm.runtime.listeners import ListenerDispatcher
@@ -30,7 +31,7 @@ class TimingRequests:
     """The link to the coordinator's `SpeedMonitor`."""
 
     send: Callable[[Message], None]
-    attempt: int | None = None  # whose steps are to be timed; another thread sets it
+    order: TimeSteps | None = None  # that is still to be carried out; another thread sets it
 
 
 @dataclass(frozen=True)

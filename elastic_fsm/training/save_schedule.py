@@ -12,7 +12,9 @@ from elastic_fsm.training.snapshot_store import SnapshotStore
 
 
 class SaveSchedule:
-    def __init__(self, policy: Policy, snapshot_store: SnapshotStore, start: Progress) -> None:
+    def __init__(self, policy: Policy, snapshot_store: SnapshotStore, start: Progress, also_at: int | None) -> None:
+        """`also_at` is a step at which to save whatever the policy's intervals say."""
+        self._extra_step = also_at or 0
         self._policy = policy
         self._snapshot_store = snapshot_store
         self.plan_from(start)
@@ -30,7 +32,9 @@ class SaveSchedule:
 
     def next_step(self, step: int) -> float:
         """The first step after this one at which a counted save is due."""
-        return min((due for due in (self._snapshot_step, self._checkpoint_step) if due > step), default=NEVER)
+        return min(
+            (due for due in (self._snapshot_step, self._checkpoint_step, self._extra_step) if due > step), default=NEVER
+        )
 
     def wanted(self, now: Progress) -> SyncRequest:
         """What this process's own clock and buffers call for."""
@@ -49,4 +53,7 @@ class SaveSchedule:
             return agreed
         if step >= self._checkpoint_step:
             return SyncRequest.CHECKPOINT
+        if step == self._extra_step:
+            is_kept_on_disk = self._policy.snapshot.every.never and self._snapshot_store.has_disk
+            return max(agreed, SyncRequest.CHECKPOINT if is_kept_on_disk else SyncRequest.SNAPSHOT)
         return max(agreed, SyncRequest.SNAPSHOT) if step >= self._snapshot_step and self._is_ready else agreed

@@ -1,6 +1,7 @@
 """`run_with_policy` with no supervisor: the state machine and the training loop share one process."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import threading
@@ -14,8 +15,10 @@ from elastic_fsm.checkpoint.resharding import Resharder
 from elastic_fsm.checkpoint.snapshot import CheckpointMetadata
 from elastic_fsm.checkpoint.storage import storage_spec
 from elastic_fsm.checkpoint.store import CheckpointStore
+from elastic_fsm.control.server import ControlTarget, serving_requests
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.observation import CTRL_C
+from elastic_fsm.policy.loader import override
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.rpc.process_messages import WriterSpec
@@ -34,12 +37,15 @@ from elastic_fsm.runtime.progress import progress_bar
 from elastic_fsm.runtime.step_sync import SingleProcessSync, StepSync
 from elastic_fsm.runtime.watchdog import TimeLimit, Watchdog, format_stacks
 from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
-from elastic_fsm.training.job import Result, TrainingJob
+from elastic_fsm.training.job import TrainingJob
+from elastic_fsm.training.own_loop import OwnLoopWorker
 from elastic_fsm.training.probe import DeviceProbe, UserProbe
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.status import publishing_status
 from elastic_fsm.training.topology import Topology, group_devices
 from elastic_fsm.training.training_commands import Worker
+
+FIXED_SIZE = {"slices": {"min": "all", "max": "all", "sizes": "any"}}
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -55,21 +61,28 @@ class SingleProcessRun:
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
         self.waits_for_lock = False
         self.hooks = Hooks()
+        if job.has_own_loop:  # its mesh is the user's, and is built once
+            policy = override(policy, FIXED_SIZE, origin="attach")
         self._job = job
-        self._policy = policy
+        self._policy = dataclasses.replace(policy)  # its own, since a reload overwrites it
         self._listeners = listeners
         self._topology = Topology(group_devices(jax.devices(), slices), job.mesh)
-        self._sizes = policy.sizes(self._topology.total)  # refuses a policy that this job can never satisfy
+        policy.sizes(self._topology.total)  # refuses a policy that this job can never satisfy
         self._event_queue = EventQueue()
         self._commands = CommandQueue()
         self._signals = (*policy.preemption.signals, CTRL_C)
         self._caller = threading.get_ident()
 
-    def run(self, run_dir: Path | None, location: str | None) -> Result:
-        """Returns the result, or raises the run's ending. `location` holds the checkpoints, if `run_dir` does not."""
-        with logging_in_background(), contextlib.ExitStack() as stack:
-            self._assemble(run_dir, location, stack)
-            return self._serve()
+    def start(self, stack: contextlib.ExitStack, run_dir: Path | None, location: str | None) -> Worker:
+        """Have the worker execute commands until the run closes, and then call `finish`, all within `stack`.
+
+        `location` holds the checkpoints, if `run_dir` does not.
+        """
+        stack.enter_context(logging_in_background())
+        self._assemble(run_dir, location, stack)
+        self._while_training = stack.enter_context(contextlib.ExitStack())
+        self._start_threads(self._while_training)
+        return self._worker
 
     def _assemble(self, run_dir: Path | None, location: str | None, stack: contextlib.ExitStack) -> None:
         """Opens the run directory, and connects the parts. No step runs yet."""
@@ -94,9 +107,9 @@ class SingleProcessRun:
             job=job,
             policy=policy,
             run_dir=run_dir,
-            retries_in_process=len(peers) == 1,
+            retries_in_process=len(peers) == 1 and not job.has_own_loop,
             topology=topology,
-            resharder=Resharder(topology, self._sizes, job.shardings),
+            resharder=Resharder(topology, lambda: policy.sizes(topology.total), job.shardings),
             probe_runner=ProbeRunner(policy, probe, self._event_queue),
             snapshot_store=self._snapshot_store,
             event_queue=self._event_queue,
@@ -106,7 +119,7 @@ class SingleProcessRun:
             watchdog=self._watchdog,
             timing_requests=self._host.timing_requests,
         )
-        self._worker: Worker = Worker(run, history.step, history.saved_at)
+        self._worker: Worker = (OwnLoopWorker if job.has_own_loop else Worker)(run, history.step, history.saved_at)
         tell_listeners = functools.partial(self._listeners.dispatch, "on_transition")
         self._driver = Driver(policy, tell_listeners, journal_writer.append if journal_writer else None)
         self._driver_thread = DriverThread(
@@ -116,8 +129,18 @@ class SingleProcessRun:
             stack.enter_context(calling_hooks(self.hooks, self._driver, run_dir))
             if run_dir:
                 stack.enter_context(publishing_status(run_dir, self._driver, self._worker, job.num_steps))
+                target = ControlTarget(self._event_queue.post, self._obstacle, total_slices=topology.total)
+                stack.enter_context(serving_requests(run_dir, self._driver, target))
         is_complete = storage and self._in_process_0(lambda: self._is_complete(CheckpointStore(storage, policy)))
         self._started = history.started(topology.total, work_left=not is_complete)
+
+    def _obstacle(self, kind: Trigger) -> str | None:
+        """Why this run cannot carry out such a request from `elastic-fsm ctl`, if it cannot."""
+        if kind is Trigger.CTL_RELOAD and self._job.has_own_loop:
+            return "a loop of your own can be given another policy only under a supervisor"
+        if kind is Trigger.CTL_RESTART:
+            return "only a supervisor can start new workers; stop this run, and launch it again"
+        return None
 
     def _is_complete(self, checkpoints: CheckpointStore) -> bool:
         described = checkpoints.newest_description()
@@ -145,23 +168,26 @@ class SingleProcessRun:
         return SingleProcessSync(self._commands)
 
     def _make_executor(self, run: RunContext) -> InProcessExecutor:
-        return InProcessExecutor(self._worker, run.commands, run.event_queue, run.probe_runner, self._host)
+        return InProcessExecutor(
+            self._worker, run.commands, run.event_queue, run.probe_runner, self._host, run.retries_in_process
+        )
 
-    def _serve(self) -> Result:
-        """Starts the background threads, trains on this one, and shuts everything down afterwards."""
+    def _start_threads(self, stack: contextlib.ExitStack) -> None:
+        worker = self._worker
+        stack.enter_context(signals.report_signals(self._signals, self._on_signal))
+        stack.enter_context(worker.interrupter.installed())
+        stack.enter_context(self._watchdog)
+        stack.enter_context(progress_bar(lambda: (worker.step, self._job.num_steps, self._driver.state)))
+        self._listeners.start()
+        self._driver_thread.start(self._started, self._wind_down)
+
+    def finish(self) -> None:
+        """Shuts the threads down, and raises the run's ending unless its work is complete."""
         worker = self._worker
         listeners = self._listeners
         driver_thread = self._driver_thread
-        with (
-            signals.report_signals(self._signals, self._on_signal),
-            worker.interrupter.installed(),
-            self._watchdog,
-            progress_bar(lambda: (worker.step, self._job.num_steps, self._driver.state)),
-        ):
-            listeners.start()
-            driver_thread.start(self._started, self._wind_down)
-            state = worker.serve()
-            driver_thread.join()
+        driver_thread.join()
+        self._while_training.close()
         if driver_thread.error is None and not (
             self._snapshot_store.has_disk or self._snapshot_store.holds(worker.step)
         ):
@@ -177,7 +203,6 @@ class SingleProcessRun:
             endings.exit_despite(self._host.is_stuck, endings.exit_code(driver_thread.error))
         if driver_thread.error is not None:
             raise driver_thread.error
-        return Result(state, worker.step)
 
     def _wind_down(self) -> None:
         """A hook for subclasses, called on the driver's thread once the run has closed."""

@@ -16,8 +16,6 @@ from elastic_fsm.training.host_time import HostTimer
 from elastic_fsm.training.job import Context
 from elastic_fsm.training.run_context import RunContext
 
-PROBE_SECONDS = 0.04
-
 logger = logging.getLogger("elastic_fsm")
 
 _square = jax.jit(lambda matrix: matrix @ matrix)
@@ -44,7 +42,7 @@ class SpeedChecks:
     @property
     def is_timing(self) -> bool:
         """If so, a burst must be one step, under `host_timer`."""
-        return self._run.timing_requests.attempt == self._ctx.attempt
+        return (order := self._run.timing_requests.order) is not None and order.attempt == self._ctx.attempt
 
     def after_burst(self, steps: int, seconds: float) -> None:
         """For steps that were not timed. It may ask for a timing."""
@@ -67,22 +65,24 @@ class SpeedChecks:
         return len(self._samples) == STEPS_PER_ROUND
 
     def report(self, on_progress: Callable[[], None]) -> None:
-        run, ctx = self._run, self._ctx
+        run, ctx, order = self._run, self._ctx, self._run.timing_requests.order
+        assert order
         probes = []
         for index in ctx.slices:
             if devices := [each for each in run.topology.slices[index] if each.process_index == jax.process_index()]:
-                probes.append(wire.ProbeTime(index, _probe(devices) * self.injected_slowdowns.get(index, 1.0)))
+                seconds = _probe(devices, order.probe_seconds) * self.injected_slowdowns.get(index, 1.0)
+                probes.append(wire.ProbeTime(index, seconds))
                 on_progress()
         whole, host = zip(*self._samples, strict=True)
         steps_left = None if run.job.num_steps is None else int(run.job.num_steps) - ctx.step
         self._samples = []
-        run.timing_requests.attempt = None
+        run.timing_requests.order = None
         run.timing_requests.send(
             wire.StepsTimed(statistics.median(whole), statistics.median(host), min(host), tuple(probes), steps_left)
         )
 
 
-def _probe(devices: Sequence[Any]) -> float:
+def _probe(devices: Sequence[Any], duration: float) -> float:
     """The seconds that these devices take over a matrix product each. It is 0 if they cannot spare the memory."""
     size = 256 if devices[0].platform == "cpu" else 2048
     try:
@@ -90,7 +90,7 @@ def _probe(devices: Sequence[Any]) -> float:
             matrices = [jax.device_put(np.eye(size, dtype=np.float32), device) for device in devices]
             jax.block_until_ready(list(map(_square, matrices)))  # compiles
             began, count = time.monotonic(), 0
-            while (seconds := time.monotonic() - began) < PROBE_SECONDS:
+            while (seconds := time.monotonic() - began) < duration:
                 jax.block_until_ready(list(map(_square, matrices)))
                 count += 1
     except Exception as error:  # a fault of the devices will show in the next step

@@ -1,7 +1,7 @@
 """`run_with_policy` in a supervised worker: the same step loop, with the state machine in the supervisor."""
 
+import contextlib
 import threading
-from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,12 @@ from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.commands import CommandQueue
 from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
-from elastic_fsm.runtime.listeners import Listener, ListenerDispatcher
+from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.step_sync import SyncFollower
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
-from elastic_fsm.training.job import Result, TrainingJob
+from elastic_fsm.training.job import TrainingJob
+from elastic_fsm.training.own_loop import OwnLoopWorker
 from elastic_fsm.training.probe import UserProbe, begin_check
 from elastic_fsm.training.run_context import RunContext, TimingRequests
 from elastic_fsm.training.snapshot_store import SnapshotStore
@@ -38,16 +39,14 @@ LISTENER_SECONDS = 2.0
 """How long a commit waits for the listeners. What they have not heard by the worker's death is lost."""
 
 
-def run_supervised(job: TrainingJob, listeners: Iterable[Listener], client: SupervisorClient) -> Result:
-    if client.has_joined:
-        raise ElasticRuntimeError("under `elastic-fsm run`, a script may call run_with_policy only once")
-    return _SupervisedRun(job, ListenerDispatcher(listeners), client).run()
-
-
-class _SupervisedRun:
+class SupervisedRun:
     """The caller's thread trains. A second thread turns the supervisor's messages into its commands."""
 
     def __init__(self, job: TrainingJob, listeners: ListenerDispatcher, client: SupervisorClient) -> None:
+        if client.attempt.progress_from:
+            raise ElasticRuntimeError("this script calls run_with_policy or attach, so leave --progress-from out")
+        if client.has_joined:
+            raise ElasticRuntimeError("under `elastic-fsm run`, a script may call run_with_policy or attach only once")
         self._job = job
         self._listeners = listeners
         self._client = client
@@ -71,7 +70,8 @@ class _SupervisedRun:
         self._worker: Worker | None = None
         self._outcome: Outcome | None = None
 
-    def run(self) -> Result:
+    def start(self, stack: contextlib.ExitStack) -> Worker:
+        """As `SingleProcessRun.start`."""
         client, job, policy = self._client, self._job, self._client.policy
         device_check = begin_check(jax.local_devices())
         client.has_joined = True
@@ -80,8 +80,17 @@ class _SupervisedRun:
         num_steps = None if job.num_steps is None else int(job.num_steps)
         client.report(wire.Joined(jax.process_index(), job.probe is not None, num_steps))
         # The script may have replaced the handlers that the worker started with.
-        with signals.report_signals(policy.preemption.signals, client.on_signal):
-            state = self._train(device_check)
+        self._while_training = stack.enter_context(contextlib.ExitStack())
+        self._while_training.enter_context(signals.report_signals(policy.preemption.signals, client.on_signal))
+        if (worker := self._begin(device_check)) is None:
+            self.finish()
+        assert worker, "a run cannot complete without this worker"
+        return worker
+
+    def finish(self) -> None:
+        """Returns only if the run is complete."""
+        client, policy = self._client, self._client.policy
+        self._while_training.close()
         self._snapshot_store.close()
         client.has_ended = True
         client.has_completed = self._outcome is Outcome.COMPLETED
@@ -92,17 +101,17 @@ class _SupervisedRun:
             raise Preempted(policy.exit_codes.preempted)
         if not client.has_completed:
             raise client.cause or ElasticRuntimeError("the run has stopped; the supervisor's log says why")
-        return Result(state, self._step())
 
-    def _train(self, device_check: Future[Any]) -> Any:
-        """Returns the state once the supervisor has ended the attempt."""
+    def _begin(self, device_check: Future[Any]) -> Worker | None:
+        """If the attempt cannot begin, returns None once the supervisor has ended it."""
         attempt = self._client.attempt
         if self._passes(device_check) and (joined := self._all_joined.result()) and (begun := self._begun.result()):
             ranks = joined.rank_of_process or range(attempt.workers)
             slice_of_process = [attempt.slice_of(rank) for rank in ranks]
-            self._worker = Worker(self._build_context(slice_of_process), step=0, saved_at=begun.saved_at)
+            worker_class = OwnLoopWorker if self._job.has_own_loop else Worker
+            self._worker = worker_class(self._build_context(slice_of_process), step=0, saved_at=begun.saved_at)
             self._client.read_progress = self._worker.progress
-            return self._worker.serve()
+            return self._worker
         while not isinstance(self._commands.get(), Close):
             pass
         return None
@@ -133,7 +142,7 @@ class _SupervisedRun:
             run_dir=Path(client.attempt.run_dir),
             retries_in_process=False,
             topology=topology,
-            resharder=Resharder(topology, policy.sizes(topology.total), self._job.shardings),
+            resharder=Resharder(topology, lambda: policy.sizes(topology.total), self._job.shardings),
             probe_runner=self._probe_runner,
             snapshot_store=self._snapshot_store,
             event_queue=client,
@@ -169,7 +178,7 @@ class _SupervisedRun:
                 if isinstance(message, SyncAt) and message.request is SyncRequest.STOP:
                     self._commands.put(Save(attempt, to_disk=False))  # the supervisor has the checkpoint written
             case TimeSteps():
-                self._timing_requests.attempt = message.attempt
+                self._timing_requests.order = message
             case wire.RunProbe():
                 self._probe_runner.start_poll(Poll(attempt, State.RUNNING, ()))
             case wire.TransitionTaken():

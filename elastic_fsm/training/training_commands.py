@@ -16,7 +16,8 @@ from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.cleanup import clean_up
-from elastic_fsm.training.job import Context
+from elastic_fsm.training.data_skips import DataEndedError
+from elastic_fsm.training.job import Context, Result
 from elastic_fsm.training.restore import Restorer, is_indivisible
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.snapshot_store import BadNumbersError
@@ -55,14 +56,18 @@ class Worker(CommandLoop):
         attempt = self._attempt
         return (attempt.ctx.step, attempt.limiter.markers_passed) if attempt else None
 
-    def serve(self) -> Any:
+    def serve(self) -> Result:
         """Executes commands until the run closes, and returns the final state."""
         try:
             self.run_until_closed()
-            return self._attempt and self._attempt.state
+            return Result(self._attempt and self._attempt.state, self.step)
         finally:
             self._drop_attempt()
             self.stopped.set()
+
+    def checkpoint_now(self) -> None:
+        self._run.step_sync.ask_for_checkpoint(self.step + 1)
+        self._run.commands.interrupt.is_set = True
 
     def cancel(self, attempt: int) -> None:
         super().cancel(attempt)
@@ -74,7 +79,7 @@ class Worker(CommandLoop):
             case Resume():
                 self._resume(command)
             case Run() if self._attempt:
-                self._attempt.run()
+                self._step_on(self._attempt)
             case Save() if self._attempt:
                 self._attempt.save(command.to_disk)
                 self.saved_at = self.step
@@ -86,6 +91,9 @@ class Worker(CommandLoop):
                 self._error = None
                 clean_up(run.policy.cleanup, error)
                 run.event_queue.post(events.Drained(command.attempt, saved=False))
+
+    def _step_on(self, attempt: Attempt) -> None:
+        attempt.run()
 
     def _resume(self, command: Resume) -> None:
         """Starts an attempt: builds its mesh, restores its state and data, and posts `Resumed`."""
@@ -117,7 +125,7 @@ class Worker(CommandLoop):
                 run.event_queue.post(bad_numbers.event, ElasticRuntimeError(str(bad_numbers)))
                 return
             ctx = self._attempt.ctx
-            if isinstance(error, StopIteration) and _is_exhausted(ctx.data):
+            if isinstance(error, DataEndedError) or (isinstance(error, StopIteration) and _is_exhausted(ctx.data)):
                 # The step may have changed or donated the state already, so the steps before it must be repeated.
                 ended = events.DataEnded(command.attempt, ctx.step)
                 self._drop_attempt()

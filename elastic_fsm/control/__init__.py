@@ -1,0 +1,1 @@
+"""`elastic-fsm ctl`: requests to a live run, and their answers."""

@@ -30,6 +30,18 @@ def write_policy(folder, name="pause_resume", **changes):
     return file
 
 
+def shell_environment():
+    """With `elastic-fsm` on the path."""
+    return ENVIRONMENT | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def shell(folder, commands):
+    words = ["bash", "-e", "-o", "pipefail", "-c", commands]
+    done = subprocess.run(words, cwd=folder, env=shell_environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def records(folder, name):
     file = folder / f"{name}.jsonl"
     return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []

@@ -1,15 +1,12 @@
 """Runs the files and the commands of docs/fine-tuning.md, as they stand on the page."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from commands import command_json
-from supervision import ENVIRONMENT
+from supervision import shell
 from support import rows_taken
 
 PAGE = (Path(__file__).parents[1] / "docs/fine-tuning.md").read_text()
@@ -17,14 +14,6 @@ FILES = dict(re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGE, re.DOTAL
 PREPARE, RUN, EXPORT, IMPORT = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
 
 pytestmark = pytest.mark.long
-
-
-def shell(folder, commands):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    words = ["bash", "-e", "-o", "pipefail", "-c", commands]
-    done = subprocess.run(words, cwd=folder, env=ENVIRONMENT | {"PATH": path}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def edit_script(folder, old, new):

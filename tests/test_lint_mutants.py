@@ -15,6 +15,24 @@ NO_RETRIES = {"fail_fast"}
 
 HARMLESS = [
     ("unguard keep-saving", ALL, "a signal waits for the clean-up, within timeouts.drain, and then `leave` is taken"),
+    ("unguard leave-unsaved", ALL, "bad numbers in a drain end the launch, and the next goes on from the good save"),
+    ("unguard stop-after-saving", ALL, "as for keep-saving"),
+    ("delete save-and-wait, delete new-workers, delete start-over, delete accept", ALL, "the request is refused"),
+    ("unguard save-and-wait, unguard new-workers, unguard start-over", ALL, "a request costs a needless restart"),
+    ("unguard accept", ALL, "a run that is ending accepts a request, which the next launch follows"),
+    ("redirect start-over to WAITING_FOR_SLICES", ALL, "the engine still aborts the attempt"),
+    ("delete quarantine-slice, delete bisect-slices, delete skip-data", ALL, "it replays until out of rollbacks"),
+    ("delete replay", ALL, "bad numbers are then fatal, as in any table that has no row for them"),
+    (
+        "redirect quarantine-slice to FAILED, redirect bisect-slices to FAILED, redirect skip-data to FAILED, "
+        "redirect replay to FAILED",
+        ALL,
+        "stopping at bad numbers is a fair choice",
+    ),
+    ("redirect bisect-slices", FIXED_SIZE, "no trial can run on fewer slices"),
+    ("delete evict-slice, delete undo-eviction", ALL, "a slow slice is only logged, or stays out for avoid_for"),
+    ("unguard evict-slice", ALL, "an eviction that does not pay still saves first"),
+    ("redirect evict-slice", ALL - {"unattended"}, "never taken"),
     ("delete grow, redirect grow", FIXED_SIZE, "the job never runs on fewer slices than it could"),
     ("delete choose-again", FIXED_SIZE, "no size can misfit, and a notice in RESUMING at worst becomes a charged loss"),
     (

@@ -10,6 +10,7 @@ from pathlib import Path
 from elastic_fsm.runtime.hook_events import HookEvent
 
 FILE_NAME = "hooks.json"
+VERSION = 1
 MAX_AN_HOUR = 10
 
 _HOUR = 3600.0
@@ -52,7 +53,7 @@ class HookLimit:
             logger.warning("the hooks are not told of this ending, as they have heard it %d times in an hour", count)
         self._left_out = 0 if admitted else self._left_out + 1
         if self._file:
-            text = json.dumps({"told": self._told, "left_out": self._left_out})
+            text = json.dumps({"version": VERSION, "told": self._told, "left_out": self._left_out})
             self._in_background(functools.partial(_replace, self._file, text))
         return admitted
 

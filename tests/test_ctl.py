@@ -144,6 +144,21 @@ def test_one_process_is_checkpointed_paused_resumed_drained_and_undrained(tmp_pa
     operate(tmp_path, operator)
 
 
+def test_a_checkpoint_that_is_asked_for_in_the_first_step_waits_for_it(tmp_path):
+    def step_fn(state, ctx):
+        wait_until(lambda: "accept" in rows_taken(tmp_path / "run"))
+        return state + 1
+
+    def operator(request, policy, run_dir):
+        assert request("checkpoint") == (True, "step 1 is on disk")
+
+    operate(
+        tmp_path,
+        operator,
+        lambda policy, run_dir: run_with_policy(step_fn, policy, init_fn=lambda ctx: 0, run_dir=run_dir),
+    )
+
+
 def test_a_loop_of_ones_own_is_paused_and_resumed(tmp_path):
     def train(policy, run_dir):
         with attach(policy, run_dir=run_dir) as job:

@@ -261,7 +261,8 @@ def test_a_failing_hook_is_logged_by_its_number(caplog):
     assert "a-secret" not in caplog.text
 
 
-def test_a_command_gets_error_text_as_data_and_no_url(tmp_path, monkeypatch):
+def test_a_command_gets_error_text_as_data_and_no_url(tmp_path, monkeypatch, caplog):
+    caplog.set_level("CRITICAL", "elastic_fsm")  # pytest-xdist cannot send a captured log that is not UTF-8
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ELASTIC_FSM_NOTIFY", "json://127.0.0.1:1/a-secret")
     text = "'\"; touch made $(touch made) `touch made`\n\udc80"

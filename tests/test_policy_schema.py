@@ -51,7 +51,7 @@ def test_every_setting_in_the_schema_has_a_default():
     ("schema", "words"),
     [
         (SCHEMA["definitions"]["source"], {*State, "any"} - {State.FAILED}),
-        (SCHEMA["definitions"]["event"], {*Trigger, "loss"}),
+        (SCHEMA["definitions"]["event"], {*Trigger, "loss", "request"}),
         (SCHEMA["definitions"]["effect"], set(Effect)),
         (ROW["to"], set(State)),
         (ROW["outcome"], set(Outcome)),

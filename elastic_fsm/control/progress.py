@@ -62,6 +62,8 @@ class RequestProgress:
         self._attempt = state.budget.attempt
         self._was_stepping = line.get("from", state.phase) == State.RUNNING and not state.is_trial
         self._step_to_save = line["step"] if self._was_stepping else newest_save
+        if self._was_stepping and self.request.kind is Trigger.CTL_CHECKPOINT:
+            self._step_to_save = max(1, self._step_to_save)  # it waits for the first step
         self._is_accepted = True
 
     def _result(self, state: MachineState, has_freed_devices: bool, has_ended: bool) -> str | None:

@@ -61,7 +61,7 @@ def test_a_new_run_directory_continues_from_the_checkpoint_dir(tmp_path):
     assert run(tmp_path / "a", location, 4) == [0, 1, 2, 3]
     assert run(tmp_path / "b", location, 7) == [4, 5, 6]
     assert names(location) == {"4", "6", "7"}
-    assert names(tmp_path / "b") == {"journal.jsonl", "lock"}
+    assert names(tmp_path / "b") == {"journal.jsonl", "lock", "status.json"}
 
 
 def test_a_checkpoint_dir_on_another_file_system_sets_damage_aside_within_itself(tmp_path):

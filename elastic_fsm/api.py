@@ -146,6 +146,8 @@ def attach(
         with attached(worker) as attached_job:
             yield attached_job
         finish()
+        if attached_job._exit:
+            raise attached_job._exit
 
 
 def _start(

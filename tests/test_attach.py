@@ -115,10 +115,57 @@ def test_the_data_goes_on_from_the_saved_position(tmp_path):
     assert [launch(4), launch(9)] == [list(range(4)), list(range(9))]
 
 
+def test_a_batch_that_was_drawn_before_a_break_is_drawn_again(tmp_path):
+    def launch(steps):
+        with attach(POLICY, run_dir=tmp_path) as job:
+            seen = job.restore([], data=Counter())
+            while (batch := next(job.data)) is not None and job.step < steps:
+                job.advance(seen := [*seen, batch])
+        return seen
+
+    assert [launch(4), launch(9)] == [list(range(4)), list(range(9))]
+
+
+def test_data_that_runs_out_under_next_is_the_loops_own_error_in_every_launch(tmp_path, caplog):
+    class Short(Counter):
+        def __next__(self):
+            if (batch := super().__next__()) >= 7:
+                raise StopIteration
+            return batch
+
+    for _ in range(2):
+        with pytest.raises(StopIteration), attach(POLICY, run_dir=tmp_path) as job:
+            total = job.restore(0, data=Short())
+            while True:
+                job.advance(total := total + next(job.data))
+    assert load_checkpoint(tmp_path) == sum(range(5)) and "for batch in job.data" in caplog.text
+
+
+@pytest.mark.parametrize(("code", "row", "saved"), [(0, "complete", 7), (None, "complete", 7), (3, "bug", 5)])
+def test_an_exit_in_the_block_completes_the_run_only_if_it_means_success(code, row, saved, tmp_path):
+    with pytest.raises(SystemExit) as left:
+        train(tmp_path, 20, meanwhile=lambda job: sys.exit(code) if job.step == 7 else None)
+    assert (left.value.code, rows_taken(tmp_path)[-1], load_checkpoint(tmp_path)[0]) == (code, row, sum(range(saved)))
+
+
+def test_likely_mistakes_get_a_warning(caplog):
+    with attach(POLICY) as job:
+        job.restore(1)
+    with attach(POLICY) as job:
+        job.advance((job.restore({}), 0.5))
+    assert "without calling job.advance" in caplog.text and "given a tuple, but job.restore a dict" in caplog.text
+
+
+def test_a_function_is_no_state():
+    with pytest.raises(TypeError, match="not a function"), attach(POLICY) as job:
+        job.restore(add)
+
+
 @pytest.mark.parametrize(
     ("misuse", "advice"),
     [
         (lambda job: job.advance(1), r"call job.restore\(state\) first"),
+        (lambda job: add(job.restore(jnp.zeros(8)), 1), "call job.advance after every step"),
         (lambda job: None, "without calling job.restore"),
         (lambda job: [job.restore(1), job.restore(1)], "only once"),
     ],

@@ -166,7 +166,7 @@ class TestBucket:
         assert run(tmp_path, URL, 7, keep=2) == [4, 5, 6]
         assert top_level_names(bucket) == {"6", "7", "1", "2.txt", "4-best"}
         assert others.items() <= bucket.objects.items()
-        assert names(tmp_path) == {"journal.jsonl", "lock"}
+        assert names(tmp_path) == {"journal.jsonl", "lock", "status.json"}
         assert run(tmp_path, URL, 7) == []
 
     def test_plain_orbax_opens_a_checkpoint(self, bucket):

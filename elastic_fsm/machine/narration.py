@@ -16,7 +16,7 @@ from elastic_fsm.policy.vocabulary import REQUESTS, VERDICTS, Effect, Outcome, S
 _PLAIN_REASONS = {
     Trigger.FINISHED: "the last step is done",
     Trigger.CRASHED: "the previous process ended in the middle of an attempt",
-    Trigger.STRANDED: "this process cannot rejoin its peers",
+    Trigger.STRANDED: "only a new process can go on",
     Trigger.JOB_TIMEOUT: "the job limit has run out",
 }
 _TIMEOUTS = {

@@ -29,6 +29,7 @@ class AttachedJob:
     def __init__(self, worker: OwnLoopWorker) -> None:
         self._worker = worker
         self._ctx: Context | None = None
+        self._exit: SystemExit | None = None  # a `sys.exit(0)` in the block, held back until the run is complete
 
     def restore(self, state: _State, *, data: Any = None) -> _State:
         """Returns the newest saved state, placed like `state`. If nothing is saved, returns `state` itself.
@@ -61,7 +62,7 @@ class AttachedJob:
         """
         ctx = self._context
         if self._worker.is_closed:
-            raise _RunClosed
+            raise _RunClosed("the run has ended, so job.advance cannot count another step")
         if state is None:
             raise TypeError("job.advance needs the state that the step has returned, and not None")
         if values:
@@ -106,7 +107,12 @@ def attached(worker: OwnLoopWorker) -> Iterator[AttachedJob]:
     """Returns once the run has closed, however the block was left. The caller then raises the run's ending."""
     job = AttachedJob(worker)
     try:
-        yield job
+        try:
+            yield job
+        except SystemExit as error:
+            if error.code or job._ctx is None:
+                raise
+            job._exit = error
         if job._ctx is None:
             raise ElasticRuntimeError("the block of `attach` has ended without calling job.restore")
         worker.finish()

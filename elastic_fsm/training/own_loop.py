@@ -1,5 +1,6 @@
 """The `Worker` of a loop that the user owns: in place of calling `step_fn`, it returns whenever steps are wanted."""
 
+import logging
 import sys
 from collections.abc import Generator, Mapping
 from dataclasses import replace
@@ -10,14 +11,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 from elastic_fsm.checkpoint import tree_structure
 from elastic_fsm.checkpoint.layout import Layout
+from elastic_fsm.checkpoint.serialization import own_version
 from elastic_fsm.checkpoint.snapshot import StateSnapshot
 from elastic_fsm.machine.actions import Run
 from elastic_fsm.runtime.error_to_event import describe_fault
+from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training.attempt import Attempt
 from elastic_fsm.training.job import Context
-from elastic_fsm.training.restore import InitialState, Restorer
+from elastic_fsm.training.restore import InitialState, Restorer, data_position
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.training_commands import Worker
+
+logger = logging.getLogger("elastic_fsm")
 
 
 class _LikeRestorer(Restorer):
@@ -58,6 +63,7 @@ class OwnLoopWorker(Worker):
         self.is_closed = False
         self._bursts: Generator[int, None, None] | None = None
         self._burst_end = 0
+        self._position: Any = None  # of the data, before the step that is under way
 
     @property
     def attempt(self) -> Attempt:
@@ -66,24 +72,33 @@ class OwnLoopWorker(Worker):
 
     def begin(self, like: Any, data: Any) -> None:
         """Restores a state like this one. Returns once the first step is wanted, or the run has closed."""
+        if callable(like) and jax.tree_util.treedef_is_leaf(jax.tree.structure(like)):
+            raise TypeError("job.restore takes a state, and not a function; call it, or pass jax.eval_shape of it")
         job = replace(self._run.job, init_fn=lambda ctx: like, data=None if data is None else lambda ctx: data)
         self._run = replace(self._run, job=job)
         self._restorer = _LikeRestorer(self._run, like)
         self._serve_until_steps_are_wanted()
+        self._note_position()
         like = jax.tree.map(_without_values, like)  # all that an attempt after a pause needs, so the rest can be freed
 
     def after_step(self, state: Any) -> None:
         """Returns once the next step is wanted, or the run has closed."""
         attempt = self.attempt
+        if attempt.ctx.step == 0 and attempt.state is not None and type(state) is not type(attempt.state):
+            message = "job.advance was given a %s, but job.restore a %s; name each logged value, as in loss=loss"
+            logger.warning(message, type(state).__name__, type(attempt.state).__name__)
         is_first_state, attempt.state = attempt.state is None, state
         if is_first_state:
             attempt.prepare_snapshots()
         attempt.step_until(attempt.ctx.step + 1)  # with a `step_fn` that returns its state
         if attempt.ctx.step >= self._burst_end or self._commands.interrupt.is_set:
             self._serve_until_steps_are_wanted()
+        self._note_position()
 
     def finish(self) -> None:
         """The user's loop has ended. Returns once the run has closed."""
+        if not self.is_closed:
+            self._return_to_last_step()
         while not self.is_closed:  # more than once only if a pause came at the same time
             self.attempt.finish()
             self._serve_until_steps_are_wanted()
@@ -101,6 +116,22 @@ class OwnLoopWorker(Worker):
     def leave(self) -> None:
         self._drop_attempt()
         self.stopped.set()
+
+    def _note_position(self) -> None:
+        if not self.is_closed:
+            self._position = data_position(self.attempt.ctx)
+
+    def _return_to_last_step(self) -> None:
+        """A loop may draw a batch, or even step, before it breaks."""
+        ctx = self.attempt.ctx
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(self.attempt.state)):
+            raise ElasticRuntimeError(
+                f"the state of step {ctx.step} has been donated; call job.advance after every step, before any break"
+            )
+        if ctx.step == 0:
+            logger.warning("the block of `attach` has ended without calling job.advance, so no step is saved")
+        if data_position(ctx) != self._position:
+            ctx.data.set_state(own_version(self._position, "the data position"))
 
     def _serve_until_steps_are_wanted(self) -> None:
         if self._bursts:

@@ -125,7 +125,7 @@ class Worker(CommandLoop):
                 run.event_queue.post(bad_numbers.event, ElasticRuntimeError(str(bad_numbers)))
                 return
             ctx = self._attempt.ctx
-            if isinstance(error, DataEndedError) or (isinstance(error, StopIteration) and _is_exhausted(ctx.data)):
+            if self._is_end_of_data(error, ctx):
                 # The step may have changed or donated the state already, so the steps before it must be repeated.
                 ended = events.DataEnded(command.attempt, ctx.step)
                 self._drop_attempt()
@@ -139,6 +139,20 @@ class Worker(CommandLoop):
             # The message does not say whether a slice was lost, so the machine needs the probe's answer.
             fault = replace(fault, healthy=run.probe_runner.probe_now())
         run.event_queue.post(fault, error)
+
+    def _is_end_of_data(self, error: BaseException, ctx: Context) -> bool:
+        if isinstance(error, DataEndedError):
+            return True
+        if not isinstance(error, StopIteration):
+            return False
+        if self._run.job.has_own_loop:  # it has left the user's loop, as it would with no library
+            advice = "write `for batch in job.data`, or leave the loop before that"
+        elif _is_exhausted(ctx.data):
+            return True
+        else:
+            advice = "pass it as data=, or call ctx.finish() before it ends"
+        logger.warning("an iterator ended in step %d; %s", ctx.step, advice)
+        return False
 
     def _drop_attempt(self) -> None:
         self._run.watchdog.watch(None)
@@ -170,9 +184,7 @@ def _is_exhausted(data: Any) -> bool:
 
 
 def _log_advice(error: BaseException, ctx: Context) -> None:
-    """Logs a hint for two common mistakes. It is not added to the error, which the caller must get unchanged."""
-    if isinstance(error, StopIteration):
-        logger.warning("an iterator ended in step %d; pass it as data=, or call ctx.finish() before it ends", ctx.step)
-    elif isinstance(error, ValueError) and is_indivisible(error) and len(ctx.slices) < ctx.total_slices:
+    """Logs a hint for a common mistake. It is not added to the error, which the caller must get unchanged."""
+    if isinstance(error, ValueError) and is_indivisible(error) and len(ctx.slices) < ctx.total_slices:
         advice = "size the batch with ctx.scale, or list the sizes that work in slices.sizes"
         logger.warning("an array of this step does not divide over %d slices; %s", len(ctx.slices), advice)

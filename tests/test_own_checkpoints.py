@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,57 @@ def test_sigterm_reaches_the_scripts_own_handler_and_its_exit_is_no_fault(tmp_pa
         job.process.terminate()
         job.ends_with(143)
     assert (job.rows[2:], stored(job), job.charges) == (["save-and-leave", "leave"], [1, 2], 0)
+
+
+@pytest.mark.long
+def test_a_script_that_saves_after_sigterm_but_trains_on_is_ended(tmp_path):
+    text = """
+        import pathlib, sys, threading, time
+        from jax.experimental import multihost_utils
+        folder = pathlib.Path(sys.argv[1])
+        multihost_utils.reached_preemption_sync_point(1)  # as Orbax's `save` does
+        (folder / "own/1").mkdir(parents=True)
+        while not (folder / "go").exists():
+            time.sleep(0.05)
+        (folder / "own/2").mkdir()
+        threading.Event().wait()
+    """
+    with Supervised(tmp_path, "pause_resume", watching(tmp_path, 1), write_script(tmp_path, text)) as job:
+        job.until(lambda: job.has_committed(1))
+        with ThreadPoolExecutor() as pool:
+            stop = pool.submit(CliRunner().invoke, main, ["ctl", str(job.run_dir), "stop"])
+            job.until(lambda: "SIGTERM caught" in job.output)
+            (tmp_path / "go").touch()
+            job.ends_with(130)
+    assert stop.result().exit_code == 0
+    assert "has saved step 2 since SIGTERM, but has not exited" in job.output
+    assert [line["input"]["saved"] for line in job.journal if line["event"] == "drained"] == [True]
+    assert (stored(job), job.charges) == ([1, 2], 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("command", ["pause", "stop"])
+def test_a_script_with_no_handler_is_ended_before_it_can_save_again(command, tmp_path):
+    text = """
+        import pathlib, sys, threading, time
+        folder = pathlib.Path(sys.argv[1])
+        (folder / "own/1").mkdir(parents=True)
+        while "ending it" not in (folder / "output").read_text():
+            time.sleep(0.05)
+        time.sleep(1.5)  # less than the grace that idle workers get
+        (folder / "own/2").mkdir()
+        threading.Event().wait()
+    """
+    with Supervised(tmp_path, "pause_resume", watching(tmp_path, 1), write_script(tmp_path, text)) as job:
+        job.until(lambda: job.has_committed(1))
+        assert CliRunner().invoke(main, ["ctl", str(job.run_dir), command]).exit_code == 0
+        assert newest_step(str(tmp_path / "own")) == 1
+
+
+@pytest.mark.long
+def test_a_run_that_completes_with_no_checkpoint_names_the_directory(tmp_path):
+    job = Supervised(tmp_path, "pause_resume", watching(tmp_path, 1), write_script(tmp_path, "pass")).ends_with(0)
+    assert f"no checkpoint in {tmp_path / 'own'}" in job.output
 
 
 @pytest.mark.long

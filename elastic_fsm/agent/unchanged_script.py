@@ -79,6 +79,7 @@ class UnchangedScript:
     def _on_message(self, message: Message) -> None:
         if isinstance(message, wire.PassOnSigterm) and not self._is_over.is_set() and not self._relay.pass_on():
             # Waiting would save nothing, so it ends as any process without a handler does.
+            self._look()  # for a checkpoint that is newer than the last regular look
             self._client.report(wire.OwnLoopEnded(was_told_to_stop=True, has_heard=False))
 
     def _watch(self) -> None:

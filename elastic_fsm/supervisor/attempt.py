@@ -79,6 +79,11 @@ class SupervisedAttempt:
     def has_finished(self) -> bool:
         return self.stopped.done() and all(worker.finished_at is not None for worker in self.group.workers)
 
+    @property
+    def must_be_killed(self) -> bool:
+        """Whether the attempt counts as stopped although its script trains on."""
+        return self._own_loop.must_be_killed
+
     # The machine's actions.
 
     def run(self) -> None:

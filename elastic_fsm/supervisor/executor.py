@@ -9,6 +9,7 @@ from typing import Any
 from elastic_fsm.coordinator.agent_client import ProcessExit
 from elastic_fsm.machine import events, timing
 from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Resume, Run, Save, SaveNow, Write
+from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.machine.state import Decision, MachineState
 from elastic_fsm.machine.transition import Transition
@@ -197,6 +198,8 @@ class SupervisorExecutor:
         are_idle = attempt is not None and attempt.phase is Phase.STOPPED and probe_worker is None
         plan = timing.plan_teardown(state.policy, decision, outcome, are_idle, time_left)
         if attempt:
+            if attempt.must_be_killed:  # given a grace, it could write a checkpoint that the journal would miss
+                plan = replace(plan, grace=None)
             if timing.is_stall(decision):
                 attempt.blame_frozen_workers()
             attempt.end()

@@ -21,6 +21,8 @@ from elastic_fsm.supervisor.worker_group import WorkerGroup, WorkerHandle
 
 _Report = wire.OwnCheckpointSaved | wire.StopsWhenTold | wire.OwnLoopEnded
 
+_EXIT_GRACE_SECONDS = 10.0  # how long a script that was sent SIGTERM has to exit by itself, once it has saved
+
 logger = logging.getLogger("elastic_fsm")
 
 
@@ -35,6 +37,7 @@ class OwnLoop:
     ) -> None:
         """`on_ended` is called once every rank has ended, and told whether the work is complete."""
         self.is_stopping = False  # the machine has asked for a save
+        self.must_be_killed = False  # the save is over, but the script trains on
         self._state = state
         self._group = group
         self._detector = detector
@@ -109,10 +112,13 @@ class OwnLoop:
         state.health.report_progress(self._group.slices, committed=True)
         state.post(events.Committed(self._group.spec.number, step), None)
         self._record_stored(step)
-        if self.is_stopping:
-            self._has_saved_since_told = True
-        else:
+        if not self.is_stopping:
             self._restart_hang_clock()
+        elif not self._has_saved_since_told:
+            self._has_saved_since_told = True
+            # A script that is known to save and exit gets all its time: this may be only a regular checkpoint.
+            if state.job.progress_from and not state.saves_when_told:
+                self._tasks.spawn(self._end_unless_it_exits())
 
     def _record_stored(self, step: int) -> None:
         state = self._state
@@ -130,13 +136,39 @@ class OwnLoop:
         if len(self._ended) < len(self._group.workers):
             return
         if not any(report.was_told_to_stop for report in self._ended.values()):
+            self._warn_if_nothing_was_saved()
             self._on_ended(True)
         elif self.is_stopping:
+            self.must_be_killed = not all(report.has_heard for report in self._ended.values())
             if not any(report.has_heard for report in self._ended.values()):
                 logger.warning("the script has no SIGTERM handler and has not asked JAX about preemption; ending it")
             elif self._state.job.progress_from and self._has_saved_since_told:
                 self._state.saves_when_told = True
             self._on_ended(False)
+
+    def _warn_if_nothing_was_saved(self) -> None:
+        directory = self._state.job.progress_from
+        if directory and self._newest is None and not self._state.checkpoints.stored_step:
+            logger.warning(
+                "the script has ended with no checkpoint in %s; --progress-from must name the folder that it saves to",
+                directory,
+            )
+
+    async def _end_unless_it_exits(self) -> None:
+        """Orbax's `save` asks JAX about preemption, so a script can seem to listen for SIGTERM and yet never exit."""
+        await asyncio.sleep(_EXIT_GRACE_SECONDS)
+        running = [worker for worker in self._group.workers if worker not in self._ended]
+        if not running:
+            return
+        logger.warning(
+            "the script has saved step %d since SIGTERM, but has not exited within %s; ending it",
+            self._newest,
+            format_duration(_EXIT_GRACE_SECONDS),
+        )
+        for worker in running:
+            self._ended[worker] = wire.OwnLoopEnded(was_told_to_stop=True)
+        self.must_be_killed = True
+        self._on_ended(False)
 
     async def _fail_unless_asked(self, worker: WorkerHandle) -> None:
         """The script has had a SIGTERM that was not ours. That is a notice, which a table may leave unanswered."""

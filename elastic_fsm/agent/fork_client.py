@@ -54,7 +54,7 @@ class ChildProcess:
         self.pid: int | None = None  # None until it has been forked
         self.is_killed = False
         self.outputs = outputs
-        self._kill_on_close_pipe = kill_on_close_pipe
+        self._kill_on_close_pipe = kill_on_close_pipe  # only held open: closing it kills the process
 
     def dump_stacks_and_exit(self) -> None:
         if self.pid:
@@ -138,7 +138,7 @@ class ForkServerClient:
                 start_new_session=True,
             )
         kill_group_when_closed(self._process.pid, kill_on_close_pipe)
-        self._kill_on_close_pipe = kill_on_close_pipe[1]
+        self._kill_on_close_pipe = kill_on_close_pipe[1]  # only held open: closing it kills the fork server
         self._imports_under_way = 1
         self._channel: AsyncChannel = AsyncChannel(Channel(ours))
         self._channel.listen(self._on_message, self._on_loss)

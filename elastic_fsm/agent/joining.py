@@ -39,7 +39,7 @@ from elastic_fsm.rpc.lease import Lease
 from elastic_fsm.rpc.server import Server
 from elastic_fsm.runtime import signals
 from elastic_fsm.runtime.background import off_loop
-from elastic_fsm.runtime.background_tasks import BackgroundTasks
+from elastic_fsm.runtime.background_tasks import BackgroundTasks, report_loop_errors
 from elastic_fsm.runtime.limits import allow_many_open_files
 
 FIRST_WAIT_SECONDS = 600.0
@@ -71,9 +71,7 @@ class JoiningAgent:
     async def run(self) -> Shutdown:
         """Gives the supervisor's order to exit, or one whose exit code says why there was none."""
         allow_many_open_files()
-        self._loop.set_exception_handler(
-            lambda _, context: self._on_own_error(context.get("exception") or RuntimeError(context["message"]))
-        )
+        report_loop_errors(self._loop, self._on_own_error)
         self._heed_signals(("SIGTERM", CTRL_C, *signals.hang_up()))
         self._tasks.spawn(self._serve_supervisors())
         ending = await self._ending

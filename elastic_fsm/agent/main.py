@@ -21,6 +21,7 @@ from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.helper_messages import FileKept, JoinSpec, LocalAgentSpec, SupervisorConnection
 from elastic_fsm.rpc.server import Server
 from elastic_fsm.runtime.background import in_background
+from elastic_fsm.runtime.background_tasks import report_loop_errors
 
 
 def main() -> None:
@@ -48,7 +49,7 @@ async def _join(spec: JoinSpec, parent: Channel) -> int:
 async def _serve_own_host(spec: LocalAgentSpec, policy: Policy, parent_channel: Channel) -> None:
     parent, stopping = AsyncChannel(parent_channel), asyncio.Event()
 
-    def on_own_error(error: BaseException | None) -> None:
+    def on_own_error(error: BaseException) -> None:
         """The agent exits, and is started again like one that was killed."""
         stopping.set()
         in_background(functools.partial(traceback.print_exception, error))  # standard error may be a full pipe
@@ -66,7 +67,7 @@ async def _serve_own_host(spec: LocalAgentSpec, policy: Policy, parent_channel: 
                 agent.attach(link, on_order, stopping.set)
                 agent.send(agent.describe())
 
-    asyncio.get_running_loop().set_exception_handler(lambda _, context: on_own_error(context.get("exception")))
+    report_loop_errors(asyncio.get_running_loop(), on_own_error)
     files = HostFiles(spec.token, policy.slices.lease, on_change=parent.send)
     port = Server(spec.token, policy.slices.lease, files.find).listen(spec.host).port if spec.listens else None
     agent = Agent(AgentSettings(policy, spec.token, spec.host, port, spec.worker_module), files, on_own_error)

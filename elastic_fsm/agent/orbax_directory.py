@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from elastic_fsm.checkpoint.file_systems import Bucket, file_system_of
-from elastic_fsm.checkpoint.orbax_layout import COMMIT_MARKER
+from elastic_fsm.checkpoint.orbax_layout import COMMIT_MARKER, STEP_METADATA
 
 # As in `7`, `000007` or `checkpoint_7`. One that is yet to be renamed ends in `.orbax-checkpoint-tmp`, or has it.
 _STEP_NAME = re.compile(r"(?!.*\.orbax-checkpoint-tmp)(?:.+_)?([0-9]+)")
@@ -26,7 +26,7 @@ def _is_finalised(folder: str) -> bool:
         return False
     # Either an older Orbax has renamed it and left no marker, or it is being written in place, as in a bucket.
     try:
-        return bool(json.loads(files.read(f"{folder}/_CHECKPOINT_METADATA"))["commit_timestamp_nsecs"])
+        return bool(json.loads(files.read(f"{folder}/{STEP_METADATA}"))["commit_timestamp_nsecs"])
     except (FileNotFoundError, NotADirectoryError):
         return Path(folder).is_dir()
     except (LookupError, TypeError, ValueError):

@@ -21,7 +21,7 @@ STORE_PREFIX = "ocdbt.process_"
 BATCH_BYTES = 16 * 2**20
 PARALLEL_STORES = 4
 
-_INDEX = "manifest.ocdbt"
+INDEX = "manifest.ocdbt"
 _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000, "manifest_kind": "single"}  # Orbax's
 _CACHE_BYTES = 256 * 2**20  # for the index; chunks are not cached
 _OS_ERROR = re.compile(r"os_error_code='(\d+)'")
@@ -109,7 +109,7 @@ class _NewStore:
 
     def finish(self) -> str:
         self._commit.result()
-        write_files(self._folder, {_INDEX: _open("memory://", self._context).read(_INDEX).result().value})
+        write_files(self._folder, {INDEX: _open("memory://", self._context).read(INDEX).result().value})
         return self._name
 
 

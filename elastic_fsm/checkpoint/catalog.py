@@ -79,6 +79,7 @@ def reading(folder: str) -> Iterator[None]:
 
 
 def key_reader(folder: str) -> checkpoint_files.ReadKey:
+    """As `checkpoint_files.key_reader`, but a file that cannot be parsed raises `DamageError`."""
     read_key = checkpoint_files.key_reader(folder)
 
     def read(key: str) -> Bytes:

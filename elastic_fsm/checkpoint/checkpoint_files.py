@@ -73,7 +73,7 @@ def complete(folder: str, described: Description, stores: Sequence[str], summary
 def _checksums_of(number: int, entry: Entry, checksums: dict[str, int]) -> list[int]:
     positions = chunks.positions(chunks.whole(entry["shape"]), entry["chunks"])
     try:
-        return [checksums[f"{number}/{chunks.position_name(position)}"] for position in positions]
+        return [checksums[chunks.chunk_key(number, position)] for position in positions]
     except KeyError:
         raise DamageError(f"a part of {entry['path']} has not been written") from None
 

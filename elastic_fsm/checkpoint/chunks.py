@@ -85,6 +85,11 @@ def position_name(position: Position) -> str:
     return ".".join(map(str, position)) or "0"
 
 
+def chunk_key(leaf: int, position: Position) -> str:
+    """Names a chunk within the whole state. `leaf` is the number of its array."""
+    return f"{leaf}/{position_name(position)}"
+
+
 def as_bytes(array: NDArray[Any]) -> Any:
     """The array's bytes in row-major order, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -97,9 +102,8 @@ class ChunkedArray:
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape
-    read_chunk: Callable[
-        [Position, memoryview | None], Bytes
-    ]  # it may save a copy, by filling and returning that buffer
+    # It may save a copy, by filling and returning the buffer that it is given.
+    read_chunk: Callable[[Position, memoryview | None], Bytes]
     whole_crc: int | None = None  # format version 1 has one checksum for the whole array, and none for its chunks
     path: str = ""
 

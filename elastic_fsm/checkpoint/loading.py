@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding, SingleDeviceShar
 
 from elastic_fsm.checkpoint import catalog, matching, snapshot, tree_structure
 from elastic_fsm.checkpoint.manifest import MANIFEST
-from elastic_fsm.checkpoint.serialization import SavedState, describe_misfit
+from elastic_fsm.checkpoint.serialization import SavedState, describe_mismatch
 from elastic_fsm.checkpoint.sources import read_checkpoint
 from elastic_fsm.checkpoint.tree_aliases import TreeAliases
 from elastic_fsm.runtime.errors import ElasticRuntimeError
@@ -38,7 +38,7 @@ def _like(saved: SavedState, like: Any) -> Any:
     matches = matching.match(saved, like, below=places[0] if places else ())
     if problems := matches.problems():
         advice = "Call load_checkpoint without `like` to see what it holds."
-        raise ElasticRuntimeError(describe_misfit(f"{saved.name} does not fit `like`", problems, advice))
+        raise ElasticRuntimeError(describe_mismatch(f"{saved.name} does not fit `like`", problems, advice))
     paths, wanted, treedef = tree_structure.flatten(like)
     leaves = [matches.leaves.get(number) or snapshot.Leaf(paths[number], own, "") for number, own in enumerate(wanted)]
     shardings = {

@@ -23,7 +23,6 @@ from elastic_fsm.checkpoint.description import Description, Entry, can_be_chunke
 from elastic_fsm.checkpoint.layout import may_differ
 from elastic_fsm.checkpoint.nan_scan import can_hold_nan, holds_nan
 from elastic_fsm.checkpoint.snapshot import Leaf, StateSnapshot
-from elastic_fsm.checkpoint.snapshot_files import chunk_key
 from elastic_fsm.checkpoint.transfer import ALIGNMENT
 
 ProcessOf = Callable[[Any], int]
@@ -67,7 +66,7 @@ class Shard:
         shape = chunks.chunk_shape(self.shape, self.dtype.itemsize)
         size = math.prod(shape) * self.dtype.itemsize
         for number, position in enumerate(chunks.positions(self.index, shape)):
-            yield chunk_key(self.leaf, position), self.offset + number * size, size
+            yield chunks.chunk_key(self.leaf, position), self.offset + number * size, size
 
 
 class LocalShards:

@@ -11,7 +11,7 @@ import numpy as np
 
 from elastic_fsm.checkpoint.chunks import ChunkedArray
 from elastic_fsm.checkpoint.layout import Layout
-from elastic_fsm.checkpoint.serialization import SavedState, describe_misfit
+from elastic_fsm.checkpoint.serialization import SavedState, describe_mismatch
 from elastic_fsm.checkpoint.snapshot import Leaf, StateSnapshot
 from elastic_fsm.checkpoint.tree_structure import describe_leaf, is_prng_key, key_name
 from elastic_fsm.runtime.errors import ElasticRuntimeError
@@ -29,11 +29,11 @@ logger = logging.getLogger("elastic_fsm")
 class Matches:
     leaves: dict[int, Leaf]  # by the number of the tree's leaf, and with its path
     absent: list[str]  # the paths of the tree's leaves that were not saved
-    misfits: list[str]  # a sentence for each leaf that was saved with another shape or dtype
+    mismatches: list[str]  # a sentence for each leaf that was saved with another shape or dtype
     unused: list[str]  # the paths of the saved leaves that the tree lacks
 
     def problems(self, may_be_absent: bool = False) -> list[str]:
-        return self.misfits + [f"{path} is absent in the checkpoint" for path in self.absent if not may_be_absent]
+        return self.mismatches + [f"{path} is absent in the checkpoint" for path in self.absent if not may_be_absent]
 
 
 def match(saved: SavedState, tree: Any, below: Keys = ()) -> Matches:
@@ -50,7 +50,9 @@ def match(saved: SavedState, tree: Any, below: Keys = ()) -> Matches:
         elif converted := _converted(leaf, wanted):
             matches.leaves[number] = replace(converted, path=path)
         else:
-            matches.misfits.append(f"{path} is {leaf.description} in the checkpoint, but {describe_leaf(wanted)} now")
+            matches.mismatches.append(
+                f"{path} is {leaf.description} in the checkpoint, but {describe_leaf(wanted)} now"
+            )
     matches.unused.extend(leaf.path for leaf in by_keys.values() if leaf.value is not None)
     return matches
 
@@ -64,7 +66,7 @@ def fill_in(fresh: StateSnapshot, saved: SavedState, state: Any, allow_new_leave
         if matches.absent and not allow_new_leaves:
             advice += " To take leaves that the checkpoint lacks from init_fn, pass allow_new_leaves=True."
         headline = f"{saved.name} does not fit the state that init_fn gives"
-        raise ElasticRuntimeError(describe_misfit(headline, problems, advice))
+        raise ElasticRuntimeError(describe_mismatch(headline, problems, advice))
     if matches.absent and jax.process_index() == 0:
         named = ", ".join(matches.absent[:_MAX_NAMED]) + (", ..." if len(matches.absent) > _MAX_NAMED else "")
         logger.warning("%s lacks %d of the leaves, which init_fn supplies: %s", saved.name, len(matches.absent), named)

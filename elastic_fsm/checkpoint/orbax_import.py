@@ -15,14 +15,11 @@ from elastic_fsm.checkpoint.description import Description, Entry
 from elastic_fsm.checkpoint.file_systems import file_system_of
 from elastic_fsm.checkpoint.layout import Layout
 from elastic_fsm.checkpoint.manifest import MANIFEST, Summary
+from elastic_fsm.checkpoint.orbax_layout import LIST_KEY, STEP_METADATA, STRINGS, TREE_METADATA
 from elastic_fsm.checkpoint.snapshot import CheckpointMetadata, Leaf
-from elastic_fsm.checkpoint.snapshot_files import chunk_key
 from elastic_fsm.machine.schedule import Progress
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-
-_METADATA = "_METADATA"
-_LIST_KEY = 1
 
 
 def import_checkpoint(
@@ -51,7 +48,7 @@ def _find_step(source: str, step: int | None) -> tuple[str, int]:
     if not files.exists(source):
         raise ElasticRuntimeError(f"{source} does not exist")
     names = files.names(source)
-    if _METADATA in names or "_CHECKPOINT_METADATA" in names:
+    if TREE_METADATA in names or STEP_METADATA in names:
         named = next((found for part in source.split("/")[:-3:-1] if (found := _step_in(part)) is not None), None)
         if step is None and named is None:
             raise ElasticRuntimeError(f"the name of {source} does not say which step it is; give it with --step")
@@ -72,29 +69,29 @@ def _step_in(name: str) -> int | None:
 
 def _find_item(folder: str, item: str | None) -> str:
     files = file_system_of(folder)
-    if item is None and files.exists(f"{folder}/{_METADATA}"):
+    if item is None and files.exists(f"{folder}/{TREE_METADATA}"):
         return folder
-    trees = sorted(name for name in files.names(folder) if files.exists(f"{folder}/{name}/{_METADATA}"))
+    trees = sorted(name for name in files.names(folder) if files.exists(f"{folder}/{name}/{TREE_METADATA}"))
     if item in trees or (item is None and len(trees) == 1):
         return f"{folder}/{item or trees[0]}"
     if not trees:
-        raise ElasticRuntimeError(f"{folder} has no item that is a tree of arrays (one with a {_METADATA} file)")
+        raise ElasticRuntimeError(f"{folder} has no item that is a tree of arrays (one with a {TREE_METADATA} file)")
     raise ElasticRuntimeError(f"{folder} has the items {', '.join(trees)}; choose one of them with --item")
 
 
 def _open_tree(folder: str) -> Any:
     """Nested dicts and lists, with a TensorStore in place of each array."""
     files = file_system_of(folder)
-    metadata = json.loads(files.read(f"{folder}/{_METADATA}"))
+    metadata = json.loads(files.read(f"{folder}/{TREE_METADATA}"))
     context = ts.Context()
     root: dict[Any, Any] = {}
     for entry in metadata["tree_metadata"].values():
-        keys = [int(key["key"]) if key["key_type"] == _LIST_KEY else key["key"] for key in entry["key_metadata"]]
+        keys = [int(key["key"]) if key["key_type"] == LIST_KEY else key["key"] for key in entry["key_metadata"]]
         name, kind = ".".join(map(str, keys)), entry["value_metadata"]["value_type"]
         if entry["value_metadata"]["skip_deserialize"]:  # None, or an empty container
             value = None
         elif kind == "string":
-            value = json.loads(files.read(f"{folder}/_strings.json"))[name]
+            value = json.loads(files.read(f"{folder}/{STRINGS}"))[name]
         else:
             value = _open_array(folder, name, metadata, context)
             value = value.read().result().item() if kind == "scalar" else value
@@ -107,7 +104,7 @@ def _open_tree(folder: str) -> Any:
 
 def _open_array(folder: str, name: str, metadata: Mapping[str, Any], context: ts.Context) -> ts.TensorStore:
     kvstore: dict[str, Any] = array_store.kvstore_spec(f"{folder}/{name}")
-    if file_system_of(folder).exists(f"{folder}/manifest.ocdbt"):
+    if file_system_of(folder).exists(f"{folder}/{array_store.INDEX}"):
         kvstore = {"driver": "ocdbt", "base": array_store.kvstore_spec(folder), "path": f"{name}/"}
     spec = {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr", "kvstore": kvstore}
     # Otherwise a chunk that is missing would be read as zeros.
@@ -156,4 +153,4 @@ def _read_chunks(values: list[Any]) -> Iterator[tuple[str, Bytes, int]]:
                 data = np.asarray(array[tuple(slice(*bounds) for bounds in index)].read().result())
                 positions = list(chunks.positions(index, shape))
                 for position, chunk in zip(positions, np.split(chunks.as_bytes(data), len(positions)), strict=True):
-                    yield chunk_key(number, position), chunk.tobytes(), chunks.crc32(chunk)
+                    yield chunks.chunk_key(number, position), chunk.tobytes(), chunks.crc32(chunk)

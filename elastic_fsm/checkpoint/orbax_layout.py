@@ -17,6 +17,10 @@ from elastic_fsm.checkpoint.description import ORBAX_DTYPE, Description, Entry, 
 
 ITEM = "default"  # the name under which a CheckpointManager looks for a single tree
 COMMIT_MARKER = "commit_success.txt"
+STEP_METADATA = "_CHECKPOINT_METADATA"
+TREE_METADATA = "_METADATA"
+STRINGS = "_strings.json"
+LIST_KEY, DICT_KEY = 1, 2  # the values of `key_type` in `TREE_METADATA`
 
 Address = tuple[str | int, ...]
 """A leaf's keys in Orbax's tree: text for the key of a dict, and a number for a place in a list."""
@@ -24,7 +28,6 @@ Address = tuple[str | int, ...]
 # Orbax uses a key as a path, so some distinct keys would collide, such as "a/" and "a".
 _SAFE_KEY = re.compile(r"\w([\w\-.~ ]|/[\w~])*")
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
-_LIST_KEY, _DICT_KEY = 1, 2
 
 
 class OrbaxLayout:
@@ -70,9 +73,9 @@ class OrbaxLayout:
             "commit_timestamp_nsecs": now,
             "custom_metadata": {},
         }
-        files: dict[str, Any] = {f"{ITEM}/_METADATA": metadata, "_CHECKPOINT_METADATA": step_metadata}
+        files: dict[str, Any] = {f"{ITEM}/{TREE_METADATA}": metadata, STEP_METADATA: step_metadata}
         if strings := {name_of(address): value for address, value in values.items() if isinstance(value, str)}:
-            files[f"{ITEM}/_strings.json"] = strings
+            files[f"{ITEM}/{STRINGS}"] = strings
         markers = dict.fromkeys([f"{ITEM}/{COMMIT_MARKER}", COMMIT_MARKER], b"Checkpoint commit was successful")
         return {path: json.dumps(content).encode() for path, content in files.items()} | markers
 
@@ -132,7 +135,7 @@ def _value_type(value: Any) -> str:
 def _leaf_metadata(address: Address, kind: str) -> dict[str, Any]:
     return {
         "key_metadata": [
-            {"key": str(key), "key_type": _LIST_KEY if isinstance(key, int) else _DICT_KEY} for key in address
+            {"key": str(key), "key_type": LIST_KEY if isinstance(key, int) else DICT_KEY} for key in address
         ],
         "value_metadata": {"value_type": kind, "skip_deserialize": kind in ("None", "Dict", "List")},
     }

@@ -92,11 +92,11 @@ def with_template(saved: SavedState, template: Template | None) -> StateSnapshot
     if template and saved.lacks_leaves_of(template):
         advice = f"To take the new leaves from init_fn, pass allow_new_leaves=True. {advice}"
     raise ElasticRuntimeError(
-        describe_misfit(f"{saved.name} does not fit the state that init_fn gives", problems, advice)
+        describe_mismatch(f"{saved.name} does not fit the state that init_fn gives", problems, advice)
     )
 
 
-def describe_misfit(headline: str, problems: Sequence[str], advice: str) -> str:
+def describe_mismatch(headline: str, problems: Sequence[str], advice: str) -> str:
     lines = list(problems[:MAX_DIFFERENCES_NAMED])
     if (more := len(problems) - MAX_DIFFERENCES_NAMED) > 0:
         lines.append(f"and {more} more")

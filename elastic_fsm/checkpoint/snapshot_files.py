@@ -33,10 +33,6 @@ Locate = Callable[[str], Sequence[Copy]]
 """Gives the copies of a content, in the order in which to try them."""
 
 
-def chunk_key(leaf: int, position: Position) -> str:
-    return f"{leaf}/{chunks.position_name(position)}"
-
-
 def append_table(file: SharedFile, data_bytes: int, content: str, table: Any) -> FileInfo:
     """Completes a file whose first `data_bytes` are written."""
     text = json.dumps(table, separators=(",", ":")).encode()
@@ -97,7 +93,7 @@ class SnapshotReader:
         def read_chunk(position: Position, buffer: memoryview | None) -> Bytes:
             shard = tuple(at * size // span for at, size, span in zip(position, chunk_shape, shard_shape, strict=True))
             content = contents[chunks.ordinal(shard, shape, shard_shape)]
-            return self.read_chunk(content, chunk_key(number, position), entry["path"], buffer)
+            return self.read_chunk(content, chunks.chunk_key(number, position), entry["path"], buffer)
 
         return ChunkedArray(shape, np.dtype(entry["dtype"]), chunk_shape, read_chunk, path=entry["path"])
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from elastic_fsm.api import checkpoint_location, local_folder
-from elastic_fsm.cli.common import checked, echo_lines
+from elastic_fsm.cli.common import checked, echo_lines, optional_location
 from elastic_fsm.machine import events
 from elastic_fsm.machine.narration import describe_new_nan
 from elastic_fsm.policy.quantities import format_bytes
@@ -86,7 +86,8 @@ def fork(run_dir: str, new_run_dir: str, step: int | None, checkpoint_dir: str |
     from elastic_fsm.checkpoint import catalog
 
     source = checked(checkpoint_location, run_dir, "RUN_DIR")
-    copy = catalog.fork(source, step, checked(local_folder, new_run_dir, "NEW_RUN_DIR"), _location(checkpoint_dir))
+    folder = checked(local_folder, new_run_dir, "NEW_RUN_DIR")
+    copy = catalog.fork(source, step, folder, optional_location(checkpoint_dir, "--checkpoint-dir"))
     echo_lines([f"wrote {copy}; {_next_launch(new_run_dir, checkpoint_dir)} continues from it"])
 
 
@@ -102,12 +103,9 @@ def import_(orbax_dir: str, run_dir: str, step: int | None, item: str | None, ch
 
     source = checked(checkpoint_location, orbax_dir, "ORBAX_DIR")
     new_run_dir = checked(local_folder, run_dir, "RUN_DIR")
-    folder, step = import_checkpoint(source, step, item, new_run_dir, _location(checkpoint_dir))
+    location = optional_location(checkpoint_dir, "--checkpoint-dir")
+    folder, step = import_checkpoint(source, step, item, new_run_dir, location)
     echo_lines([f"imported {folder}; {_next_launch(run_dir, checkpoint_dir)} continues from step {step}"])
-
-
-def _location(checkpoint_dir: str | None) -> str | None:
-    return None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
 
 
 def _next_launch(run_dir: str, checkpoint_dir: str | None) -> str:

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from elastic_fsm.lint.formats import printable
+from elastic_fsm.cli.common import echo_lines
 from elastic_fsm.lint.repeated_error import forecast
 from elastic_fsm.machine.classification import classify_pasted
 from elastic_fsm.policy.bundled import DEFAULT_POLICY
@@ -25,5 +25,4 @@ def classify(policy: str, message: tuple[str, ...]) -> None:
     if not text.strip():
         raise click.UsageError("give an error message, as an argument or on standard input")
     verdict = classify_pasted(text, loaded.errors)
-    for line in [f"{verdict.kind}, by the rule {verdict.rule}", *forecast(loaded, verdict.kind)]:
-        click.echo(printable(line))
+    echo_lines([f"{verdict.kind}, by the rule {verdict.rule}", *forecast(loaded, verdict.kind)])

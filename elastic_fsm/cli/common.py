@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from elastic_fsm.api import checkpoint_location
 from elastic_fsm.lint.formats import printable
 from elastic_fsm.policy.quantities import parse_duration
 from elastic_fsm.runtime.logs import StderrHandler
@@ -48,6 +49,11 @@ def checked(check: Callable[[str], _Value], text: str, flag: str) -> _Value:
         return check(text)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint=flag) from None
+
+
+def optional_location(text: str | None, flag: str) -> str | None:
+    """The directory or `gs://` URL that the flag names, if it was given."""
+    return None if text is None else checked(checkpoint_location, text, flag)
 
 
 def echo_lines(lines: Iterable[str], err: bool = False) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from elastic_fsm.api import checkpoint_location, local_folder
-from elastic_fsm.cli.common import checked, echo_lines
+from elastic_fsm.api import local_folder
+from elastic_fsm.cli.common import checked, echo_lines, optional_location
 from elastic_fsm.cli.script_options import refuse_two_locations, script_command, script_options
 from elastic_fsm.export.exported_job import ExportedJob
 from elastic_fsm.export.job_file import JobFile
@@ -65,8 +65,8 @@ def slurm(
 ) -> None:
     """Print a script for sbatch. The job runs the current Python, in the current directory."""
     directory = checked(local_folder, run_dir, "--run-dir")
-    location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
-    watched = None if progress_from is None else checked(checkpoint_location, progress_from, "--progress-from")
+    location = optional_location(checkpoint_dir, "--checkpoint-dir")
+    watched = optional_location(progress_from, "--progress-from")
     job = ExportedJob(
         policy=load_policy(policy),
         offered_slices=slices,

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
+from elastic_fsm.cli.common import echo_lines
 from elastic_fsm.lint import counterexample, linter
-from elastic_fsm.lint.formats import FORMATS, printable
+from elastic_fsm.lint.formats import FORMATS
 from elastic_fsm.policy.findings import Finding
 
 
@@ -39,8 +40,7 @@ def replay(file: Path) -> None:
     except counterexample.ReplayError as error:
         raise click.ClickException(str(error)) from None
     shown = example.shows_its_fault()
-    for line in [*str(example).split("\n"), f"This {'shows' if shown else 'does not show'} {example.rule}."]:
-        click.echo(printable(line))
+    echo_lines([*str(example).split("\n"), f"This {'shows' if shown else 'does not show'} {example.rule}."])
     if not shown:
         raise SystemExit(1)
 

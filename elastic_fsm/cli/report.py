@@ -15,11 +15,11 @@ from elastic_fsm.machine.skips import merged
 from elastic_fsm.machine.state import NO_NUMERICS
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.report import page, silent_faults, text
-from elastic_fsm.report.breakdown import CRASHED, RUNNING
 from elastic_fsm.report.curves import CurveLog
 from elastic_fsm.report.run import RecordedRun
 from elastic_fsm.report.verify import verify
 from elastic_fsm.runtime import hosts_file
+from elastic_fsm.runtime.status_file import CRASHED, RUNNING
 from elastic_fsm.sim.results import GoodputResult
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from elastic_fsm.api import checkpoint_location, local_folder
-from elastic_fsm.cli.common import checked, log_to_stderr
+from elastic_fsm.api import local_folder
+from elastic_fsm.cli.common import checked, log_to_stderr, optional_location
 from elastic_fsm.cli.exported import has_this_job_completed, read_packed_policy, verdict_as_exit_code
 from elastic_fsm.cli.hooks import hook_options, read_hooks
 from elastic_fsm.cli.joining import ADDRESS, take_token, token_file_option
@@ -99,8 +99,8 @@ def run(
     from elastic_fsm.supervisor.main import supervise
 
     folder = checked(local_folder, run_dir, "--run-dir")
-    location = None if checkpoint_dir is None else checked(checkpoint_location, checkpoint_dir, "--checkpoint-dir")
-    watched = None if progress_from is None else checked(checkpoint_location, progress_from, "--progress-from")
+    location = optional_location(checkpoint_dir, "--checkpoint-dir")
+    watched = optional_location(progress_from, "--progress-from")
     job = JobSpec(
         script_command(is_module, script, args),
         folder,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import yaml
 
-from elastic_fsm.lint.formats import printable
+from elastic_fsm.cli.common import echo_lines
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import load_policy, policy_to_data
 from elastic_fsm.policy.model import Policy
@@ -27,8 +27,7 @@ def policies() -> None:
 def show(policy: str) -> None:
     """Print a policy fully resolved, with where each value came from."""
     loaded = load_policy(policy)
-    for line in _lines(loaded, policy_to_data(loaded), ()):
-        click.echo(printable(line))
+    echo_lines(_lines(loaded, policy_to_data(loaded), ()))
 
 
 def _lines(policy: Policy, data: dict[str, Any], path: tuple[str, ...]) -> Iterator[str]:

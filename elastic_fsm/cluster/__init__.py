@@ -1,1 +1,1 @@
-"""Where the agents run: on this machine, or on the nodes of a Ray cluster. A cluster only starts them."""
+"""Starts agents on this machine or on Ray, or lets them join, and passes on the cluster's notices."""

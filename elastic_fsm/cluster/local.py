@@ -79,7 +79,7 @@ class LocalAgent:
         kill_on_close_pipe = new_pipe()
         self._process, parent = spawn_agent(self._environment, pass_fds=[kill_on_close_pipe[0].fd])
         kill_group_when_closed(self._process.pid, kill_on_close_pipe)
-        self._kill_on_close_pipe = kill_on_close_pipe[1]
+        self._kill_on_close_pipe = kill_on_close_pipe[1]  # only held open: closing it kills the agent
         del kill_on_close_pipe
         ours, theirs = socket.socketpair()
         self._channel = AsyncChannel(parent)

@@ -79,15 +79,15 @@ class RequestProgress:
             case Trigger.CTL_PAUSE if is_idle:
                 return f"paused; {on_disk}"
             case Trigger.CTL_DRAIN if is_idle or (is_running and self.request.slice not in state.active):
-                return f"slice {self.request.slice} is drained; {self._standing(state)}"
+                return f"slice {self.request.slice} is drained; {self._describe_run(state)}"
             case Trigger.CTL_DRAIN | Trigger.CTL_UNDRAIN if self.request.slice not in state.control.drained:
                 return f"slice {self.request.slice} may be used again"
             case Trigger.CTL_RESUME if is_running or (is_idle and self._cannot_start(state)):
-                return self._standing(state)
+                return self._describe_run(state)
             case Trigger.CTL_RESTART if self._has_stepped_since:
                 return f"attempt {state.budget.attempt} is stepping, in new workers"
             case Trigger.CTL_RESTART if is_idle and self._cannot_start(state):
-                return f"the next workers will run the edited script; {self._standing(state)}"
+                return f"the next workers will run the edited script; {self._describe_run(state)}"
             case Trigger.CTL_RELOAD if self._is_reloaded and (is_running or (is_idle and self._cannot_start(state))):
                 return f"the run now follows {self._driver.policy.position.label}"
             case Trigger.CTL_STOP if has_ended and stored >= self._step_to_save:
@@ -99,7 +99,7 @@ class RequestProgress:
         usable = usable_size(policy, state, len(state.availability.healthy))
         return state.control.paused or usable < policy.bounds(state.total_slices)[0]
 
-    def _standing(self, state: MachineState) -> str:
+    def _describe_run(self, state: MachineState) -> str:
         if state.live:
             return f"the run is on {name_slices(state.active)}"
         if state.control.paused:

@@ -19,7 +19,7 @@ from elastic_fsm.policy import reload
 from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import load_policy
 from elastic_fsm.policy.model import Policy
-from elastic_fsm.policy.vocabulary import REQUESTS, Trigger
+from elastic_fsm.policy.vocabulary import Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.driver import Driver
 
@@ -120,7 +120,7 @@ class _ControlServer:
         """The event, and lines to show with the answer."""
         try:
             request = files.read(self._path(name, "taken"), ControlRequest)
-            kind = REQUESTS[REQUESTS.index(Trigger(f"ctl_{request.command}"))]
+            kind = Trigger(f"ctl_{request.command}")
         except (OSError, ValueError) as error:
             raise _RefusedError(f"the request cannot be read ({str(error)[:200]})") from None
         if len(self._open) >= MAX_OPEN_REQUESTS and kind is not Trigger.CTL_STOP:

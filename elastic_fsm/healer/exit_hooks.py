@@ -2,8 +2,9 @@
 
 import atexit
 import signal
-import threading
 from collections.abc import Callable
+
+from elastic_fsm.runtime.signals import on_main_thread
 
 _stop_functions: list[Callable[[], object]] = []
 
@@ -12,7 +13,7 @@ def register(stop: Callable[[], object]) -> None:
     """Calls `stop` when Python exits, and at a SIGTERM that the program does not handle, which skips `atexit`."""
     _stop_functions.append(stop)
     atexit.register(stop)
-    if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    if on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _stop_and_terminate)
 
 
@@ -20,7 +21,7 @@ def unregister(stop: Callable[[], object]) -> None:
     if stop in _stop_functions:
         _stop_functions.remove(stop)
     atexit.unregister(stop)
-    if not _stop_functions and _on_main_thread() and signal.getsignal(signal.SIGTERM) is _stop_and_terminate:
+    if not _stop_functions and on_main_thread() and signal.getsignal(signal.SIGTERM) is _stop_and_terminate:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
@@ -33,7 +34,3 @@ def _stop_and_terminate(number: int, frame: object) -> None:
             stop()
     finally:
         signal.raise_signal(signal.SIGTERM)
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

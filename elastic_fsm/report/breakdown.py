@@ -11,12 +11,9 @@ from elastic_fsm.report.new_nan import first_checkpoint_with_nan
 from elastic_fsm.report.slow_hosts import SlowHostLog
 from elastic_fsm.report.verdicts import is_in_trial, newest_usable_step
 from elastic_fsm.runtime.journal import Entry
+from elastic_fsm.runtime.status_file import CRASHED, RUNNING
 from elastic_fsm.sim.results import BreakdownPart, GoodputResult, TimelineSpan
 from elastic_fsm.sim.time_accounting import TimeLedger, to_microseconds, to_seconds
-
-# The two outcomes of a journal that records no ending.
-RUNNING = "running"
-CRASHED = "crashed"
 
 _UNSAVED = 2**63  # stands for the step of the work since the last commit; no real step is as high
 
@@ -72,7 +69,7 @@ class RunBreakdown:
     def add(self, entry: Entry) -> None:
         event = entry.input
         if isinstance(event, events.Started):
-            self._begin_call(entry, event)
+            self._begin_launch(entry, event)
         self._now = max(self._now, event.time - self._origin)
         self._retries += max(0, entry.budget.total_retries - self.last.budget.total_retries)
         self.cost_measurer.add(entry)
@@ -133,7 +130,7 @@ class RunBreakdown:
             works.append(_CommittedWork(_UNSAVED, since.time, end, elapsed, self._active_slices))
         return [work for work in works if work.step <= last_step]
 
-    def _begin_call(self, entry: Entry, event: events.Started) -> None:
+    def _begin_launch(self, entry: Entry, event: events.Started) -> None:
         if self._timeline and not isinstance(self.last.input, events.Closed):
             # The last process died at an unknown time, so the run counts as stopped from its last line.
             self._timeline.append(TimelineSpan(self._now, None, 0))
@@ -177,7 +174,7 @@ class RunBreakdown:
         self._milestone = _Milestone(self._now, entry.step) if entry.state is State.RUNNING else None
         self._first_step_time = 0.0
         self._ledger.switch_to(_part_of_state(entry), self._active_slices, self._now)
-        self._ledger.slices = max(self._ledger.slices, self._active_slices)  # in case the call's first line is lost
+        self._ledger.slices = max(self._ledger.slices, self._active_slices)  # in case the launch's first line is lost
         shown = None if isinstance(entry.input, events.Closed) else entry.state
         self._timeline.append(TimelineSpan(self._now, shown, len(entry.slices)))
 

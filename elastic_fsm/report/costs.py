@@ -35,7 +35,7 @@ class CostMeasurer:
         self._stepping_time = 0.0
         self._save_times: list[float] = []
         self._clean_up_times: list[float] = []
-        self._cold_starts: list[_AttemptStart] = []  # each call's first attempt
+        self._cold_starts: list[_AttemptStart] = []  # each launch's first attempt
         self._recoveries: list[_AttemptStart] = []  # its later attempts
         self._is_cold = True
         self._has_restarted = False

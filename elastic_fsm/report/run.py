@@ -53,11 +53,11 @@ class RecordedRun:
         self.last_write_error = ""
         self._curves = curves
         self._incident_log = IncidentLog(first)
-        self._first_signal = ""  # of the newest call; the machine also goes by the first
+        self._first_signal = ""  # of the newest launch; the machine also goes by the first
 
     @property
     def was_interrupted(self) -> bool:
-        """Whether Ctrl-C ended the newest call. The journal records that as `preempted`, like any other signal."""
+        """Whether Ctrl-C ended the newest launch. The journal records that as `preempted`, like any other signal."""
         return self.breakdown.last.outcome is Outcome.PREEMPTED and self._first_signal == CTRL_C
 
     def catch_up(self) -> GoodputResult:

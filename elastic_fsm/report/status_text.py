@@ -7,6 +7,7 @@ from typing import Any
 from elastic_fsm.machine.narration import name_slices
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.policy.vocabulary import State
+from elastic_fsm.report.text import aligned
 from elastic_fsm.runtime.status_file import (
     RUNNING,
     UNRESPONSIVE,
@@ -56,7 +57,7 @@ def describe_status(name: str, status: RunStatus, now: float) -> Iterator[str]:
         "process": f"{status.pid} on {status.host}" if status.pid else "",
         "last decision": status.message[:_MAX_MESSAGE],
     }
-    yield from _aligned([[label, text] for label, text in facts.items() if text])
+    yield from aligned([[label, text] for label, text in facts.items() if text])
     if any(row.health is not Health.STOPPED for row in status.slices):
         cells = [
             [str(row.slice), row.name or "", row.health, _time(row.step_seconds), _hosts(row.hosts)]
@@ -134,10 +135,4 @@ def _table(
         rarest_first = sorted(range(len(rows)), key=lambda index: counts[rows[index].health])
         cells = [cells[index] for index in rarest_first[:MAX_ROWS]]
     filled = [column for column in range(len(headings)) if any(row[column] for row in cells)]
-    yield from _aligned([[row[column] for column in filled] for row in (headings, *cells)])
-
-
-def _aligned(rows: list[list[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    yield from aligned([[row[column] for column in filled] for row in (headings, *cells)])

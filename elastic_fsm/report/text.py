@@ -62,7 +62,7 @@ def breakdown(results: Sequence[GoodputResult]) -> Iterator[str]:
         ["attempts", *(f"{result.attempts:,}" for result in results)],
         ["retries", *(f"{result.retries:,}" for result in results)],
     ]
-    yield from _aligned(rows, "<" + ">" * len(results))
+    yield from aligned(rows, "<" + ">" * len(results))
     if stopped := [result for result in results if result.ended_at is not None]:
         yield ""
     for result in stopped:
@@ -78,13 +78,13 @@ def list_incidents(incidents: Sequence[Incident]) -> Iterator[str]:
         counts = str(item.lost_steps), str(item.retries)
         cause = short_cause(item)[:200]
         rows.append([format_duration(item.time), str(item.step), item.event, recovery, *counts, cause])
-    yield from _aligned(rows, ">><>>><") if incidents else ["No incidents."]
+    yield from aligned(rows, ">><>>><") if incidents else ["No incidents."]
 
 
 def list_table(table: ReportTable) -> Iterator[str]:
     yield f"{table.title}:"
     rows = [[cell[:200] for cell in row] for row in (table.headings, *table.rows)]
-    yield from _aligned(rows, "".join("<" if heading in table.words else ">" for heading in table.headings))
+    yield from aligned(rows, "".join("<" if heading in table.words else ">" for heading in table.headings))
 
 
 def short_cause(incident: Incident) -> str:
@@ -108,8 +108,9 @@ def as_data(result: GoodputResult) -> dict[str, Any]:
     }
 
 
-def _aligned(rows: list[list[str]], sides: str) -> Iterator[str]:
-    """Pads the columns. `sides` has `<` or `>` for each, to align it left or right."""
+def aligned(rows: list[list[str]], sides: str = "") -> Iterator[str]:
+    """Pads the columns. `sides` has `<` or `>` for each, to align it left (the default) or right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = sides or "<" * len(widths)
     for row in rows:
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()

@@ -30,7 +30,7 @@ class TraceBuilder:
         self._step_timeout = 0.0
         self._last_progress_at = 0.0
         self._signalled_at = 0.0
-        self._gaps: list[tuple[float, float]] = []  # from the end of one call to the start of the next
+        self._gaps: list[tuple[float, float]] = []  # from the end of one launch to the start of the next
         self._lost_since_poll: dict[int, float] = {}  # each slice, and when it was lost
         self._numeric = NumericChanges()
         self._slow = SlowChanges()
@@ -45,7 +45,7 @@ class TraceBuilder:
         self._slow.add(entry, now, spell)
         match event:
             case events.Started():
-                self._add_gap_between_calls(before)
+                self._add_gap_between_launches(before)
                 self._slices = min(MAX_SLICES, max(self._slices, event.total_slices))
                 self._step_timeout = _step_timeout(entry)
             case events.Faulted(kind=Trigger.HANG):
@@ -78,7 +78,7 @@ class TraceBuilder:
         self._previous = entry
 
     def trace(self, duration: float) -> Trace:
-        """The trace on the report's own clock, which includes the time between calls."""
+        """The trace on the report's own clock, which includes the time between launches."""
         pending = [self._pending_error] if self._pending_error else []
         found = self._changes + pending + self._numeric.changes + self._slow.changes
         changes = [change for change in found if 0 <= (change.slice or 0) < self._slices]
@@ -88,7 +88,7 @@ class TraceBuilder:
         return Trace(self._slices, sorted(changes, key=itemgetter(0)), duration, notes)
 
     def without_gaps(self, duration: float) -> Trace:
-        """The trace to simulate. The time between calls is cut out, since no policy could have used it."""
+        """The trace to simulate. The time between launches is cut out, since no policy could have used it."""
         trace = self.trace(duration)
         starts = [start for start, _ in self._gaps]
         skipped = [0.0, *itertools.accumulate(end - start for start, end in self._gaps)]
@@ -119,8 +119,8 @@ class TraceBuilder:
             self._changes.append(self._pending_error)
         self._pending_error = None
 
-    def _add_gap_between_calls(self, ended: float) -> None:
-        """A call that was preempted becomes a notice on every slice, and one that died the loss of them all."""
+    def _add_gap_between_launches(self, ended: float) -> None:
+        """A launch that was preempted becomes a notice on every slice, and one that died the loss of them all."""
         if ended == self._now:
             return
         self._gaps.append((ended, self._now))
@@ -134,7 +134,7 @@ class TraceBuilder:
 
 
 def _step_timeout(entry: Entry) -> float:
-    """`timeouts.step` of the policy that a call's first line holds. NEVER if it is `auto`."""
+    """`timeouts.step` of the policy that a launch's first line holds. NEVER if it is `auto`."""
     try:
         return parse_duration(entry.line["policy"]["timeouts"]["step"])
     except (AttributeError, KeyError, TypeError, ValueError):

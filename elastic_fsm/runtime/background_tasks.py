@@ -5,6 +5,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 
+def report_loop_errors(loop: asyncio.AbstractEventLoop, on_error: Callable[[BaseException], None]) -> None:
+    """Passes on the errors of the loop's callbacks, which asyncio would only log."""
+    loop.set_exception_handler(
+        lambda _, context: on_error(context.get("exception") or RuntimeError(context["message"]))
+    )
+
+
 class BackgroundTasks:
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error

@@ -6,7 +6,7 @@ from typing import Any
 
 from elastic_fsm.machine import events
 from elastic_fsm.machine.narration import describe_new_nan, describe_timing, name_slices
-from elastic_fsm.policy.vocabulary import LOSSES, VERDICTS, Outcome, Trigger
+from elastic_fsm.policy.vocabulary import LOSSES, REQUESTS, VERDICTS, Outcome, Trigger
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.driver import Driver
 from elastic_fsm.runtime.errors import ElasticRuntimeError, Preempted
@@ -41,7 +41,7 @@ class HookEvents:
     def incident(self, line: journal.Line) -> HookEvent | None:
         """Call it with every line, in order. A fault that ends the run is no incident, since the ending names it."""
         self._step = line["step"]
-        if line["event"] == "ctl_stop" or (line["event"] in _SIGNALS and not self._told_to_leave):
+        if line["event"] == Trigger.CTL_STOP or (line["event"] in _SIGNALS and not self._told_to_leave):
             self._told_to_leave = line  # as in the machine, a stop wins over a signal
         if "outcome" in line and not self._last_decision:
             self._last_decision = line
@@ -64,7 +64,7 @@ class HookEvents:
     def _describe(self, line: journal.Line) -> tuple[str, str] | None:
         """The incident's name and its message."""
         name, given = line["event"], line["input"]
-        if name in _INCIDENTS or name.startswith("ctl_"):
+        if name in _INCIDENTS or name in REQUESTS:
             return name, line.get("message") or name
         # The rest have no message, unless a row was taken for them.
         if given["type"] not in ("noticed", "writefailed", "stored", "timed"):

@@ -25,6 +25,7 @@ class HookLimit:
     """
 
     def __init__(self, run_dir: Path | None, in_background: Callable[[Callable[[], object]], None]) -> None:
+        """`in_background` is given each write of the file, and must not block."""
         self._file = run_dir / FILE_NAME if run_dir else None
         self._in_background = in_background
         self._told: list[tuple[str, float]] = []  # the kind and the time of each event of the last hour

@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from elastic_fsm.machine.timing import hang_check_interval
 from elastic_fsm.policy.quantities import NEVER
 
-_CHECKS_PER_LIMIT = 10
-_MAX_CHECK_INTERVAL = 1.0
+_PAUSE_SECONDS = 2 * hang_check_interval(NEVER)  # twice the longest wait between two checks
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Watchdog:
                     self._on_timeout(self._limit)
                     self._since = now
                 seconds = self._limit.seconds if self._limit else NEVER
-                self._changed.wait(min(seconds / _CHECKS_PER_LIMIT, _MAX_CHECK_INTERVAL))
-                if time.monotonic() - now > 2 * _MAX_CHECK_INTERVAL:  # the whole process was paused: not a hang
+                self._changed.wait(hang_check_interval(seconds))
+                if time.monotonic() - now > _PAUSE_SECONDS:  # the whole process was paused: not a hang
                     self._since = time.monotonic()
 
 

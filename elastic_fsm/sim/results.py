@@ -19,7 +19,7 @@ class BreakdownPart(StrEnum):
     SAVING = auto()
     LOST_WORK = auto()
     IDLE_SLICES = auto()  # down or spare, while the others are in an attempt
-    STOPPED = auto()  # after a run has failed, or between two calls
+    STOPPED = auto()  # after a run has failed, or between two launches
 
     @property
     def label(self) -> str:

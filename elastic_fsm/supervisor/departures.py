@@ -91,8 +91,8 @@ class Departures:
         newest = self._snapshots.find_newest()
         if newest is None or newest.step <= self._checkpoints.stored_step:
             return False
-        doomed = {host.agent.name for host in self._out_until}
-        if self._snapshots.survives_loss_of(lambda file: file.host in doomed):
+        under_notice = {host.agent.name for host in self._out_until}
+        if self._snapshots.survives_loss_of(lambda file: file.host in under_notice):
             return False
         if self._written != newest.name:  # after a failure, the machine has it written again
             self._written = newest.name

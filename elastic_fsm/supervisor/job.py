@@ -21,7 +21,7 @@ class JobSpec:
     environment: Mapping[str, str] = field(default_factory=os.environ.copy)
     checkpoint_dir: str | None = None
     working_dir: str | None = None  # for the workers of hosts that have it
-    is_scheduled: bool = False  # something starts the supervisor again when it dies
+    is_scheduled: bool = False  # a scheduler may have started it in place of one that died, so it waits for the lock
     hooks: Hooks = field(default_factory=Hooks)
     progress_from: str | None = None  # the Orbax directory of a script that knows nothing of us
     progress_timeout: float = NEVER  # how long a script that saves itself may go without a new checkpoint

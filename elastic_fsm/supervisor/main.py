@@ -15,6 +15,7 @@ from elastic_fsm.machine.observation import CTRL_C
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc.agent_messages import Shutdown
 from elastic_fsm.runtime import background, endings, signals
+from elastic_fsm.runtime.background_tasks import report_loop_errors
 from elastic_fsm.runtime.driver import steady_unix_time
 from elastic_fsm.runtime.errors import Preempted, Stopped
 from elastic_fsm.runtime.history import open_run_dir
@@ -91,11 +92,7 @@ async def _supervise(build: Callable[[], Supervisor], cluster: Cluster) -> BaseE
     loop = asyncio.get_running_loop()
     supervisor = build()
     policy = supervisor.state.policy
-    loop.set_exception_handler(
-        lambda _, context: supervisor.state.report_own_error(
-            context.get("exception") or RuntimeError(context["message"])
-        )
-    )
+    report_loop_errors(loop, supervisor.state.report_own_error)
     told_to_leave: asyncio.Future[BaseException] = loop.create_future()
 
     def on_signal(name: str) -> None:

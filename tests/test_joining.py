@@ -9,6 +9,7 @@ import psutil
 import pytest
 from commands import command, command_json
 from joined_job import PORT, JoinedJob, workers_on
+from namespaces import process_of
 from supervision import Supervised, records, result_of, write_policy
 from support import wait_until
 
@@ -62,6 +63,20 @@ def test_a_host_that_is_cut_off_for_longer_than_the_lease_returns(tmp_path, unbr
         wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
         job.hosts["b"].reconnect()
         assert_recovers_from_memory(job, unbroken, [0, 10])
+
+
+def test_a_host_that_returns_after_a_reload_keeps_its_fork_servers(tmp_path):
+    with joined(tmp_path, 2, steps=None, pause=0.05).start("a", "b") as job:
+        job.await_commit()
+        write_policy(tmp_path, **QUICK, timeouts={"wait": "2h"})
+        assert job.command("ctl", job.run_dir, "reload").returncode == 0
+        job.await_commit()
+        fork_servers = process_of(job.agents["b"]).children()
+        job.hosts["b"].cut_off()
+        job.until(lambda: "retry" in job.rows)
+        job.hosts["b"].reconnect()
+        job.until(lambda: len(job.restored_steps()) == 2)
+        assert process_of(job.agents["b"]).children() == fork_servers
 
 
 def test_a_killed_supervisor_is_replaced(tmp_path, unbroken):

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from elastic_fsm.cluster.compile_cache import prepare_compile_cache
 from elastic_fsm.cluster.local import LocalAgent
@@ -78,7 +79,9 @@ class JoinedCluster:
     def _serve(self, connection: socket.socket) -> None:
         connection.settimeout(_JOIN_SECONDS)
         channel = Channel(connection)
-        channel.send(self._welcome)
+        # An agent that comes back keeps its fork servers only if it is greeted with the policy that it has.
+        reloaded = self._supervisor.membership.reloaded
+        channel.send(replace(self._welcome, policy=reloaded.policy) if reloaded else self._welcome)
         match request := channel.receive():
             case Join():
                 with self._first_join:  # only a host can say whether the job has accelerators

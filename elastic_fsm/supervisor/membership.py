@@ -33,9 +33,9 @@ class Membership:
         self.agents: dict[str, AgentClient] = {}  # by the name of their host
         self.slices: dict[int, Sequence[WorkerSlot]] = {}  # only those that have all their hosts
         self.preload: Preload | None = None
+        self.reloaded: UsePolicy | None = None  # an agent may have been started with an earlier policy
         self.on_slice_added: Callable[[int], None] = lambda index: None
         self._policy = policy
-        self._reloaded: UsePolicy | None = None  # agents are started with the policy of the launch
         self._all_slices = frozenset(range(total_slices))
         self._output = output
         self._lost_hosts: set[str] = set()
@@ -51,8 +51,8 @@ class Membership:
         agent.on_loss = functools.partial(self._remove, agent, has_storage)
         if name in self._lost_hosts:
             logger.info("%s has an agent again", name)
-        if self._reloaded:
-            agent.send(self._reloaded)
+        if self.reloaded:
+            agent.send(self.reloaded)
         if self.preload:
             agent.send(self.preload)
         if has_storage:
@@ -83,9 +83,9 @@ class Membership:
 
     def share_policy(self) -> None:
         """Call it after a reload."""
-        self._reloaded = UsePolicy(pack_policy(self._policy))
+        self.reloaded = UsePolicy(pack_policy(self._policy))
         for agent in self.agents.values():
-            agent.send(self._reloaded)
+            agent.send(self.reloaded)
 
     async def shut_down(self, order: Shutdown) -> None:
         """Asks every agent to end its processes and exit, and waits a short while for their last output."""

@@ -11,12 +11,12 @@ import click
 from elastic_fsm.api import bucket_url
 from elastic_fsm.cli.common import checked
 from elastic_fsm.cli.export import export_command, print_job_file
-from elastic_fsm.cli.joining import TOKEN_VARIABLE
 from elastic_fsm.export.exported_job import MAX_NAME_LENGTH, ExportedJob
 from elastic_fsm.export.jobset import jobset_manifest
 from elastic_fsm.export.kubernetes import kubernetes_manifest
 from elastic_fsm.export.kubernetes_jobs import GPU, OWN_VARIABLES, TPU, Accelerators, KubernetesJobs
 from elastic_fsm.policy.loader import load_policy
+from elastic_fsm.rpc.handshake import TOKEN_VARIABLE
 
 _MAX_CHIPS_PER_HOST = 8
 

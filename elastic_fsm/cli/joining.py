@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from elastic_fsm.rpc.file_messages import Address
+from elastic_fsm.rpc.handshake import TOKEN_VARIABLE
 
-TOKEN_VARIABLE = "ELASTIC_FSM_TOKEN"
 MAX_TOKEN_LENGTH = 4096
 MAX_NAME_LENGTH = 253  # as in DNS
 

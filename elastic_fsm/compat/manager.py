@@ -299,7 +299,7 @@ class Manager:
             self.available_inactive_slices = frozenset()
 
     def _clean_up(self, policy: Policy, error: BaseException | None) -> None:
-        clean_up(Cleanup(True, True) if self._deep_clean else policy.cleanup, error)
+        clean_up(Cleanup(clear_caches=True, delete_live_arrays=True) if self._deep_clean else policy.cleanup, error)
         self.available_inactive_slices = frozenset()
 
     def _healthy_among(self, candidates: frozenset[int]) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""Takes turns at the run's storage: writes checkpoints one at a time, and finds the one to restore.
+"""Writes the run's checkpoints and finds the one to restore, one storage operation at a time.
 
 A failed write is only reported. The machine decides whether and when it is tried again.
 """
@@ -42,6 +42,7 @@ class CheckpointCoordinator:
     ) -> None:
         """`first_start` gives the time of the run's first launch, which marks its checkpoints as its own."""
         self.stored_step = history.stored_step  # the newest checkpoint that there has been
+        self.on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
         self.last_checkpoint = Progress(history.stored_step)  # from which the next scheduled one is counted
         self.first_found: wire.CheckpointFound | None = None  # what the launch found in the storage
         self.writing: int | None = None  # the step of the write that is under way
@@ -55,13 +56,12 @@ class CheckpointCoordinator:
         self._registry = registry
         self._post = post
         self._first_start = first_start
-        self.on_disk = 0  # the newest checkpoint that is known to be whole; step 0 never needs one
         self._awaits_retry = False  # a write has failed, and the machine has not yet asked for it again
         self._writes_next_commit = False  # the machine has asked for a write while there was no whole snapshot
         self._expects_score = bool(policy.checkpoint.keep_best.by)  # until this launch's first checkpoint
         self._set_aside_after: int | None = None  # the checkpoints after this step are in doubt, and still in place
         self._without_access: set[str] = set()
-        self._turn = asyncio.Lock()
+        self._storage_lock = asyncio.Lock()
         self._write_ended = asyncio.Event()
 
     # Writing.
@@ -74,7 +74,7 @@ class CheckpointCoordinator:
 
         async def write() -> None:
             with in_use:
-                async with self._turn:
+                async with self._storage_lock:
                     if not self._awaits_retry:  # the retry will write whatever is the newest then
                         await self._write(snapshot)
 
@@ -103,7 +103,7 @@ class CheckpointCoordinator:
             await self.set_aside_doubtful()
         except StorageError as error:
             return self._report_failure(error)
-        async with self._turn:
+        async with self._storage_lock:
             return await self._write(newest) if (newest := self._registry.find_newest()) else None
 
     async def wait_until_on_disk(self, step: int) -> None:
@@ -181,7 +181,7 @@ class CheckpointCoordinator:
     async def set_aside_doubtful(self) -> None:
         """Raises `StorageError`, and is then still to be done."""
         if self._set_aside_after is not None:
-            async with self._turn:
+            async with self._storage_lock:
                 if (step := self._set_aside_after) is not None:
                     task = wire.SetAsideNewer(self._storage, self.identity(), step, self.stored_step)
                     self._on_set_aside(await run_task(await self._hosts.storage_agent(), task, wire.NewerSetAside))
@@ -201,7 +201,7 @@ class CheckpointCoordinator:
     @contextlib.asynccontextmanager
     async def newest_checkpoint(self, damaged: Mapping[str, str]) -> AsyncIterator[wire.CheckpointFound]:
         """Finds the newest checkpoint that is not among `damaged`. For the length of the block, it can be read."""
-        async with self._turn:
+        async with self._storage_lock:
             agent = await self._hosts.storage_agent()
             serves = agent.address is not None
             task = wire.FindCheckpoint(

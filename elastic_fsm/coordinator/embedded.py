@@ -82,7 +82,7 @@ class EmbeddedCoordinator:
         """Each process tells its own machine."""
 
     def on_checked(self, step: int) -> None:
-        """Likewise."""
+        """Each process tells its own machine."""
 
     def on_verdict(self, verdict: events.NumbersBad | events.TrialPassed) -> None:
         self._post(

@@ -1,5 +1,7 @@
 """What the coordinator needs to know of a job's hosts and of an attempt's workers."""
 
+import collections
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,3 +26,13 @@ class Participant:
     @property
     def agent(self) -> AgentClient:
         return self.process.agent
+
+
+def places_in_slices(workers: Sequence[Participant]) -> list[int]:
+    """Each worker's place among the workers of its slice, from 0."""
+    counts = collections.Counter[int]()
+    places = []
+    for worker in workers:
+        places.append(counts[worker.slice])
+        counts[worker.slice] += 1
+    return places

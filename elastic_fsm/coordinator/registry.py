@@ -140,10 +140,11 @@ class SnapshotRegistry:
         for each in discarded:
             self._release(each)
 
-    def survives_loss_of(self, is_doomed: Callable[[ShardFile], bool]) -> bool:
+    def survives_loss_of(self, is_lost: Callable[[ShardFile], bool]) -> bool:
+        """False only if the newest snapshot is whole now, and would not be without these files."""
         if (newest := self.newest) is None or self.copies(newest) is None:
             return True
-        return newest.is_whole_in(file for file in newest.files if self._is_held(file) and not is_doomed(file))
+        return newest.is_whole_in(file for file in newest.files if self._is_held(file) and not is_lost(file))
 
     @contextlib.contextmanager
     def using(self, snapshot: CommittedSnapshot) -> Iterator[None]:

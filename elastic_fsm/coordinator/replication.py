@@ -47,21 +47,21 @@ class FailureDomains:
 async def replicate(snapshot: CommittedSnapshot, wanted: Sequence[tuple[ShardFile, Participant]], hosts: Hosts) -> None:
     """Makes these replicas, and adds each to the snapshot. If any fails, raises `ConnectionError` after the rest."""
 
-    async def copy(file: ShardFile, keeper: Participant) -> None:
+    async def copy(file: ShardFile, target: Participant) -> None:
         if (holder := hosts.agents.get(file.host)) is None or holder.address is None:
             raise ConnectionError(f"{file.host} has been lost")
-        await keeper.agent.fetch(file.info.name, holder.address)
-        add(file, keeper)
+        await target.agent.fetch(file.info.name, holder.address)
+        add(file, target)
 
-    def add(file: ShardFile, keeper: Participant) -> None:
-        snapshot.files.append(replace(file, host=keeper.agent.name, slice=keeper.slice))
+    def add(file: ShardFile, target: Participant) -> None:
+        snapshot.files.append(replace(file, host=target.agent.name, slice=target.slice))
 
     transfers = []
-    for file, keeper in wanted:
-        if file.info.name in keeper.agent.files:  # slices that share a host share the file too
-            add(file, keeper)
+    for file, target in wanted:
+        if file.info.name in target.agent.files:  # slices that share a host share the file too
+            add(file, target)
         else:
-            transfers.append(copy(file, keeper))
+            transfers.append(copy(file, target))
     for result in await asyncio.gather(*transfers, return_exceptions=True):
         if result is not None:
             raise result

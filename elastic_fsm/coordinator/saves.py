@@ -1,7 +1,6 @@
 """One attempt's restore and snapshots, as the coordinator sees them. Each counts only once every rank has done it."""
 
 import asyncio
-import collections
 import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from elastic_fsm.coordinator.agent_client import send_to_agents
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
 from elastic_fsm.coordinator.directory import Directory
 from elastic_fsm.coordinator.handover import Handover
-from elastic_fsm.coordinator.hosts import Hosts, Participant
+from elastic_fsm.coordinator.hosts import Hosts, Participant, places_in_slices
 from elastic_fsm.coordinator.rank_reports import RankReports
 from elastic_fsm.coordinator.registry import CommittedSnapshot, ShardFile, SnapshotRegistry
 from elastic_fsm.coordinator.replication import FailureDomains, replicate
@@ -279,11 +278,8 @@ class AttemptSaves:
 
     def _assemble(self, reports: Sequence[wire.SnapshotTaken]) -> CommittedSnapshot:
         files: list[ShardFile] = []
-        places = collections.Counter[int]()
-        for worker, report in zip(self._workers, reports, strict=True):
-            origin = worker.slice, places[worker.slice]
-            places[worker.slice] += 1
-            files += (ShardFile(info, worker.agent.name, worker.slice, origin) for info in report.files)
+        for worker, place, report in zip(self._workers, places_in_slices(self._workers), reports, strict=True):
+            files += (ShardFile(info, worker.agent.name, worker.slice, (worker.slice, place)) for info in report.files)
         digests = tuple(report.files[0].content for report in sorted(reports, key=lambda each: each.process_index))
         scores = next((report.scores for report in reports if report.scores), {})
         new_nan = next((report.new_nan for report in reports if report.new_nan), "")

@@ -1,11 +1,10 @@
 """Has an attempt's workers timed, round after round, until a slow one is named or none is suspect."""
 
 import asyncio
-import collections
 import statistics
 from collections.abc import Callable, Sequence
 
-from elastic_fsm.coordinator.hosts import Participant
+from elastic_fsm.coordinator.hosts import Participant, places_in_slices
 from elastic_fsm.coordinator.rank_reports import RankReports
 from elastic_fsm.machine import events, stragglers
 from elastic_fsm.policy.model import Policy
@@ -73,7 +72,13 @@ class SpeedMonitor:
         step_seconds = statistics.median(report.step_seconds for report in reports)
         timings = [
             stragglers.WorkerTiming(
-                rank, probe.slice, role, step_seconds, report.host_seconds, report.least_host_seconds, probe.seconds
+                rank=rank,
+                slice=probe.slice,
+                role=role,
+                step_seconds=step_seconds,
+                host_seconds=report.host_seconds,
+                least_host_seconds=report.least_host_seconds,
+                probe_seconds=probe.seconds,
             )
             for rank, (role, report) in enumerate(zip(self._roles, reports, strict=True))
             for probe in report.probes
@@ -97,9 +102,5 @@ class SpeedMonitor:
 
 def _roles(workers: Sequence[Participant]) -> list[int]:
     """Each worker's place in its slice. In a job of one slice, its workers can only be compared with each other."""
-    places = collections.Counter[int]()
-    roles = []
-    for worker in workers:
-        roles.append(places[worker.slice])
-        places[worker.slice] += 1
-    return roles if len(places) > 1 else [0] * len(workers)
+    has_several_slices = len({worker.slice for worker in workers}) > 1
+    return places_in_slices(workers) if has_several_slices else [0] * len(workers)

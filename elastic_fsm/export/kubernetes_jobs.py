@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from elastic_fsm.export.exported_job import ExportedJob
 from elastic_fsm.export.job_file import JobFile, header_comment
 from elastic_fsm.export.kubernetes_yaml import Fields, dump_objects, literal, without_empty
+from elastic_fsm.rpc.handshake import TOKEN_VARIABLE
 
 GPU = "nvidia.com/gpu"
 TPU = "google.com/tpu"
@@ -144,7 +145,7 @@ class KubernetesJobs:
 
     def _container(self, name: str, arguments: list[str]) -> Fields:
         variables = [{"name": key, "value": literal(value)} for key, value in self.environment.items()]
-        token = {"name": "ELASTIC_FSM_TOKEN", "valueFrom": {"secretKeyRef": {"name": self.secret, "key": "token"}}}
+        token = {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": self.secret, "key": "token"}}}
         run_dir = self.job.run_dir
         return {
             "name": name,

@@ -29,7 +29,7 @@ def charge(budget: Budget, unexplained: bool) -> Budget:
 
 def refill(budget: Budget, best_step: int) -> Budget:
     """Resets the counts of retries in a row, because a new best step was committed. The total stays."""
-    return Budget(budget.first_start, budget.attempt, 0, 0, budget.total_retries, best_step, budget.stored_step)
+    return replace(budget, retries=0, unexplained_retries=0, best_step=best_step)
 
 
 def exhausted_limits(facts: Facts, variables: frozenset[str]) -> tuple[str, ...]:

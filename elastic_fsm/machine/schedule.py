@@ -9,13 +9,14 @@ from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER, Interval
 from elastic_fsm.policy.vocabulary import State
 
+POLLING_STATES = (State.WAITING_FOR_SLICES, State.RUNNING)
 SMALL_STATE_BYTES = 16 * 2**20
 """Up to this size, the steps wait for each commit and no snapshot is put off, since that costs next to nothing."""
 
 
 def next_poll(policy: Policy, state: MachineState, last_poll: float | None) -> float:
     """The time of the first poll after `last_poll`, which is None until this phase has had one."""
-    if state.ending or state.phase not in (State.WAITING_FOR_SLICES, State.RUNNING):
+    if state.ending or state.phase not in POLLING_STATES:
         return NEVER
     if last_poll is None and state.phase is State.WAITING_FOR_SLICES:
         return state.since
@@ -41,7 +42,7 @@ def next_change(state: MachineState, after: float) -> float:
 
 def poll(state: MachineState) -> Poll:
     """The request for a poll in this state. Its answer is ignored if the attempt or the phase changes first."""
-    return Poll(state.budget.attempt, state.phase, busy=state.active if state.live else ())
+    return Poll(state.budget.attempt, state.phase, busy=state.slices_in_use)
 
 
 @dataclass(frozen=True)

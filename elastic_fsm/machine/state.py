@@ -96,6 +96,11 @@ class MachineState:
     closed: bool = False  # the ending is carried out, or has timed out
 
     @property
+    def slices_in_use(self) -> tuple[int, ...]:
+        """The slices of the live attempt. Unlike `active`, it is empty between attempts."""
+        return self.active if self.live else ()
+
+    @property
     def job_deadline(self) -> float:
         """When `job_timeout` is next raised."""
         return NEVER if self.job_end_seen or self.ending else self.job_end
@@ -148,7 +153,7 @@ def facts(policy: Policy, state: MachineState, now: float, interrupts: bool = Fa
     if state.control.paused:
         usable = len(state.active) if live else 0
     verdict = state.verdict
-    return Facts(
+    return Facts(  # in the order of its fields: keywords take three times as long, at every decision of a replay
         budget.retries,
         retries.max,
         budget.total_retries,

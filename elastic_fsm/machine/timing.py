@@ -21,6 +21,8 @@ GRACE_SECONDS = 2.0
 STEP_GRACE_SECONDS = 1.0
 """How long a step in this process may take to end by itself before an exception is raised in it."""
 
+INTERRUPTIBLE_WAIT_SECONDS = 0.05
+"""The training thread waits in pieces this long: off the main thread only a wait that ends can be interrupted."""
 PAUSE_SECONDS = 1.0
 """A supervisor that wakes this much too late was paused. It reads its messages for as long before any timeout fires."""
 

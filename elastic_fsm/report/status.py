@@ -16,9 +16,8 @@ from elastic_fsm.policy.findings import PolicyError
 from elastic_fsm.policy.loader import policy_from_data
 from elastic_fsm.policy.vocabulary import State
 from elastic_fsm.report.journal_tail import read_tail
-from elastic_fsm.runtime import journal, status_file
+from elastic_fsm.runtime import journal, lock, status_file
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.lock import is_locked
 from elastic_fsm.runtime.status_facts import RecentHistory, excluded_slices, is_news, retries_left
 from elastic_fsm.runtime.status_file import (
     CRASHED,
@@ -41,12 +40,12 @@ _OUTLIVES_A_LAUNCH = (Health.DRAINED, Health.QUARANTINED, Health.EVICTED)
 
 def read_status(run_dir: Path) -> RunStatus:
     """Raises `ElasticRuntimeError` if no run has begun there, and `OSError` if its journal cannot be read."""
-    has_holder = is_locked(run_dir)  # asked first, so that a run which ends meanwhile is not called crashed
+    has_holder = lock.is_locked(run_dir)  # asked first, so that a run which ends meanwhile is not called crashed
     tail = read_tail(run_dir / journal.FILE_NAME)
     if not (tail or has_holder):
         raise ElasticRuntimeError(f"{run_dir} has no journal to read; name the run_dir of a run that has started")
     recorded = _from_journal(tail)
-    locked_at = _modified_at(run_dir / "lock")  # each holder writes its name there
+    locked_at = _modified_at(run_dir / lock.FILE_NAME)  # each holder writes its name there
     is_holders_file = _modified_at(run_dir / status_file.FILE_NAME) >= locked_at
     published = read_status_file(run_dir)
     if published:
@@ -61,7 +60,7 @@ def read_status(run_dir: Path) -> RunStatus:
         if confirmed := _confirm(run_dir, published, has_holder, news_time):
             confirmed = _with_checkpoint_time(confirmed, recorded)
             return confirmed if confirmed.live else _ended(confirmed)
-        if has_holder and is_locked(run_dir):
+        if has_holder and lock.is_locked(run_dir):
             return replace(_without_workers(_newer_of(published, recorded)), outcome=UNRESPONSIVE)
     elif published and not published.live and published.journal_time >= recorded.journal_time:
         return _ended(published)

@@ -9,6 +9,7 @@ import secrets
 import socket
 from importlib.metadata import version
 
+TOKEN_VARIABLE = "ELASTIC_FSM_TOKEN"
 HANDSHAKE_SECONDS = 10.0
 """For a caller at a port that others can reach."""
 

@@ -17,7 +17,7 @@ from elastic_fsm.policy import reload
 from elastic_fsm.policy.loader import policy_to_data
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.policy.quantities import NEVER
-from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
+from elastic_fsm.policy.vocabulary import Outcome, Trigger
 from elastic_fsm.runtime import journal
 
 PostEvent = Callable[[events.Event, BaseException | None], None]
@@ -25,6 +25,7 @@ PostEvent = Callable[[events.Event, BaseException | None], None]
 
 logger = logging.getLogger("elastic_fsm")
 
+# The journal needs these for `report`, even when they change nothing in the machine.
 _ALWAYS_RECORDED = (
     events.Stepped,
     events.Committed,
@@ -33,7 +34,7 @@ _ALWAYS_RECORDED = (
     events.Logged,
     events.Requested,
     events.Reloaded,
-)  # for `report`
+)
 _ROUTINE = frozenset({Trigger.POLLED, Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED})
 
 
@@ -130,7 +131,7 @@ class Driver:
             self.next_policy = self.offered_policy
             if self.next_policy and not (self.state.ending or (request.needs_new_attempt and self.state.live)):
                 self._reload(executor)
-        if not self.state.ending and self.state.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
+        if not self.state.ending and self.state.phase in schedule.POLLING_STATES:
             executor.carry_out(schedule.poll(self.state), self.policy.slices.probe_timeout)  # it may free a slice
 
     def _reload(self, executor: Executor) -> None:
@@ -144,8 +145,8 @@ class Driver:
 
     def _log_timing(self, timed: events.Timed, before: MachineState) -> None:
         """For a slow worker that no row does anything about. It is timed again and again, and logged once."""
-        was_slow, is_slow = (each.straggler and each.straggler.slice for each in (before, self.state))
-        if is_slow != was_slow:
+        slow_slice_before, slow_slice = (each.straggler and each.straggler.slice for each in (before, self.state))
+        if slow_slice != slow_slice_before:
             evicts = self.policy.stragglers.evict
             reason = "evicting it would not pay" if evicts else self.policy.cite("stragglers.evict")
             logger.warning("%s", describe_timing(timed) + (f"; going on, as {reason}" if timed.straggler else ""))

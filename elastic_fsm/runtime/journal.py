@@ -63,7 +63,7 @@ def describe(event: events.Event, state: MachineState, decision: Decision | None
     line = {"version": VERSION, "time": event.time, "event": decision.trigger if decision else fields["type"]}
     if decision and (decision.outcome or (decision.row and decision.row.to)):
         line |= {"from": decision.source, "to": decision.to}
-    line |= {"step": step, "state": state.phase, "slices": state.active if state.live else ()}
+    line |= {"step": step, "state": state.phase, "slices": state.slices_in_use}
     if decision and decision.row:
         line |= {"row": decision.row.name, "row_at": str(decision.row.position)}
     if state.ending:

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 
+FILE_NAME = "lock"
 LOCK_WAIT_SECONDS = 180.0
 """For a launch that a scheduler may have started. NFSv4 keeps the lock of a host that has crashed for 90 s."""
 
@@ -36,7 +37,7 @@ def lock_run_dir(run_dir: Path, wait: float = 0, is_rescue: bool = False) -> Ite
     Raises `ElasticRuntimeError` if another run still holds the lock after `wait` seconds, or if the directory cannot
     be written. A holder that took it with `is_rescue` is always waited for, since it soon ends.
     """
-    path = run_dir.resolve() / "lock"
+    path = run_dir.resolve() / FILE_NAME
     with contextlib.ExitStack() as stack:
         with _held_guard:
             if path in _held:
@@ -75,7 +76,7 @@ def _acquire(file: BinaryIO, run_dir: Path, wait: float) -> None:
 
 def is_locked(run_dir: Path) -> bool:
     """Whether a live run, in any process, holds this run directory's lock."""
-    path = run_dir.resolve() / "lock"
+    path = run_dir.resolve() / FILE_NAME
     with _held_guard:
         if path in _held:  # opening and closing the file here would release this process's lock
             return True
@@ -90,7 +91,7 @@ def is_locked(run_dir: Path) -> bool:
 def lock_inode(run_dir: Path) -> int | None:
     """Tells this run directory from another at the same path. No other file can get the number of one that is open."""
     try:
-        return (run_dir / "lock").stat().st_ino
+        return (run_dir / FILE_NAME).stat().st_ino
     except (FileNotFoundError, NotADirectoryError):
         return None
 

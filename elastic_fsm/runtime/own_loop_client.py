@@ -24,7 +24,9 @@ class OwnLoopClient:
         client.has_joined = True
         threading.Thread(target=self._listen, name="elastic-fsm control", daemon=True).start()
         # The process index only orders the parts of a state, and asking for it would start JAX's backend.
-        client.report(wire.Joined(client.rank, False, None, saves_itself=True, found_step=found_step))
+        client.report(
+            wire.Joined(client.rank, has_probe=False, num_steps=None, saves_itself=True, found_step=found_step)
+        )
         self._may_begin.wait()
         if self._outcome.done():
             client.wait_to_be_killed()

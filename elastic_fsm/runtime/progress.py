@@ -23,7 +23,7 @@ def progress_bar(read: Callable[[], tuple[int, int | None, MachineState]]) -> It
     class Bar(progress.Progress):
         def get_renderables(self) -> Iterable[Any]:
             step, total, state = read()
-            slices = f"{len(state.active) if state.live else 0}/{state.total_slices} slices"
+            slices = f"{len(state.slices_in_use)}/{state.total_slices} slices"
             for task in self.task_ids:
                 self.update(task, completed=step, total=total, description=f"{state.phase}, {slices}")
             return super().get_renderables()

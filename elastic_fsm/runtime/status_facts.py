@@ -83,7 +83,7 @@ def excluded_slices(
 def slice_health(state: MachineState, now: float) -> dict[int, Health]:
     """Each slice's health, as far as the machine knows it. A later entry overrides an earlier one."""
     availability, straggler = state.availability, state.straggler
-    active = state.active if state.live else ()
+    active = state.slices_in_use
     noticed = dict.fromkeys((index for index, _ in availability.notices), Health.NOTICED)
     return {
         **dict.fromkeys(range(state.total_slices), Health.DOWN if availability.polled else Health.UNKNOWN),

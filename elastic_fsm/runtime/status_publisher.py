@@ -97,7 +97,7 @@ class _StatusPublisher:
             paused=state.control.paused,
             drained=state.control.drained,
             message=history.message,
-            active_slices=state.active if state.live else (),
+            active_slices=state.slices_in_use,
             slices=tuple(SliceRow(index, health) for index, health in slice_health(state, now).items()),
         )
         self._add_workers(status, state)

@@ -47,10 +47,7 @@ class SupervisorClient:
         self._signals: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def report(self, report: wire.WorkerReport) -> None:
-        self.channel.send(self.with_progress(report))
-
-    def with_progress(self, report: wire.WorkerReport) -> wire.WorkerReport:
-        return replace(report, progress=self.read_progress() or ())
+        self.channel.send(replace(report, progress=self.read_progress() or ()))
 
     def post(self, event: events.Event, cause: BaseException | None = None) -> None:
         if isinstance(event, events.Faulted):

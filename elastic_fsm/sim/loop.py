@@ -120,7 +120,7 @@ class StepLoop:
     def next_save(self, step: int) -> int:
         """The step of the first save after this one."""
         timing = self._timing
-        (_, saved, stored) = self.after(step)
+        _, saved, stored = self.after(step)
         return min(timing.snapshots.after(saved), timing.checkpoints.after(stored) if stored else self.first_checkpoint)
 
     def _checkpoints_on_multiples(self, checkpoints: int, every: int) -> int:

@@ -26,7 +26,6 @@ _GUARD_VARIABLES_SET_BY_COMMITS = frozenset({"progressed", "retries", "unexplain
 # A slice that stays slow or corrupt is let back in and found out again and again, with no change in the trace.
 _EFFECTS_THAT_RECUR = frozenset({Effect.EVICT, Effect.BISECT, Effect.QUARANTINE})
 _END_OF_TRACE = Change(NEVER, None, ChangeKind.UP)
-_POLLING_STATES = (State.WAITING_FOR_SLICES, State.RUNNING)
 
 
 def simulate(name: str, policy: Policy, trace: Trace, costs: Costs, timeline: bool = False) -> GoodputResult:
@@ -74,7 +73,7 @@ class TraceReplay:
                 continue
             change = self._next_change.time
             deadline = self._state.next_deadline
-            poll = self._next_poll() if self._state.phase in _POLLING_STATES else NEVER
+            poll = self._next_poll() if self._state.phase in schedule.POLLING_STATES else NEVER
             if (now := min(job.due, change, deadline, poll)) >= end:
                 break
             now = max(now, self._now)
@@ -124,11 +123,15 @@ class TraceReplay:
         returned = False
         while (change := self._next_change).time <= self._now:
             self._next_change = next(self._changes, _END_OF_TRACE)
-            self._decisions_left = self._decisions_left + MAX_DECISIONS_PER_CHANGE
+            self._decisions_left += MAX_DECISIONS_PER_CHANGE
             self._apply(change)
             returned |= change.kind is ChangeKind.UP
         self._quiet_until = self._now
-        if returned and self._costs.returns is ReturnDetection.ANNOUNCED and self._state.phase in _POLLING_STATES:
+        if (
+            returned
+            and self._costs.returns is ReturnDetection.ANNOUNCED
+            and self._state.phase in schedule.POLLING_STATES
+        ):
             self._poll()
 
     def _apply(self, change: Change) -> None:
@@ -169,7 +172,7 @@ class TraceReplay:
 
         def fault(time: float) -> events.Faulted:
             healthy = self._up - lost if lost or kind is Trigger.UNKNOWN else None
-            return events.Faulted(attempt, kind, message or "from the trace", "", healthy, time=time)
+            return events.Faulted(attempt, kind, message or "from the trace", healthy=healthy, time=time)
 
         self._job.stall(self._now, self._costs.detect, fault)
 
@@ -204,7 +207,7 @@ class TraceReplay:
             return False
         if self._timeline:
             shown = None if state.ending and state.phase is not State.FAILED else state.phase
-            self._timeline.append(TimelineSpan(self._now, shown, len(state.active) if state.live else 0))
+            self._timeline.append(TimelineSpan(self._now, shown, len(state.slices_in_use)))
         self._decisions_left -= 1
         if row and row.effects and not _EFFECTS_THAT_RECUR.isdisjoint(row.effects):
             self._decisions_left += MAX_DECISIONS_PER_CHANGE

@@ -74,7 +74,7 @@ class Trace:
         since = 0.0
         count = self.slices
         for time, healthy in self.healthy():
-            total = total + (time - since) * count
+            total += (time - since) * count
             since = time
             count = healthy
         return (total + (self.duration - since) * count) / (self.slices * self.duration)

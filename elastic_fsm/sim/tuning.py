@@ -102,7 +102,7 @@ class Tuner:
 
     def _best_value(self, settings: Settings, name: str) -> float:
         """The best value for one setting while the others are fixed: a coarse search, then a fine one around it."""
-        (low, high) = self.ranges[name]
+        low, high = self.ranges[name]
         current = settings.get(name, self._original[name])
 
         def score(amount: float) -> float:

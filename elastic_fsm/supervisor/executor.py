@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from elastic_fsm.coordinator.agent_client import ProcessExit
-from elastic_fsm.machine import events, timing
+from elastic_fsm.machine import events, schedule, timing
 from elastic_fsm.machine.actions import Abort, Action, Close, Discard, Poll, Resume, Run, Save, SaveNow, Write
 from elastic_fsm.machine.frozen_dataclass import replace
 from elastic_fsm.machine.narration import name_slices
@@ -117,7 +117,7 @@ class SupervisorExecutor:
 
     def _on_decision(self, decision: Decision, time_left: float) -> None:
         self._decision = decision
-        self._state.assembly.set_in_use(self._slices_in_use())
+        self._state.assembly.set_in_use(self._machine_state().slices_in_use)
         if decision.trigger is Trigger.TERMINATE and decision.source is State.DRAINING:
             self._plan_fallback_write(time_left)  # the signal has brought the deadline forward
         elif decision.trigger is Trigger.DRAINED and decision.to is not State.DRAINING and not decision.outcome:
@@ -127,11 +127,8 @@ class SupervisorExecutor:
 
     async def _answer_poll(self, attempt: int, phase: State) -> None:
         await self._state.health.refresh()
-        self._state.post(events.Polled(attempt, phase, self._state.health.healthy(self._slices_in_use())), None)
-
-    def _slices_in_use(self) -> tuple[int, ...]:
-        machine = self._machine_state()
-        return machine.active if machine.live else ()
+        healthy = self._state.health.healthy(self._machine_state().slices_in_use)
+        self._state.post(events.Polled(attempt, phase, healthy), None)
 
     def _on_healed(self, index: int) -> None:
         self._healed.add(index)
@@ -153,7 +150,7 @@ class SupervisorExecutor:
                 self._healed.clear()
                 self._renewed.clear()
             machine = self._machine_state()
-            if machine.total_slices and machine.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
+            if machine.total_slices and machine.phase in schedule.POLLING_STATES:
                 self._state.tasks.spawn(self._answer_poll(machine.budget.attempt, machine.phase))
 
         self._early_poll = self._early_poll or asyncio.get_running_loop().call_soon(poll)
@@ -193,7 +190,7 @@ class SupervisorExecutor:
         assert decision
         for task in filter(None, (self._starting, self._fallback_write)):
             task.cancel()
-        # It answers polls while the job waits, unless an operator wants the devices.
+        # The worker that runs the script's probe is kept to answer polls, unless an operator wants the devices.
         probe_worker = None if outcome or self._machine_state().control.suspends_waiting else state.health.prober
         are_idle = attempt is not None and attempt.phase is Phase.STOPPED and probe_worker is None
         plan = timing.plan_teardown(state.policy, decision, outcome, are_idle, time_left)

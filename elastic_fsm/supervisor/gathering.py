@@ -16,7 +16,7 @@ logger = logging.getLogger("elastic_fsm")
 
 
 class Gathering:
-    """It is under way from the start."""
+    """The wait for hosts to join. It begins when the supervisor does, and again if every slice is cut off."""
 
     def __init__(self, policy: Policy, total_slices: int, on_end: Callable[[], None]) -> None:
         self.expected: Set[str] = frozenset()  # the names of slices that are known to be on their way

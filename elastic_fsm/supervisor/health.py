@@ -161,8 +161,9 @@ class SliceHealth:
 
     def _observe_hosts(self) -> healing.HealthObserved:
         unknown = self._membership.absent() | self.healer.needs_resume
-        health = {index: None if index in unknown else True for index in self._slices}
-        return healing.HealthObserved(dict(health.items()), self._now(), whole=True)  # type: ignore[arg-type, unused-ignore]
+        return healing.HealthObserved(
+            {index: None if index in unknown else True for index in self._slices}, self._now(), whole=True
+        )
 
     def _step(self, event: healing.HealerEvent) -> None:
         """Feeds the healer the event, and then the answer to each action that follows from it."""

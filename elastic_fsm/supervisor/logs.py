@@ -41,6 +41,6 @@ class JobLogs:
 
 def _show(name: str, lines: list[bytes], stream: str) -> None:
     if target := getattr(sys, stream):  # looked up each time, because the progress bar replaces it
-        with contextlib.suppress(OSError, ValueError):  # nor is a closed terminal
+        with contextlib.suppress(OSError, ValueError):  # a closed terminal is no reason to stop training
             target.write("".join(f"[{name}] {line.decode(errors='replace')}\n" for line in lines))
             target.flush()

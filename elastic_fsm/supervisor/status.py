@@ -12,15 +12,13 @@ from elastic_fsm.coordinator.agent_client import AgentClient
 from elastic_fsm.machine import timing
 from elastic_fsm.machine.healing import HealStage
 from elastic_fsm.machine.state import MachineState
+from elastic_fsm.policy.quantities import NEVER
 from elastic_fsm.policy.vocabulary import State
 from elastic_fsm.runtime.status_file import Health, RunStatus, WorkerRow
 from elastic_fsm.runtime.status_publisher import publishing
 from elastic_fsm.runtime.step_timer import StepTimer
 from elastic_fsm.supervisor.attempt import SupervisedAttempt
 from elastic_fsm.supervisor.core import Supervisor
-
-_LEAST_SILENCE = 5.0
-_MISSED_HEARTBEATS = 4
 
 
 def publishing_status(supervisor: Supervisor) -> contextlib.AbstractContextManager[None]:
@@ -73,8 +71,7 @@ class _SupervisorView:
         if attempt.number != self._timed_attempt:
             self._timed_attempt = attempt.number
             self._timers = [StepTimer() for _ in range(count)]
-        interval = timing.heartbeat_interval(self._supervisor.driver.policy, count)
-        silent_if_heard_before = self._loop_time() - max(_LEAST_SILENCE, _MISSED_HEARTBEATS * interval)
+        silent_if_heard_before = self._loop_time() - timing.silence_limit(self._supervisor.driver.policy, count, NEVER)
         slow_rank = machine.straggler.rank if machine.straggler else None
         rows = []
         for worker in attempt.group.living:

@@ -22,7 +22,7 @@ WORKER = 0
 
 
 class EmbeddedAgent:
-    """Apart from `is_stuck`, its methods are for the event loop."""
+    """Apart from `running_writers`, its methods are for the event loop."""
 
     def __init__(
         self,

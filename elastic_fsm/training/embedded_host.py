@@ -22,6 +22,7 @@ from elastic_fsm.rpc.server import Server
 from elastic_fsm.rpc.snapshot_messages import DiscardWanted, FlushEnded, FlushWanted, WriteWanted
 from elastic_fsm.rpc.speed_messages import TimeSteps
 from elastic_fsm.rpc.storage_messages import StorageSpec
+from elastic_fsm.runtime.background_tasks import report_loop_errors
 from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.event_queue import EventSink
@@ -62,9 +63,7 @@ class EmbeddedHost:
         self._flushed = threading.Event()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(
-            lambda _, context: self._on_own_error(context.get("exception") or RuntimeError(context["message"]))
-        )
+        report_loop_errors(self._loop, self._on_own_error)
         self._thread = threading.Thread(target=self._run, name="elastic-fsm saves", daemon=True)
         self._thread.start()
 

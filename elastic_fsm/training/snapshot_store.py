@@ -24,6 +24,7 @@ from elastic_fsm.machine import events
 from elastic_fsm.machine.actions import StepPlan
 from elastic_fsm.machine.replicas import ReplicaChecksum
 from elastic_fsm.machine.schedule import SMALL_STATE_BYTES, Progress, snapshot_generations
+from elastic_fsm.machine.timing import INTERRUPTIBLE_WAIT_SECONDS
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.rpc import snapshot_messages as wire
 from elastic_fsm.rpc.codec import Message
@@ -36,8 +37,6 @@ from elastic_fsm.runtime.event_queue import EventSink
 from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.memory import free_memory
 from elastic_fsm.training.source_finder import SourceFinder
-
-_WAIT_SECONDS = 0.05  # off the main thread, only a wait that ends can be interrupted
 
 _Read = TypeVar("_Read")
 
@@ -92,7 +91,7 @@ class SnapshotStore:
         self._listeners = listeners
         self._event_queue = event_queue
         self._before_commit = before_commit
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._finder = SourceFinder(send, policy.timeouts.resume)
         self._attempt = 0
         self._saved: Progress | None = None  # of the newest saved state
@@ -124,7 +123,7 @@ class SnapshotStore:
             self.stored_step = message.step
         elif isinstance(message, wire.Restore):  # here, so that it keeps its order with the news of a write
             self.stored_step = message.checkpoint.step if message.checkpoint else message.stored_step
-        self._inbox.put(message)
+        self._messages.put(message)
 
     # Restoring.
 
@@ -220,7 +219,7 @@ class SnapshotStore:
 
     def would_wait(self) -> bool:
         """Whether a snapshot had better be put off: it would wait for a buffer, or replace one that is not checked."""
-        while not self._inbox.empty():
+        while not self._messages.empty():
             self._receive()
         if self.is_small:
             return False
@@ -310,7 +309,7 @@ class SnapshotStore:
     def _receive(self) -> Message | None:
         """Waits a moment for the coordinator's next message, and notes which buffers it frees."""
         try:
-            message = self._inbox.get(timeout=_WAIT_SECONDS)
+            message = self._messages.get(timeout=INTERRUPTIBLE_WAIT_SECONDS)
         except queue.Empty:
             return None
         if isinstance(message, wire.SnapshotCommitted):

@@ -7,11 +7,10 @@ from concurrent.futures import Future, wait
 import jax
 
 from elastic_fsm.checkpoint.snapshot_files import Copy
+from elastic_fsm.machine.timing import INTERRUPTIBLE_WAIT_SECONDS
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.shared_file import SharedFile
 from elastic_fsm.rpc.snapshot_messages import SourcesFound, SourcesWanted
-
-_WAIT_SECONDS = 0.05  # off the main thread, only a wait that ends can be interrupted
 
 
 class SourceFinder:
@@ -25,7 +24,7 @@ class SourceFinder:
         answer = self._answers.setdefault((snapshot, content), Future())
         self._send(SourcesWanted(snapshot, content, jax.process_index()))
         deadline = time.monotonic() + self._timeout
-        while not wait([answer], _WAIT_SECONDS).done:
+        while not wait([answer], INTERRUPTIBLE_WAIT_SECONDS).done:
             if time.monotonic() > deadline:
                 raise ConnectionError("the coordinator did not say where the snapshot's files are")
         return answer.result()

@@ -22,7 +22,7 @@ _square = jax.jit(lambda matrix: matrix @ matrix)
 
 
 class SpeedChecks:
-    """Those of one attempt."""
+    """Each attempt has one. Its step loop calls it after every burst of steps."""
 
     def __init__(self, run: RunContext, ctx: Context) -> None:
         self.host_timer = HostTimer()

@@ -59,7 +59,7 @@ def _records(text: str, position: int, is_array: bool) -> Iterator[tuple[int, Re
     while True:
         if not text.startswith("{", position):
             position = _skip(text, position)
-        line = line + text.count("\n", counted_to, position)
+        line += text.count("\n", counted_to, position)
         counted_to = position
         if not text.startswith("{", position):
             break

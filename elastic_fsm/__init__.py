@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from elastic_fsm.api import attach, classify, load_checkpoint, run_with_policy
+from elastic_fsm.api import attach, classify, jit, load_checkpoint, run_with_policy
 from elastic_fsm.healer.service import start_healer
 from elastic_fsm.machine.transition import Transition
 from elastic_fsm.policy.findings import PolicyError
@@ -31,6 +31,7 @@ __all__ = [
     "attach",
     "classify",
     "give_notice",
+    "jit",
     "load_checkpoint",
     "load_policy",
     "run_with_policy",

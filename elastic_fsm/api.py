@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import logging
 import os
@@ -137,12 +138,12 @@ def attach(
     Leaving the block normally completes the run. Under `elastic-fsm run`, each recovery runs the script again.
     Alone, a fault that calls for one exits with `exit_codes.restart`, and the next launch goes on.
     """
-    from elastic_fsm.training.own_loop import OwnLoopWorker
+    from elastic_fsm.training.attached_worker import AttachedWorker
 
-    job = TrainingJob(step_fn=lambda state, ctx: state, allow_new_leaves=allow_new_leaves, has_own_loop=True)
+    job = TrainingJob(step_fn=lambda state, ctx: state, allow_new_leaves=allow_new_leaves, is_attached=True)
     with contextlib.ExitStack() as stack:
         worker, finish = _start(stack, job, policy, run_dir, checkpoint_dir, None, listeners, metrics, on_event, notify)
-        assert isinstance(worker, OwnLoopWorker)
+        assert isinstance(worker, AttachedWorker)
         with attached(worker) as attached_job:
             yield attached_job
         finish()
@@ -197,6 +198,23 @@ def _start(
     run.waits_for_lock = given is not None
     run.hooks = Hooks.of(on_event, notify)
     return run.start(stack, directory, location), run.finish
+
+
+def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit`, with the same arguments. Under a supervisor, the compiled program outlives the worker.
+
+    After a recovery, the steps then run it at once, while `fun` is traced again behind them. If it has changed, the
+    run goes back and compiles it, so nothing that the old program computed is ever logged or saved.
+    """
+    import jax
+
+    if fun is None:
+        return functools.partial(jit, **options)
+    if SupervisorClient.current is None:
+        return jax.jit(fun, **options)
+    from elastic_fsm.training.programs.function import KeptFunction
+
+    return KeptFunction(fun, options)
 
 
 def load_checkpoint(path: str | os.PathLike[str], step: int | None = None, like: Any = None) -> Any:

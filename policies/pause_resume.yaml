@@ -98,6 +98,7 @@ transitions:
 
   # Other events that spend no retry.
   - {name: replay-to-data-end, from: [RUNNING, DRAINING], on: data_ended, to: DRAINING, do: abort}
+  - {name: compile-again, from: [RUNNING, DRAINING], on: stale_program, to: DRAINING, do: abort}
   - {name: write-again, from: any, on: write_failed, guard: failed_writes <= max_retries or leaving}
 
   # Bad numbers: go back to a good save. Replay; if the fault repeats, blame a slice, or else the data.

@@ -144,6 +144,17 @@ def test_a_run_that_completes_with_no_checkpoint_names_the_directory(tmp_path):
 
 
 @pytest.mark.long
+def test_a_script_whose_steps_are_timed_is_warned_that_progress_timeout_does_not_apply(tmp_path):
+    text = """
+        import elastic_fsm
+        elastic_fsm.run_with_policy(lambda state, ctx: state + 1, "pause_resume", init_fn=lambda ctx: 0, num_steps=2)
+    """
+    flags = ["--slices", 2, "--progress-timeout", "1h"]
+    job = Supervised(tmp_path, "pause_resume", flags, write_script(tmp_path, text)).ends_with(0)
+    assert job.output.count("ignoring --progress-timeout") == 1
+
+
+@pytest.mark.long
 def test_a_freeze_and_a_hang_are_retried_and_an_exit_code_is_kept(tmp_path):
     text = """
         import os, signal, sys, threading

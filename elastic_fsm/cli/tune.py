@@ -58,7 +58,7 @@ def _range(flag: str, parse: Callable[[str], float], example: str, meaning: str,
     1e-3,
 )
 @_range("--min-slices", int, "32..48", "For slices.min.  [default: the policy's own]", 1)
-@_range("--spares", int, "0..4", "Slices beyond slices.max.  [default: any that leave the policy's minimum]")
+@_range("--spares", int, "0..4", "Slices beyond slices.max.  [default: the policy's, or more that leave its minimum]")
 @_range("--wait", parse_duration, "1h..2d", "For timeouts.wait.  [default: the policy's own..7d]", 1e-3)
 @_range("--stable-for", parse_duration, "0s..1h", "For slices.stable_for.  [default: 0s..6h]")
 @click.option(

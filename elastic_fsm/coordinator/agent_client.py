@@ -14,6 +14,7 @@ from elastic_fsm.rpc.channel import Link
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import Address
 from elastic_fsm.rpc.lease import Lease
+from elastic_fsm.rpc.program_messages import PROGRAM_PREFIX
 
 OutputSink = Callable[[str, bytes, str | None], None]
 """Takes a process's name, whole lines of its output, and the stream to show them on (None to only keep them)."""
@@ -89,7 +90,9 @@ class AgentClient:
         self.host = ready.host
         self.address = None if ready.port is None else Address(ready.host, ready.port)
         self.free_port = ready.free_port
-        self.files = set(ready.files)  # the names of the snapshot files that it holds
+        self.files: set[str] = set()  # the names of the snapshot files that it holds
+        self.programs: set[str] = set()  # and those of the compiled programs
+        self._note_held(ready.files)
         self.records = ready.records  # of the snapshots that it held when it connected
         self.output = output
         self._loop = asyncio.get_running_loop()
@@ -146,8 +149,9 @@ class AgentClient:
             raise ConnectionError(error)
 
     def release(self, names: set[str]) -> None:
-        if names := names & self.files:
+        if names := (names & self.files) | (names & self.programs):
             self.files -= names
+            self.programs -= names
             self.send(wire.Release(tuple(sorted(names))))
 
     def dismiss(self, exit_code: int, reason: str) -> None:
@@ -163,6 +167,10 @@ class AgentClient:
             self.closed.set_result(None)
             self._link.close()
 
+    def _note_held(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.programs if name.startswith(PROGRAM_PREFIX) else self.files).add(name)
+
     def _ping(self) -> None:
         self._pings += 1
         self.send(wire.Ping(self._pings))
@@ -172,6 +180,7 @@ class AgentClient:
             return
         self.lost.set_result(reason)
         self.files.clear()
+        self.programs.clear()
         self.on_loss()
         processes, self._processes = self._processes, {}
         for process in processes.values():
@@ -198,7 +207,7 @@ class AgentClient:
                 self._finish_syncs(message.serial)
             case wire.Fetched() if message.name in self._fetches:
                 if message.error is None:
-                    self.files.add(message.name)
+                    self._note_held([message.name])
                 self._fetches.pop(message.name).set_result(message.error)
             case wire.ProcessOutput():
                 self.output("fork server", message.data, message.stream)
@@ -213,7 +222,7 @@ class AgentClient:
         match message:
             case wire.FromProcess():
                 process.heard_at = self.heard_at
-                self.files.update(message.kept)
+                self._note_held(message.kept)
                 process.on_message(message.message)
             case wire.ProcessOutput():
                 self.output(process.name, message.data, message.stream)

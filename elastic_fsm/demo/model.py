@@ -2,6 +2,7 @@
 
 import functools
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from elastic_fsm.api import jit
 from elastic_fsm.training.job import Context
 
 # The width and the batch divide over 2, 4, 6 and 8 devices, so every number of slices fits.
@@ -70,8 +72,7 @@ def step_fn(state: State, ctx: Context, rate: float = 1.0) -> State:
     return state
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def train(state: State, tokens: Any, rate: float = 1.0) -> tuple[State, Any]:
+def update(state: State, tokens: Any, rate: float = 1.0) -> tuple[State, Any]:
     key, dropout_key = jax.random.split(state["key"])
     kept = jax.random.bernoulli(dropout_key, 0.95, (len(tokens), CONTEXT, 1))
     loss, gradients = jax.shard_map(
@@ -79,6 +80,9 @@ def train(state: State, tokens: Any, rate: float = 1.0) -> tuple[State, Any]:
     )(state["params"], tokens, kept)
     updates, optimizer = _OPTIMIZER.update(gradients, state["optimizer"], state["params"])
     return {"params": state["params"] + rate * updates, "optimizer": optimizer, "key": key}, loss
+
+
+train: Callable[..., tuple[State, Any]] = jit(update, donate_argnums=0)
 
 
 def _gradients(own_params: Any, tokens: Any, kept: Any) -> tuple[Any, Any]:

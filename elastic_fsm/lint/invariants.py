@@ -21,6 +21,7 @@ _NO_FAULTS = (
     Trigger.DRAINED,
     Trigger.NOTICE,
     Trigger.DATA_ENDED,
+    Trigger.STALE_PROGRAM,
     Trigger.SLOW_SLICE,
     Trigger.STILL_SLOW,
     *REQUESTS,
@@ -101,6 +102,8 @@ def may_be_in_cycle(model: ShrunkenPolicy, edge: Edge) -> bool:
     if isinstance(event, events.Polled) and edge.before.live:  # a slice has come back
         return facts(model.policy, edge.reached, 0.0).usable_slices > len(edge.before.active)
     if isinstance(event, events.DataEnded):  # the machine accepts it again only at a lower step
+        return True
+    if isinstance(event, events.ProgramStale):  # the next attempt runs no kept program
         return True
     if isinstance(event, events.WriteFailed) and _failed_writes_are_bounded(model, edge):
         return True

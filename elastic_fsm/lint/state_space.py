@@ -17,6 +17,7 @@ from elastic_fsm.machine.availability import SliceAvailability
 from elastic_fsm.machine.control import ControlState
 from elastic_fsm.machine.engine import Machine
 from elastic_fsm.machine.frozen_dataclass import replace
+from elastic_fsm.machine.schedule import POLLING_STATES
 from elastic_fsm.machine.state import Budget, Deadline, Decision, MachineState
 from elastic_fsm.policy.bundled import bundled_policies
 from elastic_fsm.policy.loader import load_policy
@@ -87,6 +88,9 @@ class StateSpace:
         self._retry_caps = caps
         self._tries_failed_writes = _is_worth_exploring(Trigger.WRITE_FAILED, policy)
         self._tries_data_end = _is_worth_exploring(Trigger.DATA_ENDED, policy)
+        self._tries_stale_program = _is_worth_exploring(Trigger.STALE_PROGRAM, policy) and policy.has_row_for(
+            Trigger.STALE_PROGRAM
+        )
         # The bundled rows for these are explored under the policies that turn them on.
         checks_numbers = bool(policy.numerics.watch) or policy.numerics.compare_replicas
         self._tries_verdicts = checks_numbers or any(_has_own_rows(trigger, policy) for trigger in VERDICTS)
@@ -98,7 +102,7 @@ class StateSpace:
         self._retries_matter = any(
             Effect.CHARGE in row.effects or any("retries" in name for name in names)
             for row, names in guarded
-            if not {*VERDICTS, *_ON_SPEED, *REQUESTS}.isdisjoint(row.triggers)
+            if not {*VERDICTS, *_ON_SPEED, *REQUESTS, Trigger.STALE_PROGRAM}.isdisjoint(row.triggers)
         )
         # If every row treats several kinds of loss alike, it is enough to try one of them.
         alike = {tuple(kind in row.triggers for row in policy.transitions): kind for kind in _PLAIN_LOSSES}
@@ -126,7 +130,7 @@ class StateSpace:
             if state.ending.outcome is Outcome.RESTART:
                 yield Move("a new process starts", events.Started(total, state.budget, Outcome.RESTART))
             return
-        if state.phase in (State.WAITING_FOR_SLICES, State.RUNNING):
+        if state.phase in POLLING_STATES:
             for count in range(total, len(state.active) * state.live - 1, -1):
                 healthy = frozenset(range(count))
                 yield Move(
@@ -177,6 +181,8 @@ class StateSpace:
                 yield Move("the last step is done", events.Finished(ATTEMPT))
                 if self._tries_data_end:
                     yield Move("the data ends inside a step", events.DataEnded(ATTEMPT, 1))
+                if self._tries_stale_program and self._stands_for_other_budgets(state):
+                    yield Move("a kept program turns out to be stale", events.ProgramStale(ATTEMPT))
             is_watched = self.model.policy.numerics.watch
             yield Move("a new step is committed", events.Checked(1) if is_watched else events.Committed(ATTEMPT, 1))
             if self._stands_for_other_budgets(state):
@@ -242,7 +248,7 @@ def bundled_tables() -> list[tuple[Row, ...]]:
 
 
 def _is_worth_exploring(trigger: Trigger, policy: Policy) -> bool:
-    """Whether to try `write_failed`, `data_ended` or a request, which a policy's author need not know about.
+    """Whether to try an event such as `write_failed` or a request, which a policy's author need not know about.
 
     They are tried on the bundled tables, and where a policy has its own rows for them. A policy that has no such rows,
     or only inherits them, therefore gets no finding from events that it was not written for.

@@ -25,6 +25,7 @@ OPTIONAL_TRIGGERS = frozenset({Trigger.POLLED, Trigger.NOTICE})
 TRIGGERS_WITH_FALLBACK = VERDICTS | {
     Trigger.WRITE_FAILED,
     Trigger.DATA_ENDED,
+    Trigger.STALE_PROGRAM,
     Trigger.SLOW_SLICE,
     Trigger.STILL_SLOW,
     *REQUESTS,

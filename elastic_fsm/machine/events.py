@@ -130,6 +130,14 @@ class DataEnded(Event):
 
 
 @value
+class ProgramStale(Event):
+    """The attempt ran a kept program of `elastic_fsm.jit` that its function may no longer trace to."""
+
+    attempt: int
+    message: str = ""
+
+
+@value
 class Curve:
     """Some readings of one watched value, thinned out for a plot. None stands for NaN and infinity."""
 

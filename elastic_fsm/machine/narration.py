@@ -121,6 +121,12 @@ def _why(policy: Policy, decision: Decision, event: events.Event, state: Machine
             return f"writing a checkpoint failed{in_a_row} ({event.message})"
         case events.DataEnded():
             return f"the data ran out in step {event.step}"
+        case events.ProgramStale():
+            return (
+                f"the kept program cannot be trusted ({event.message})"
+                if event.message
+                else "the kept program is stale"
+            )
         case events.Measured():
             return f"the state cannot be divided over {len(state.active)} slices"
         case events.Resumed():
@@ -228,6 +234,8 @@ def _plan(policy: Policy, decision: Decision, state: MachineState, now: float) -
             return "stepping"
     if decision.trigger is Trigger.DATA_ENDED:
         return "going back to the last save, to repeat the steps before that one and save them"
+    if decision.trigger is Trigger.STALE_PROGRAM:
+        return "going back to the last save, to trace and compile first"
     if not state.live:
         return "cleaning up"
     saving = f"saving {'a checkpoint' if Effect.CHECKPOINT in decision.row.effects else 'a snapshot'}{within}"

@@ -105,6 +105,8 @@ def observe(policy: Policy, state: MachineState, event: events.Event) -> Observa
             return _write_failed(policy, state, event)
         case events.DataEnded(step=step):
             return _data_ended(policy, state, step)
+        case events.ProgramStale():
+            return state, Trigger.STALE_PROGRAM
         case events.Finished():
             return replace(state, finished=True), Trigger.FINISHED
         case events.Stranded():

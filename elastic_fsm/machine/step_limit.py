@@ -15,6 +15,7 @@ class LearnedLimit:
         """`start` is the attempt's first step. `longest` is what was saved with its state."""
         self.longest = longest
         self._timeouts = timeouts
+        self._hung_at = hung_at
         self._applies_from = max(start + _COMPILING_STEPS, hung_at or 0) + 1
         # If the step that tripped the limit is among those that compile, it is learned, compilation and all.
         is_hang_near = hung_at is not None and start <= hung_at <= start + 2 * _COMPILING_STEPS
@@ -27,9 +28,13 @@ class LearnedLimit:
     def seconds(self) -> float:
         return max(self._timeouts.step, TIMES_THE_LONGEST * self.longest)
 
-    def learn(self, first_step: int, seconds: float) -> bool:
-        """Notes how long a burst of steps took. Returns whether the limit has grown."""
+    def learn(self, first_step: int, seconds: float, is_tracing: bool = False) -> bool:
+        """Notes how long a burst of steps took. Returns whether the limit has grown.
+
+        Steps beside a trace are slower than usual, so they count only if they may have tripped the limit.
+        """
         before = self.seconds
-        if first_step >= self._learns_from:
+        is_replay = self._hung_at is not None and first_step <= self._hung_at
+        if first_step >= self._learns_from and (is_replay or not is_tracing):
             self.longest = max(seconds, self.longest)
         return self.seconds > before

@@ -10,6 +10,7 @@ from elastic_fsm.policy.error_rules import ErrorRule
 from elastic_fsm.policy.findings import Finding, PolicyError, Position
 from elastic_fsm.policy.quantities import Interval, SliceCount
 from elastic_fsm.policy.table import Row
+from elastic_fsm.policy.vocabulary import Trigger
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,9 @@ class Policy:
         """Words a setting for a message, as in `retries.max is 3 at policy.yaml:4:8`."""
         setting = self.settings[name]
         return f"{name} is {setting.value} at {setting.position}"
+
+    def has_row_for(self, trigger: Trigger) -> bool:
+        return any(trigger in row.triggers for row in self.transitions)
 
     def bounds(self, total: int) -> tuple[int, int]:
         """The fewest and the most slices that may step, in a job that has `total`."""

@@ -12,7 +12,12 @@ from elastic_fsm.policy.vocabulary import LOSSES, REQUESTS, VERDICTS, Effect, Er
 _NON_FINAL_STATES = tuple(state for state in State if state is not State.FAILED)
 _DRAIN_EFFECTS = frozenset({Effect.ABORT, Effect.SNAPSHOT, Effect.CHECKPOINT})
 # After these the attempt's training state is unusable.
-_NOTHING_TO_SAVE_AFTER = VERDICTS | {Trigger.MISFIT, Trigger.DATA_ENDED, *(Trigger(kind) for kind in ErrorKind)}
+_NOTHING_TO_SAVE_AFTER = VERDICTS | {
+    Trigger.MISFIT,
+    Trigger.DATA_ENDED,
+    Trigger.STALE_PROGRAM,
+    *(Trigger(kind) for kind in ErrorKind),
+}
 # After these the attempt sends no further event, so a row that stays in its state would stall the run.
 _NEED_A_TARGET = _NOTHING_TO_SAVE_AFTER | {Trigger.RESUMED, Trigger.FINISHED, Trigger.DRAINED, Trigger.STRANDED}
 # These effects act on what only certain events report.

@@ -42,6 +42,7 @@ class Trigger(StrEnum):
     STRANDED = auto()
     WRITE_FAILED = auto()
     DATA_ENDED = auto()
+    STALE_PROGRAM = auto()
     BAD_NUMBERS = auto()
     TRIAL_ENDED = auto()
     SLOW_SLICE = auto()

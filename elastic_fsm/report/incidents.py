@@ -17,6 +17,7 @@ _UNPLANNED = (
     Trigger.FATAL,
     Trigger.OUT_OF_MEMORY,
     Trigger.DATA_ENDED,
+    Trigger.STALE_PROGRAM,
 )
 
 

@@ -98,7 +98,7 @@ class TraceBuilder:
             return max(time, self._gaps[count - 1][1]) - skipped[count] if count else time
 
         changes = sorted((change._replace(time=shift(change.time)) for change in trace.changes), key=itemgetter(0))
-        note = f"left out the {format_duration(skipped[-1])} between its calls, which its report counts as stopped"
+        note = f"left out the {format_duration(skipped[-1])} between its launches, which its report counts as stopped"
         return Trace(trace.slices, changes, shift(duration), [*trace.notes, note] if self._gaps else trace.notes)
 
     def _update_health(self, healthy: frozenset[int]) -> None:

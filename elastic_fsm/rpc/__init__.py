@@ -9,6 +9,7 @@ from elastic_fsm.rpc import (  # noqa: F401
     join_messages,
     peer_messages,
     process_messages,
+    program_messages,
     snapshot_messages,
     speed_messages,
     storage_messages,

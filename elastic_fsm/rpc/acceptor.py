@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from elastic_fsm.rpc import handshake
@@ -44,11 +45,13 @@ class Acceptor:
     def _accept(self, listener: socket.socket) -> None:
         with listener:
             while self._listener:
-                with contextlib.suppress(OSError):
+                try:
                     connection, (peer, *_) = listener.accept()
                     self._make_room_for(connection)
                     arguments = connection, peer
                     threading.Thread(target=self._run, args=arguments, name="elastic-fsm server", daemon=True).start()
+                except OSError:  # with no file handle left, `accept` fails at once
+                    time.sleep(0.01)
 
     def _make_room_for(self, connection: socket.socket) -> None:
         with self._guard:

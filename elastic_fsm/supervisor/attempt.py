@@ -19,6 +19,7 @@ from elastic_fsm.policy.vocabulary import State, Trigger
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.agent_messages import Preload
 from elastic_fsm.rpc.codec import Message
+from elastic_fsm.rpc.program_messages import ProgramMessage
 from elastic_fsm.rpc.snapshot_messages import SnapshotMessage
 from elastic_fsm.rpc.speed_messages import SpeedMessage
 from elastic_fsm.rpc.sync_messages import StepBound, SyncRequest, SyncWanted
@@ -30,8 +31,11 @@ from elastic_fsm.supervisor.errors import WorkerError
 from elastic_fsm.supervisor.failure_detector import FailureDetector
 from elastic_fsm.supervisor.join_watch import JoinWatch
 from elastic_fsm.supervisor.own_loop import OwnLoop
+from elastic_fsm.supervisor.programs import AttemptPrograms
 from elastic_fsm.supervisor.state import SupervisorState
 from elastic_fsm.supervisor.worker_group import WorkerGroup, WorkerHandle
+
+_MAY_COME_FROM_A_PROGRAM = (Trigger.FATAL, Trigger.OUT_OF_MEMORY, Trigger.UNKNOWN)
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -64,6 +68,8 @@ class SupervisedAttempt:
         self._speed = SpeedMonitor(state.policy, self.number, participants, self.group.broadcast, state.post)
         self._join_watch = JoinWatch(state, self.group, self._detector, self._on_diagnosis)
         self._own_loop = OwnLoop(state, self.group, self._detector, self._sync_leader, self._on_own_loop_ended)
+        self._programs = AttemptPrograms(state, self.group, self._on_stale_program)
+        self._offering = self._tasks.spawn(self._programs.offer())
         self._restoring: asyncio.Task[None] | None = None
         self._noticed: set[int] = set()
         self._first_finish: int | None = None  # the step at which a worker first reported the last step
@@ -163,6 +169,8 @@ class SupervisedAttempt:
                 self._saves.on_message(worker.rank, message)
             case SpeedMessage():
                 self._speed.on_message(worker.rank, message)
+            case ProgramMessage():
+                self._programs.on_message(worker, message)
             case wire.EventPosted():
                 self._on_event(worker, message.event)
             case wire.ErrorRaised():
@@ -250,14 +258,11 @@ class SupervisedAttempt:
 
     def _on_first_step(self, event: events.Stepped) -> None:
         state = self._state
-        state.has_stepped = True
-        state.tried_hosts.update(worker.host for worker in self.group.workers)
+        self.group.note_first_progress()
         self._detector.has_stepped = True
         state.post(event, None)
         self._saves.repair_replicas()
         state.health.report_progress(self.group.slices, committed=False)
-        if state.membership.preload is None:
-            self.group.workers[0].process.send(wire.ListImports())
 
     def _on_finished(self, worker: WorkerHandle, event: events.Finished) -> None:
         worker.finished_at = worker.step or 0
@@ -274,6 +279,11 @@ class SupervisedAttempt:
 
     def _on_diagnosis(self, diagnosis: blame.Diagnosis, error: wire.ErrorRaised | None) -> None:
         state, slices = self._state, self.group.slices
+        if self._programs.is_unchecked and diagnosis.kind in _MAY_COME_FROM_A_PROGRAM and not diagnosis.down:
+            self._on_stale_program(f"an error came before the check, and may be the program's: {diagnosis.message}")
+            return
+        if self._programs.is_unchecked and not self._detector.has_stepped:
+            self._programs.discard()  # it may be what has killed the worker
         if diagnosis.kind is not Trigger.HANG or diagnosis.down:  # the table may choose to wait out a plain hang
             self.end()
         if diagnosis.rank is not None and state.has_other_hosts:
@@ -292,6 +302,11 @@ class SupervisedAttempt:
         state.post(replace(fault, healthy=healthy) if needs_health else fault, cause)
         state.snapshots.discard_memory_of(diagnosis.faulty)
         state.health.on_diagnosis(diagnosis, at_start=self._is_failed_start(diagnosis.down))
+
+    def _on_stale_program(self, reason: str) -> None:
+        self.end()
+        self._programs.discard()
+        self._state.post(events.ProgramStale(self.number, reason), WorkerError(reason))
 
     def _is_failed_start(self, down: frozenset[int] | set[int]) -> bool:
         return not self._detector.has_stepped and self._noticed.isdisjoint(down)
@@ -330,6 +345,7 @@ class SupervisedAttempt:
 
     async def _report_resumed(self, resumed: events.Resumed) -> None:
         state = self._state
+        await self._offering
         if state.health.prober:  # the script's probe has not been asked about this attempt's slices yet
             await state.health.refresh()
             state.post(events.Polled(self.number, State.RESUMING, state.health.healthy(self.group.slices)), None)

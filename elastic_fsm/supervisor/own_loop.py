@@ -104,10 +104,8 @@ class OwnLoop:
             return
         state = self._state
         if self._newest is None:  # the only sign that the script has stepped
-            state.has_stepped = self._detector.has_stepped = True
-            state.tried_hosts.update(worker.host for worker in self._group.workers)
-            if state.membership.preload is None:
-                self._group.workers[0].process.send(wire.ListImports())
+            self._group.note_first_progress()
+            self._detector.has_stepped = True
         self._newest = state.step = step
         state.health.report_progress(self._group.slices, committed=True)
         state.post(events.Committed(self._group.spec.number, step), None)

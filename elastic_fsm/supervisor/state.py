@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from elastic_fsm.coordinator.checkpoints import CheckpointCoordinator
 from elastic_fsm.coordinator.handover import Handover
+from elastic_fsm.coordinator.programs import ProgramRegistry
 from elastic_fsm.coordinator.registry import SnapshotRegistry
 from elastic_fsm.coordinator.saves import Coordinator
 from elastic_fsm.machine import events
@@ -47,6 +48,7 @@ class SupervisorState:
         self.post = functools.partial(self._post_without_growth, self.post)
         self.tasks = BackgroundTasks(self.report_own_error)
         self.coordinator = Coordinator(self.policy, self.membership, self.snapshots, self.checkpoints, self.handover)
+        self.programs = ProgramRegistry(self.membership)
         self.departures = Departures(
             self.policy, self.assembly, self.snapshots, self.checkpoints, self.tasks, lambda: self.health.prober
         )

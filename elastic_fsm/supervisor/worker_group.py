@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from elastic_fsm.policy.quantities import format_duration
 from elastic_fsm.policy.vocabulary import Outcome
 from elastic_fsm.rpc.agent_messages import DumpStacks, Kill, Send, StartWorkers, WorkerPlacement
 from elastic_fsm.rpc.codec import Message
-from elastic_fsm.rpc.process_messages import AttemptSpec, EndAttempt, StopStepping, as_runs
+from elastic_fsm.rpc.process_messages import AttemptSpec, EndAttempt, ListImports, StopStepping, as_runs
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.supervisor.state import SupervisorState
 
@@ -73,7 +73,17 @@ class WorkerGroup:
         return [worker for worker in self.workers if not (worker.process.exited.done() or worker.is_abandoned)]
 
     def broadcast(self, message: Message) -> None:
-        send_to_agents(_processes(self.workers), lambda numbers: Send(numbers, message))
+        self.send_to_agents(lambda numbers: Send(numbers, message))
+
+    def send_to_agents(self, build: Callable[[tuple[int, ...]], Message]) -> None:
+        send_to_agents(_processes(self.workers), build)
+
+    def note_first_progress(self) -> None:
+        """The script has shown that it runs on these hosts, and has imported all that it needs to."""
+        self._state.has_stepped = True
+        self._state.tried_hosts.update(worker.host for worker in self.workers)
+        if self._state.membership.preload is None:
+            self.workers[0].process.send(ListImports())
 
     def collect(self, worker: WorkerHandle, report: _Report) -> list[_Report] | None:
         """The reports of this class from all ranks, in order, if this one was the last. Otherwise None."""

@@ -10,7 +10,7 @@ from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.training.job import Context
 
 if TYPE_CHECKING:
-    from elastic_fsm.training.own_loop import OwnLoopWorker
+    from elastic_fsm.training.attached_worker import AttachedWorker
 
 _State = TypeVar("_State")
 
@@ -26,7 +26,7 @@ class AttachedJob:
     `devices` and `run_dir`, which are those of `Context`.
     """
 
-    def __init__(self, worker: OwnLoopWorker) -> None:
+    def __init__(self, worker: AttachedWorker) -> None:
         self._worker = worker
         self._ctx: Context | None = None
         self._exit: SystemExit | None = None  # a `sys.exit(0)` in the block, held back until the run is complete
@@ -103,7 +103,7 @@ _FROM_CONTEXT = {
 
 
 @contextlib.contextmanager
-def attached(worker: OwnLoopWorker) -> Iterator[AttachedJob]:
+def attached(worker: AttachedWorker) -> Iterator[AttachedJob]:
     """Returns once the run has closed, however the block was left. The caller then raises the run's ending."""
     job = AttachedJob(worker)
     try:

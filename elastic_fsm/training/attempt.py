@@ -52,7 +52,7 @@ class Attempt:
         )
         self.state: Any = None
         self.limiter = InflightLimiter(None)
-        self.logged_values = LoggedValues(run.listeners, number, run.policy)
+        self.logged_values = LoggedValues(run.listeners, number, run.policy, run.program_checks)
         self._run = run
         self._finished = False  # `ctx.finish()` was called, or the restored state is already complete
         self._rejected: tuple[int, str] | None = None  # the step that called `ctx.reject`, and its reason
@@ -68,7 +68,7 @@ class Attempt:
         self._layout = start.layout
         self.ctx.step = start.metadata.progress.step
         self._seconds = start.metadata.progress.seconds  # time spent stepping, which timed saves go by
-        self._finished = not self._run.job.has_own_loop and start.metadata.is_complete(self._run.job.num_steps)
+        self._finished = not self._run.job.is_attached and start.metadata.is_complete(self._run.job.num_steps)
         self.limiter = InflightLimiter(self.state)
         self._schedule = SaveSchedule(self._run.policy, self._run.snapshot_store, start.metadata.progress, plan.save_at)
         self._limits.begin(self.ctx.step, start.metadata.longest_step, plan.hung_at)
@@ -87,7 +87,7 @@ class Attempt:
     def prepare_snapshots(self) -> None:
         """Readies the snapshot store for this state. Call it once the data is open."""
         run = self._run
-        if self._finished or (run.job.has_own_loop and self.state is None):
+        if self._finished or (run.job.is_attached and self.state is None):
             return
         steps_left = None if run.job.num_steps is None else int(run.job.num_steps) - self.ctx.step
         with jax.set_mesh(None):
@@ -106,7 +106,7 @@ class Attempt:
         self.state = None
         self.ctx.data = None
         self.limiter = InflightLimiter(None)
-        self.logged_values = LoggedValues(self._run.listeners, self.ctx.attempt, self._run.policy)
+        self.logged_values.clear()
 
     def finish(self) -> None:
         self._finished = True
@@ -159,7 +159,8 @@ class Attempt:
                 commands.interrupt.is_set = False
                 # A signal sets the flag before the machine has decided on it, so wait for that decision.
                 run.event_queue.deliver()
-            wanted = SyncRequest.NOTHING if self._is_trial else self._schedule.wanted(Progress(ctx.step, self._seconds))
+            can_save = not (self._is_trial or run.program_checks.are_pending)
+            wanted = self._schedule.wanted(Progress(ctx.step, self._seconds)) if can_save else SyncRequest.NOTHING
             if (request := step_sync.agree(ctx.step, wanted)) is SyncRequest.STOP:
                 return
             if not self._is_trial and (request := self._schedule.decide(ctx.step, request)):
@@ -174,6 +175,8 @@ class Attempt:
             yield from self._burst(int(max(first + 1, min(first + self.limiter.stride, due))))
             if first == start < ctx.step:
                 run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
+                run.program_checks.on_first_step()
+        self._wait_for_program_checks()
         if self._is_trial:
             self._snapshot()  # the coordinator checks it, and ends the trial
             return
@@ -249,12 +252,13 @@ class Attempt:
             self._wait_for_devices()
             snapshot.require_saveable(*tree_structure.flatten(self.state)[:2])  # fail early, not at the first save
         if self._rejected:
+            self._wait_for_program_checks()
             raise self._watch.rejection(*self._rejected)
         self.logged_values.deliver(wait=False)
         seconds = time.monotonic() - started
         self._seconds += seconds
         self._limits.after_burst(first, self.ctx.step, seconds)
-        if self._is_trial:
+        if self._is_trial or self._run.program_checks.are_pending:  # a trace slows the steps down
             return
         self._watch.report_good_saves()
         if not is_timed:
@@ -270,6 +274,11 @@ class Attempt:
         jax.block_until_ready([leaf for leaf in jax.tree.leaves(self.state) if isinstance(leaf, jax.Array)])
         self.logged_values.deliver(wait=True)
 
+    def _wait_for_program_checks(self) -> None:
+        if self._run.program_checks.are_pending:
+            self._limits.apply("first_step")
+            self._run.program_checks.wait()
+
     def _save_as_scheduled(self, request: SyncRequest) -> None:
         if request >= SyncRequest.SNAPSHOT:
             self._snapshot(is_checkpoint=request is SyncRequest.CHECKPOINT)
@@ -281,6 +290,7 @@ class Attempt:
     def _snapshot(self, is_checkpoint: bool = False) -> None:
         """Snapshots the current step, unless it is saved already."""
         snapshot_store = self._run.snapshot_store
+        self._wait_for_program_checks()
         started = time.monotonic()
         self._wait_for_devices()
         self._seconds += time.monotonic() - started
@@ -309,7 +319,7 @@ class Attempt:
             progress=Progress(self.ctx.step, self._seconds),
             position=restore.data_position(self.ctx),
             finished_within=(run.job.num_steps or self.ctx.step)
-            if self._finished and not run.job.has_own_loop
+            if self._finished and not run.job.is_attached
             else None,
             steps_skipped=self.ctx._steps_skipped,
             readings=self._watch.to_json(),

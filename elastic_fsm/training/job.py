@@ -128,12 +128,12 @@ class TrainingJob:
     shardings: Callable[[jax.sharding.Mesh, Any], Any] | None = None
     on_attempt: Callable[[Context], object] | None = None
     allow_new_leaves: bool = False
-    has_own_loop: bool = False  # under `attach`: the user's code runs the steps, and says when they are done
+    is_attached: bool = False  # under `attach`: the user's code runs the steps, and says when they are done
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if (
-                name not in ("num_steps", "allow_new_leaves", "has_own_loop")
+                name not in ("num_steps", "allow_new_leaves", "is_attached")
                 and not callable(value)
                 and (value is not None or name == "step_fn")
             ):

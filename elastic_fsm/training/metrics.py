@@ -12,6 +12,7 @@ import numpy as np
 from elastic_fsm.checkpoint.tree_structure import is_prng_key
 from elastic_fsm.policy.model import Policy
 from elastic_fsm.runtime.listeners import ListenerDispatcher
+from elastic_fsm.training.programs.checks import ProgramChecks
 
 _copy = jax.jit(jnp.copy)
 
@@ -19,7 +20,7 @@ _copy = jax.jit(jnp.copy)
 class LoggedValues:
     """One attempt's queue of `ctx.log` calls. It passes them to the listeners without blocking the step loop."""
 
-    def __init__(self, listeners: ListenerDispatcher, attempt: int, policy: Policy) -> None:
+    def __init__(self, listeners: ListenerDispatcher, attempt: int, policy: Policy, checks: ProgramChecks) -> None:
         self.on_values: Callable[[int, Mapping[str, Any]], None] = lambda step, values: None  # it may raise
         self.scores: dict[str, float] = {}  # the newest reading of what `checkpoint.keep_best` goes by, if finite
         self._score_name = policy.checkpoint.keep_best.by
@@ -28,6 +29,7 @@ class LoggedValues:
         self._names_not_copied = set() if listeners else set(policy.numerics.watch) - {self._score_name}
         self._listeners = listeners
         self._attempt = attempt
+        self._checks = checks
         self._pending: collections.deque[tuple[int, list[str], list[Any], Any]] = collections.deque()
 
     def add(self, step: int, values: dict[str, Any]) -> None:
@@ -43,12 +45,16 @@ class LoggedValues:
                     leaves = list(map(_private_copy, leaves))
             self._pending.append((step, list(values), leaves, treedef))
 
+    def clear(self) -> None:
+        self._pending.clear()
+
     def deliver(self, wait: bool) -> None:
-        """Dispatches the values that are ready, in order; with `wait`, all of them.
+        """Dispatches the values that are ready, in order; with `wait`, all of them. It holds back all that
+        a kept program has computed, until that is confirmed.
 
         Raises the error of the computation behind a value, if that failed.
         """
-        while self._pending:
+        while self._pending and not self._checks.are_pending:
             step, names, leaves, treedef = self._pending[0]
             if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
                 self._names_not_copied.difference_update(names)  # this reading is lost, and later ones will not be

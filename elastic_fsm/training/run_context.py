@@ -1,7 +1,7 @@
 """The objects that all the attempts of a run share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.step_sync import StepSync
 from elastic_fsm.runtime.watchdog import TimeLimit
 from elastic_fsm.training.job import TrainingJob
+from elastic_fsm.training.programs.checks import ProgramChecks
 from elastic_fsm.training.snapshot_store import SnapshotStore
 from elastic_fsm.training.topology import Topology
 
@@ -55,3 +56,4 @@ class RunContext:
     listeners: ListenerDispatcher
     watchdog: HangDetector
     timing_requests: TimingRequests
+    program_checks: ProgramChecks = field(default_factory=ProgramChecks)  # only a supervised worker ever has any

@@ -36,9 +36,9 @@ from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.progress import progress_bar
 from elastic_fsm.runtime.step_sync import SingleProcessSync, StepSync
 from elastic_fsm.runtime.watchdog import TimeLimit, Watchdog, format_stacks
+from elastic_fsm.training.attached_worker import AttachedWorker
 from elastic_fsm.training.embedded_host import EmbeddedHost, Peer
 from elastic_fsm.training.job import TrainingJob
-from elastic_fsm.training.own_loop import OwnLoopWorker
 from elastic_fsm.training.probe import DeviceProbe, UserProbe
 from elastic_fsm.training.run_context import RunContext
 from elastic_fsm.training.status import publishing_status
@@ -61,7 +61,7 @@ class SingleProcessRun:
     def __init__(self, job: TrainingJob, policy: Policy, slices: int | None, listeners: ListenerDispatcher) -> None:
         self.waits_for_lock = False
         self.hooks = Hooks()
-        if job.has_own_loop:  # its mesh is the user's, and is built once
+        if job.is_attached:  # its mesh is the user's, and is built once
             policy = override(policy, FIXED_SIZE, origin="attach")
         self._job = job
         self._policy = dataclasses.replace(policy)  # its own, since a reload overwrites it
@@ -107,7 +107,7 @@ class SingleProcessRun:
             job=job,
             policy=policy,
             run_dir=run_dir,
-            retries_in_process=len(peers) == 1 and not job.has_own_loop,
+            retries_in_process=len(peers) == 1 and not job.is_attached,
             topology=topology,
             resharder=Resharder(topology, lambda: policy.sizes(topology.total), job.shardings),
             probe_runner=ProbeRunner(policy, probe, self._event_queue),
@@ -119,7 +119,7 @@ class SingleProcessRun:
             watchdog=self._watchdog,
             timing_requests=self._host.timing_requests,
         )
-        self._worker: Worker = (OwnLoopWorker if job.has_own_loop else Worker)(run, history.step, history.saved_at)
+        self._worker: Worker = (AttachedWorker if job.is_attached else Worker)(run, history.step, history.saved_at)
         tell_listeners = functools.partial(self._listeners.dispatch, "on_transition")
         self._driver = Driver(policy, tell_listeners, journal_writer.append if journal_writer else None)
         self._driver_thread = DriverThread(
@@ -136,7 +136,7 @@ class SingleProcessRun:
 
     def _obstacle(self, kind: Trigger) -> str | None:
         """Why this run cannot carry out such a request from `elastic-fsm ctl`, if it cannot."""
-        if kind is Trigger.CTL_RELOAD and self._job.has_own_loop:
+        if kind is Trigger.CTL_RELOAD and self._job.is_attached:
             return "a loop of your own can be given another policy only under a supervisor"
         if kind is Trigger.CTL_RESTART:
             return "only a supervisor can start new workers; stop this run, and launch it again"

@@ -16,6 +16,7 @@ from elastic_fsm.policy.vocabulary import Outcome, State, Trigger
 from elastic_fsm.rpc import process_messages as wire
 from elastic_fsm.rpc.codec import Message
 from elastic_fsm.rpc.file_messages import WithFiles
+from elastic_fsm.rpc.program_messages import ProgramsConfirmed, ProgramsOffered
 from elastic_fsm.rpc.snapshot_messages import SnapshotMessage
 from elastic_fsm.rpc.speed_messages import TimeSteps
 from elastic_fsm.rpc.sync_messages import HoldSteps, SyncAt, SyncRequest
@@ -27,9 +28,10 @@ from elastic_fsm.runtime.listeners import ListenerDispatcher
 from elastic_fsm.runtime.probe_runner import ProbeRunner
 from elastic_fsm.runtime.step_sync import SyncFollower
 from elastic_fsm.runtime.supervisor_client import SupervisorClient
+from elastic_fsm.training.attached_worker import AttachedWorker
 from elastic_fsm.training.job import TrainingJob
-from elastic_fsm.training.own_loop import OwnLoopWorker
 from elastic_fsm.training.probe import UserProbe, begin_check
+from elastic_fsm.training.programs.kept import KeptPrograms
 from elastic_fsm.training.run_context import RunContext, TimingRequests
 from elastic_fsm.training.snapshot_store import SnapshotStore
 from elastic_fsm.training.topology import Topology
@@ -60,6 +62,7 @@ class SupervisedRun:
             event_queue=client,
             before_commit=lambda: listeners.flush(LISTENER_SECONDS),
         )
+        self._programs = KeptPrograms(client.channel.send, client.rank, client.attempt.workers)
         self._timing_requests = TimingRequests(client.channel.send)
         self._sync_follower = SyncFollower(self._commands, client.channel.send, self._step, keeps_time=client.rank == 0)
         everyone, policy = range(client.attempt.total_slices), client.policy
@@ -91,6 +94,7 @@ class SupervisedRun:
         """Returns only if the run is complete."""
         client, policy = self._client, self._client.policy
         self._while_training.close()
+        self._programs.stop()
         self._snapshot_store.close()
         client.has_ended = True
         client.has_completed = self._outcome is Outcome.COMPLETED
@@ -108,7 +112,7 @@ class SupervisedRun:
         if self._passes(device_check) and (joined := self._all_joined.result()) and (begun := self._begun.result()):
             ranks = joined.rank_of_process or range(attempt.workers)
             slice_of_process = [attempt.slice_of(rank) for rank in ranks]
-            worker_class = OwnLoopWorker if self._job.has_own_loop else Worker
+            worker_class = AttachedWorker if self._job.is_attached else Worker
             self._worker = worker_class(self._build_context(slice_of_process), step=0, saved_at=begun.saved_at)
             self._client.read_progress = self._worker.progress
             return self._worker
@@ -151,6 +155,7 @@ class SupervisedRun:
             listeners=self._listeners,
             watchdog=client,
             timing_requests=self._timing_requests,
+            program_checks=self._programs.checks,
         )
 
     def _step(self) -> int:
@@ -164,6 +169,10 @@ class SupervisedRun:
     def _on_message(self, message: Message) -> None:
         attempt = self._client.attempt.number
         match message:
+            case WithFiles(message=ProgramsOffered() as offer):
+                self._programs.on_offer(message, offer)
+            case ProgramsConfirmed():
+                self._programs.checks.on_confirmed()
             case WithFiles() | SnapshotMessage():
                 self._snapshot_store.on_message(message)
             case wire.BeginAttempt() if not self._begun.done():
@@ -172,6 +181,7 @@ class SupervisedRun:
             case wire.AllJoined() if not self._all_joined.done():
                 self._all_joined.set_result(message)
             case wire.StartStepping():
+                self._programs.start()
                 self._commands.put(Run(attempt))
             case HoldSteps() | SyncAt():
                 self._sync_follower.on_message(message)

@@ -14,6 +14,7 @@ class TimeLimits:
         self._is_first_step = True
         self._is_granted = False  # this step has a limit of its own
         self._is_learning = False  # under `auto`, the learned limit does not apply yet
+        self._is_tracing = False  # a kept program's check may hold up any step
 
     def begin(self, step: int, longest_step: float, hung_at: int | None) -> None:
         if (timeouts := self._run.policy.timeouts).learns_step:
@@ -31,7 +32,8 @@ class TimeLimits:
         self._run.watchdog.watch(TimeLimit(self._attempt, seconds, policy.cite(f"timeouts.{key}"), waits_for_peers))
 
     def apply_step_limit(self) -> None:
-        if self._is_first_step or self._is_learning:
+        self._is_tracing = self._run.program_checks.are_pending
+        if self._is_first_step or self._is_learning or self._is_tracing:
             self.apply("first_step")
         elif self._learned:
             self._watch_for(self._learned.seconds, "`timeouts.step: auto`")
@@ -50,8 +52,9 @@ class TimeLimits:
         return self._is_learning and self._learned is not None and self._learned.applies_at(step)
 
     def after_burst(self, first: int, end: int, seconds: float) -> None:
-        has_grown = self._learned is not None and not self._is_granted and self._learned.learn(first, seconds)
-        if has_grown or self.tightens_at(end):
+        learned = None if self._is_granted else self._learned
+        has_grown = learned is not None and learned.learn(first, seconds, self._is_tracing)
+        if has_grown or self.tightens_at(end) or self._is_tracing:
             self._is_first_step = False
             self._is_granted = False
             self._is_learning = self._learned is not None and not self._learned.applies_at(end)

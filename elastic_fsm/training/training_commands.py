@@ -145,7 +145,7 @@ class Worker(CommandLoop):
             return True
         if not isinstance(error, StopIteration):
             return False
-        if self._run.job.has_own_loop:  # it has left the user's loop, as it would with no library
+        if self._run.job.is_attached:  # it has left the user's loop, as it would with no library
             advice = "write `for batch in job.data`, or leave the loop before that"
         elif _is_exhausted(ctx.data):
             return True

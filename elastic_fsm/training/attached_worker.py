@@ -57,7 +57,7 @@ def _has_devices(sharding: Any) -> TypeGuard[NamedSharding]:
     return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
 
 
-class OwnLoopWorker(Worker):
+class AttachedWorker(Worker):
     def __init__(self, run: RunContext, step: int, saved_at: int | None) -> None:
         super().__init__(run, step, saved_at)
         self.is_closed = False

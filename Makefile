@@ -3,10 +3,10 @@ VENV ?= .venv
 FAULTS ?= 200
 SIMULATED_FAULTS ?= 10000
 SEED ?= 0
-BENCHMARKS ?= steps watching stragglers restore stalls checkpoints memory traffic leaks lint simulate prediction healer scale recovery ray_recovery slurm_recovery
+BENCHMARKS ?= steps watching stragglers restore stalls checkpoints memory traffic leaks lint simulate prediction healer scale supervised_steps recovery nnx_recovery goodput ray_recovery slurm_recovery
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-all test-clusters check docs chaos chaos-hosts simulation benchmarks
+.PHONY: demo test test-long test-all test-clusters check docs chaos chaos-hosts simulation benchmarks gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/elastic-fsm demo
@@ -42,6 +42,9 @@ simulation: $(VENV)/.installed-dev
 
 benchmarks: $(VENV)/.installed-dev
 	missed=0; for name in $(BENCHMARKS); do tests/isolated.sh $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
+
+gpu-check: $(VENV)/.installed
+	$(BIN)/python benchmarks/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

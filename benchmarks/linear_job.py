@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from elastic_fsm import run_with_policy
+import elastic_fsm
 
 SHAPE = 1536, 512  # 3 MiB, the size of the transformer's state
+jit = getattr(elastic_fsm, "jit", jax.jit)  # `slurm_recovery.py` also runs this under the first release
 steps = (Path(sys.argv[1]) / "steps").open("a", buffering=1)
 
 
@@ -25,7 +26,7 @@ def init_fn(ctx):
     return jax.make_array_from_callback(SHAPE, by_row, np.ones(SHAPE, np.float32).__getitem__)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def train(weights, step):
     inputs = jnp.sin(step + jnp.arange(SHAPE[0]))
     return weights - 1e-4 * jax.grad(lambda weights: jnp.mean((inputs @ weights) ** 2))(weights)
@@ -38,4 +39,4 @@ def step_fn(weights, ctx):
     return weights
 
 
-run_with_policy(step_fn, "pause_resume", init_fn=init_fn)
+elastic_fsm.run_with_policy(step_fn, "pause_resume", init_fn=init_fn)

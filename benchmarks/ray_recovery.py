@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import common
-import recovery
+import jobs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ray_nodes import Nodes
@@ -38,8 +38,9 @@ DataParallelTrainer(train, scaling_config=ScalingConfig(num_workers=3), run_conf
 
 
 def ray_train(folder, address):
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    return recovery.Job(folder, [([sys.executable, "-c", RAY_TRAIN, address, recovery.JOB, folder], TUNING | cache)])
+    job = jobs.Job(folder)
+    job.start([sys.executable, "-c", RAY_TRAIN, address, jobs.TRANSFORMER, folder], TUNING | jobs.compile_cache(folder))
+    return job
 
 
 if subprocess.run([sys.executable, "-c", "import ray.train"], capture_output=True).returncode:
@@ -48,16 +49,15 @@ os.environ |= {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": TUNING["RAY_TRAIN_HEALTH_CHE
 nodes = Nodes("abc")
 try:
     with tempfile.TemporaryDirectory() as name:
-        (policy := Path(name, "policy.yaml")).write_text("version: 1\nsnapshot: {every: 5s}\n")
-        job = recovery.supervised(Path(name, "ours"), policy, "--ray", nodes.address)
-        spans = recovery.recoveries(job, recovery.newest_commit)
-        ours, our_text = recovery.describe(spans)
-        recovery.show_phases(job, spans)
-        peer = ray_train(Path(name, "theirs"), nodes.address)
-        theirs, their_text = recovery.describe(recovery.recoveries(peer, recovery.newest_checkpoint))
+        options = {"settings": {"snapshot": {"every": "5s"}}, "flags": ["--ray", nodes.address]}
+        with jobs.Supervised(Path(name, "ours"), jobs.TRANSFORMER, "ours", **options) as job:
+            ours = job.recoveries()
+        jobs.show_phases(job, ours)
+        with ray_train(Path(name, "theirs"), nodes.address) as job:
+            theirs = job.recoveries()
 finally:
     nodes.close()
-common.report(
-    f"recovery: {our_text}, {theirs / ours:.1f} x faster than Ray Train's {their_text} (target 3)", theirs / ours >= 3
-)
+speedup = jobs.median_seconds(theirs) / jobs.median_seconds(ours)
+line = f"recovery: {jobs.describe(ours)}, {speedup:.1f} x faster than Ray Train's {jobs.describe(theirs)} (target 3)"
+common.report(line, speedup >= 3)
 common.finish()

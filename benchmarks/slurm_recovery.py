@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import common
-import recovery
+import jobs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import slurm_cluster
@@ -19,52 +19,40 @@ import slurm_cluster
 ROOT = Path(__file__).absolute().parents[1]
 FIRST_RELEASE = "3b691c6"
 TARGET = 10
-# Every new worker traces its step again, whoever starts it. The linear model shows a recovery without that time.
+# Only today's side has `elastic_fsm.jit`. The linear model takes almost no time to trace, so it shows the other gains.
 SCRIPTS = {"transformer": ROOT / "benchmarks/transformer_job.py", "linear": ROOT / "benchmarks/linear_job.py"}
 POLICY = "{version: 1, snapshot: {every: 10 steps}, checkpoint: {every: 20 steps}}"
 
 
-class SlurmJob(recovery.Job):
+class SlurmJob(jobs.Job):
     """A job that the package in the directory `source` exports and runs. It keeps its compiled programs."""
 
     def __init__(self, slurm, folder, script, source):
-        super().__init__(folder, commands=[])
-        self.spans = []
+        super().__init__(folder)
+        self.timed = []
         self._slurm = slurm
-        cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        self._run = functools.partial(slurm.run, cwd=folder, PYTHONPATH=str(source), **cache)
+        self._run = functools.partial(slurm.run, cwd=folder, PYTHONPATH=str(source), **jobs.compile_cache(folder))
         (folder / "policy.yaml").write_text(POLICY)
-        flags = ["--policy", "policy.yaml", "--slices", recovery.RANKS, "--run-dir", "run"]
+        flags = ["--policy", "policy.yaml", "--slices", jobs.RANKS, "--run-dir", "run"]
         export = [sys.executable, "-m", "elastic_fsm", "export", "slurm", *flags, script, folder, "ours"]
         (folder / "job.sh").write_text(self._run(*export))
 
     def time_a_recovery(self):
         """Submits the job, kills a worker after a new checkpoint, and cancels the job once it has stepped again."""
-        before = self._newest_checkpoint()
         job_id = self._run("sbatch", "--parsable", "--exclusive", "--output=log", "job.sh")
-        self.wait(lambda: self._newest_checkpoint() > before)
-        old = {(rank, pid) for _, pid, rank, _ in self.steps()}
-        killed = self._kill(victim=len(self.spans) % recovery.RANKS)
-
-        def firsts():
-            found = {rank: (when, step) for when, pid, rank, step in reversed(self.steps()) if (rank, pid) not in old}
-            return len(found) == recovery.RANKS and found.values()
-
-        times, steps = zip(*self.wait(firsts), strict=True)
-        assert min(steps) > before, "the state was not restored"
+        self.timed.append(recovery := self.recover(len(self.timed) % jobs.RANKS))
         self._run("scancel", job_id)
         self._slurm.wait_until(lambda: self._slurm.job_fields(job_id)["JobState"] == "CANCELLED")
-        self.spans.append((killed, max(times)))
-        return max(times) - killed
+        return recovery.stepped - recovery.killed
 
-    def _newest_checkpoint(self):
+    def newest_save(self):
         names = (path.name for path in self.folder.glob("run/checkpoints/*"))
         return max(map(int, filter(str.isdecimal, names)), default=0)
 
-    def _kill(self, victim):
+    def kill(self, rank):
         """Kills a rank from its own node, where its process id means something. Returns the time of that."""
-        pid = next(pid for _, pid, rank, _ in reversed(self.steps()) if rank == victim)
-        node = self._slurm.nodes[f"node{victim}"]
+        pid = self.worker_pid(rank)
+        node = self._slurm.nodes[f"node{rank}"]
         killer = node.start("bash", "-c", f"kill -KILL {pid} && echo $EPOCHREALTIME", stdout=subprocess.PIPE)
         return float(killer.communicate()[0].replace(b",", b"."))
 
@@ -81,17 +69,17 @@ def compare(slurm, folder, script, first_release):
     folder.mkdir()
     today = SlurmJob(slurm, folder / "today", script, ROOT)
     released = SlurmJob(slurm, folder / "released", script, first_release)
-    seconds = common.interleave({"today": today.time_a_recovery, "released": released.time_a_recovery}, recovery.KILLS)
+    seconds = common.interleave({"today": today.time_a_recovery, "released": released.time_a_recovery}, jobs.KILLS)
     speedup = common.ratio(seconds, "released", "today")
-    ours, theirs = (recovery.describe(job.spans)[1] for job in (today, released))
+    ours, theirs = (jobs.describe(job.timed) for job in (today, released))
     line = f"{folder.name}: {ours}, {speedup:.1f} x faster than the first release's {theirs} (target {TARGET})"
     common.report(line, speedup >= TARGET)
-    recovery.show_phases(today, today.spans)
+    jobs.show_phases(today, today.timed)
 
 
 if not slurm_cluster.IS_INSTALLED:
     sys.exit("install slurmctld, slurmd, slurm-client and munge")
-with tempfile.TemporaryDirectory() as name, slurm_cluster.cluster(recovery.RANKS, recovery.ENVIRONMENT) as slurm:
+with tempfile.TemporaryDirectory() as name, slurm_cluster.cluster(jobs.RANKS, jobs.ENVIRONMENT) as slurm:
     source = unpack_first_release(Path(name, "source"))
     for model in sys.argv[1:] or SCRIPTS:
         compare(slurm, Path(name, model), SCRIPTS[model], source)

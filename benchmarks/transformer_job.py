@@ -1,7 +1,8 @@
-"""A 6-layer transformer in several processes: `transformer_job.py FOLDER ours|orbax|bare`.
+"""A 6-layer transformer in several processes: `transformer_job.py FOLDER ours|jax-jit|bare|orbax [SAVE_EVERY]`.
 
-Each rank appends a line to FOLDER/steps for every finished step. `ours` runs under `elastic-fsm run`. The others are
-plain JAX with the same model, and take torchrun's variables; `orbax` restores and saves checkpoints.
+Each rank appends a line to FOLDER/steps for every finished step. `ours` and `jax-jit` run under `elastic-fsm run`, and
+only `ours` uses `elastic_fsm.jit`. The others are plain JAX with the same model, and take torchrun's variables; `orbax`
+restores and saves checkpoints.
 """
 
 import functools
@@ -19,13 +20,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from elastic_fsm.demo import model
 
 FOLDER, MODE = Path(sys.argv[1]), sys.argv[2]
-SAVE_EVERY = 20
+SAVE_EVERY = int(sys.argv[3]) if sys.argv[3:] else 20
+train = model.train if MODE == "ours" else jax.jit(model.update, donate_argnums=0)
 init_fn = functools.partial(model.init_fn, layers=6)
 steps = (FOLDER / "steps").open("a", buffering=1)
 
 
 def step_fn(state, ctx):
-    state, loss = model.train(state, next(ctx.data))
+    state, loss = train(state, next(ctx.data))
     loss.block_until_ready()
     steps.write(f"{time.time()} {os.getpid()} {jax.process_index()} {ctx.step}\n")
     return state
@@ -65,7 +67,7 @@ def shape(array, mesh):
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
-if MODE == "ours":
+if MODE in ("ours", "jax-jit"):
     from elastic_fsm import run_with_policy
 
     run_with_policy(step_fn, "pause_resume", init_fn=init_fn, data=model.Batches)

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import chaos_checks
 import chaos_hosts
 import pytest
 from chaos import JOB, check_snapshot_files, leaked_shared_memory, run_chaos
@@ -24,9 +25,9 @@ def test_a_few_real_faults_across_hosts_leave_the_result_bit_identical(tmp_path)
 def test_the_check_of_restores_fails_on_a_commit_that_one_loss_has_undone():
     events = ("committed", 5), ("committed", 10), ("resumed", 5)
     lines = [{"event": name, "time": time, "input": {"step": step}} for time, (name, step) in enumerate(events)]
-    chaos_hosts.assert_one_loss_repeats_no_commit(SimpleNamespace(journal=lines, losses=[1.2, 1.4]))
+    chaos_checks.assert_one_loss_repeats_no_commit(SimpleNamespace(journal=lines, losses=[1.2, 1.4]))
     with pytest.raises(AssertionError, match="lost after 1 losses"):
-        chaos_hosts.assert_one_loss_repeats_no_commit(SimpleNamespace(journal=lines, losses=[1.2]))
+        chaos_checks.assert_one_loss_repeats_no_commit(SimpleNamespace(journal=lines, losses=[1.2]))
 
 
 def test_both_leak_checks_fail_on_a_planted_leak(tmp_path):

@@ -1,6 +1,7 @@
 """What the benchmarks share. Import it before JAX."""
 
 import logging
+import math
 import os
 import statistics
 import sys
@@ -37,6 +38,13 @@ def interleave(contenders, rounds):
 def ratio(seconds, name, baseline):
     """The median of the rounds' own ratios."""
     return statistics.median(a / b for a, b in zip(seconds[name], seconds[baseline], strict=True))
+
+
+def ratio_and_error(seconds, name, baseline):
+    """That median, and the larger half of its 95% confidence interval, which is read off the sorted ratios."""
+    ratios = sorted(a / b for a, b in zip(seconds[name], seconds[baseline], strict=True))
+    middle, reach, median = len(ratios) // 2, math.ceil(0.98 * math.sqrt(len(ratios))), statistics.median(ratios)
+    return median, max(median - ratios[middle - reach], ratios[middle + reach] - median)
 
 
 def report(line, met):

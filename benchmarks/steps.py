@@ -41,20 +41,24 @@ def seconds_a_step(loop, update, init, mesh, steps):
 
 
 class BareContext:
-    step = 0
+    def __init__(self, mesh):
+        self.mesh, self.step = mesh, 0
 
 
 def bare(step_fn, init, mesh, steps):
-    ctx = BareContext()
-    ctx.mesh = mesh(np.array([jax.devices()]))
+    ctx = BareContext(mesh(np.array([jax.devices()])))
+    with jax.set_mesh(ctx.mesh):
+        bare_steps(step_fn, init(ctx), ctx, steps)
+
+
+def bare_steps(step_fn, state, ctx, steps):
     # Past 32 computations in flight, CPU collectives deadlock: even a bare loop has to wait now and then.
     window = 24 if ctx.mesh.size > 1 else steps
-    with jax.set_mesh(ctx.mesh):
-        state = init(ctx)
-        for first in range(0, steps, window):
-            for ctx.step in range(first, min(first + window, steps)):
-                state = step_fn(state, ctx)
-            jax.block_until_ready(state)
+    for first in range(0, steps, window):
+        for ctx.step in range(first, min(first + window, steps)):
+            state = step_fn(state, ctx)
+        jax.block_until_ready(state)
+    return state
 
 
 def under_policy(step_fn, init, mesh, steps):
@@ -72,10 +76,38 @@ def show_added(name, seconds):
     common.report(f"{name}: {ours - bare_time:.2f} µs added to {bare_time:.2f} µs (target 2 µs)", ours - bare_time <= 2)
 
 
-def show_ratio(name, seconds):
-    ours, control = (common.ratio(seconds, key, "bare") for key in ("ours", "control"))
-    length = statistics.median(seconds["bare"]) * 1e3
-    common.report(f"{name} ({length:.2f} ms): {ours:.3f} x bare; control {control:.3f} (target 1.01)", ours <= 1.01)
+def take_turns(update, init, mesh, steps, rounds):
+    """The seconds of each loop's turns of `steps` steps, within one run and on one state.
+
+    The machine's speed drifts by more than 1% within a second, so the turns must be shorter than that. The bare loops
+    take theirs inside a step of the run, whose clock is stopped meanwhile.
+    """
+    seconds, started = {"ours": [], "bare": [], "control": []}, 0.0
+
+    def step_fn(state, ctx):
+        nonlocal started
+        turn, position = divmod(ctx.step - WARM_UP, steps)
+        if turn >= 0 and position == 0:
+            jax.block_until_ready(state)
+            if turn:
+                seconds["ours"].append(time.perf_counter() - started)
+                for name in ("bare", "control") if turn % 2 else ("control", "bare"):
+                    started = time.perf_counter()
+                    state = bare_steps(lambda state, _: update(state), state, BareContext(ctx.mesh), steps)
+                    seconds[name].append(time.perf_counter() - started)
+            started = time.perf_counter()
+        return update(state)
+
+    under_policy(step_fn, init, mesh, WARM_UP + steps * rounds + 1)
+    return seconds
+
+
+def show_ratio(name, update, init, mesh, steps, rounds):
+    seconds = take_turns(update, init, mesh, steps, rounds)
+    (ours, error), (control, its_error) = (common.ratio_and_error(seconds, key, "bare") for key in ("ours", "control"))
+    length = statistics.median(seconds["bare"]) / steps * 1e3
+    figures = f"{ours:.3f} ± {error:.3f} x bare; control {control:.3f} ± {its_error:.3f}"
+    common.report(f"{name} ({length:.2f} ms): {figures} (target 1.01)", ours <= 1.01 and error < 0.01)
 
 
 def millisecond_step(mesh):
@@ -115,8 +147,8 @@ if __name__ == "__main__":
     show_added("a step that does nothing", compare(lambda state: state, lambda ctx: 0, one_device, 200_000, 9))
     trivial = jax.jit(lambda x: x + 1, donate_argnums=0)
     show_added("a trivial jitted step", compare(trivial, lambda ctx: jnp.zeros(()), one_device, 20_000, 15))
-    show_ratio("one device", compare(*millisecond_step(one_device), one_device, 300, 30))
-    show_ratio(f"{jax.device_count()} devices", compare(*millisecond_step(every_device), every_device, 300, 30))
+    show_ratio("one device", *millisecond_step(one_device), one_device, 64, 200)
+    show_ratio(f"{jax.device_count()} devices", *millisecond_step(every_device), every_device, 24, 800)
     update, init, leaves = nnx_step()
-    show_ratio(f"NNX, {leaves} leaves", compare(update, init, one_device, 200, 21))
+    show_ratio(f"NNX, {leaves} leaves", update, init, one_device, 20, 300)
     common.finish()

@@ -7,6 +7,8 @@ import signal
 from pathlib import Path
 
 import pytest
+from commands import command
+from joined_job import JoinedJob
 from supervision import Supervised, records, write_policy
 
 pytestmark = pytest.mark.long
@@ -51,10 +53,10 @@ class Job(Supervised):
         return [(each["step"], each["loss"]) for each in self.events("log", rank=0) if each["attempt"] > 1]
 
 
-def killed_and_changed(folder, settings, edit=None, **options):
+def killed_and_changed(folder, changes, edit=None, **options):
     with Job(folder, **options) as job:
         job.wait_at(12)
-        job.change(**settings)
+        job.change(**changes)
         if edit:
             job.script.write_text(job.script.read_text().replace(*edit))
         job.kill_a_worker()
@@ -133,6 +135,23 @@ def test_a_program_with_a_callback_falls_back_and_says_so_once(tmp_path):
     assert "callbacks" in job.output
 
 
+def test_a_program_on_each_ranks_own_device_falls_back_and_costs_no_attempt(tmp_path):
+    job, _ = killed_and_changed(tmp_path, {"local": True}, settings={"local": True})
+    assert "only some processes" in job.output
+    assert job.journal[-1]["budget"]["attempt"] == 2
+
+
+def test_a_size_that_has_run_before_steps_without_a_trace(tmp_path):
+    policy = write_policy(tmp_path, "replica_resize", snapshot={"every": "10 steps"}, slices={"poll_interval": "1s"})
+    with Job(tmp_path, policy, steps=10**9, pauses=[]) as job:
+        job.until(lambda: job.has_committed(1))
+        command("ctl", job.run_dir, "drain", 1)
+        job.until(lambda: job.has_committed(2))
+        (job.folder / "hold-trace").touch()
+        command("ctl", job.run_dir, "undrain", 1)
+        job.until(lambda: job.events("step", attempt=3, rank=1))
+
+
 def test_a_table_without_the_row_always_traces_first(tmp_path):
     policy = Path(__file__).parent / "data/released/own_table.yaml"
     (quick := tmp_path / "policy.yaml").write_text(f"version: 1\nextends: {policy}\nsnapshot: {{every: 10 steps}}\n")
@@ -140,3 +159,24 @@ def test_a_table_without_the_row_always_traces_first(tmp_path):
     _, expected = killed_and_changed(tmp_path / "plain", {"constant": 0.25}, policy=quick, plain=True)
     assert result == expected
     assert job.journal[-1]["budget"]["attempt"] == 2
+
+
+@pytest.mark.cluster
+def test_a_new_host_and_a_new_supervisor_step_without_a_trace(tmp_path):
+    def has_stepped(attempt):
+        return {
+            each["rank"] for each in records(tmp_path, "events") if (each["what"], each["attempt"]) == ("step", attempt)
+        } == {0, 1}
+
+    (tmp_path / "settings.json").write_text("{}")
+    policy = write_policy(tmp_path, snapshot={"every": "10 steps"}, slices={"poll_interval": "1s"})
+    with JoinedJob(tmp_path, policy, RANKS, script=JOB, steps=10**9).start("a", "b") as job:
+        job.await_commit()
+        job.await_commit()
+        (tmp_path / "hold-trace").touch()
+        job.hosts["a"].kill()
+        job.start_agent("a.2")
+        job.until(lambda: has_stepped(2))
+        job.kill_supervisor()
+        job.start_supervisor()
+        job.until(lambda: has_stepped(3))

@@ -112,6 +112,7 @@ class Compilation:
         self.executable: Any = None
         self._backend, self._module, self._device_array, self._options, callbacks, self._devices, *_ = arguments
         self.has_callbacks = bool(callbacks)
+        self.spans_all_processes = len({device.process_index for device in self._devices}) == jax.process_count()
 
     def cache_key(self) -> str | None:
         """JAX's own key, with the devices' ids in place of the topology, which on CPU differs from rank to rank."""

@@ -51,6 +51,7 @@ def update(state, step):
 
 
 train = (jax.jit if OPTIONS.get("plain") else elastic_fsm.jit)(update, donate_argnums=0)
+double = elastic_fsm.jit(lambda x: 2 * x)
 
 
 def fresh_state(mesh):
@@ -65,6 +66,9 @@ def take_step(state, step):
         wait_for((FOLDER / f"go-{step}").exists)
     if step == SETTINGS.get("bug_at"):
         raise KeyError("a bug")
+    if SETTINGS.get("local"):
+        with jax.set_mesh(None):
+            assert double(np.float32(RANK)) == 2 * RANK
     rules.scale = SETTINGS.get("thread_local", 1)
     if SETTINGS.get("third_result"):
         state, loss, _ = train(state, step)

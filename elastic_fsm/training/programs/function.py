@@ -28,6 +28,7 @@ _made_from: collections.Counter[str] = collections.Counter()  # tells apart the 
 
 
 class _Compiled(NamedTuple):
+    compilation: Compilation
     fingerprint: str | None
     executable: Any
     serialize: Callable[[], bytes]
@@ -111,7 +112,9 @@ class KeptFunction:
 
     def _publish(self, programs: KeptPrograms, call: Call, new: _Compiled) -> None:
         """Raises unless a new worker could check the program, and call it as `jax.jit` does."""
-        fingerprint, executable, serialize = new
+        compilation, fingerprint, executable, serialize = new
+        if not compilation.spans_all_processes:
+            raise NotKeptError("it runs on the devices of only some processes; place its arguments on the whole mesh")
         if fingerprint is None:
             raise NotKeptError("it has callbacks into Python")
         key = call.key(self._identity)
@@ -150,7 +153,7 @@ def _load_or_compile(programs: KeptPrograms, compiled: list[_Compiled], compilat
     fingerprint = _fingerprint(compilation)
     program = programs.with_fingerprint(fingerprint) if fingerprint else None
     executable = program.load(compilation) if program else compilation.compile()
-    compiled.append(_Compiled(fingerprint, executable, (program or compilation).serialize))
+    compiled.append(_Compiled(compilation, fingerprint, executable, (program or compilation).serialize))
     return executable
 
 

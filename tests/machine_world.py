@@ -141,7 +141,11 @@ class World:
         for number in range(max(1, newest - 1), newest + self.attempt.over):
             yield from (events.Faulted(number, kind) for kind in (*LOSSES, Trigger.FATAL))
             yield from (events.Resumed(number, far), events.Finished(number), events.Drained(number, saved=True))
-            yield from (events.Measured(number, frozenset({1})), events.DataEnded(number, 0))
+            yield from (
+                events.Measured(number, frozenset({1})),
+                events.DataEnded(number, 0),
+                events.ProgramStale(number),
+            )
             yield events.Polled(number, State.RUNNING, frozenset())
             if number < newest or not self.state.ending:
                 yield events.Committed(number, far)

@@ -121,6 +121,10 @@ def test_failing_at_the_end_of_the_data_is_a_needless_stop():
     assert rules("transitions: [{from: RUNNING, on: data_ended, to: FAILED}]") == ["needless-stop"]
 
 
+def test_failing_on_a_stale_program_is_a_needless_stop():
+    assert rules("transitions: [{from: RUNNING, on: stale_program, to: FAILED}]") == ["needless-stop"]
+
+
 def test_a_failed_write_must_not_fail_a_run_that_is_leaving():
     assert rules("transitions: [{from: DRAINING, on: write_failed, to: FAILED}]") == ["ignored-signal"]
 

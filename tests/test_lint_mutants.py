@@ -49,6 +49,7 @@ HARMLESS = [
         "the engine still aborts the attempt",
     ),
     ("delete replay-to-data-end", ALL, "the end of the data is then fatal, as in any table that has no row for it"),
+    ("delete compile-again", ALL, "workers then trace before they step, so no program is ever stale"),
     ("delete cannot-write", ALL, "past the limit, a failed write is charged as a loss, until the retries run out"),
     ("unguard likely-bug", ALL, "an unknown error counts as a bug at once: stricter, and a fair choice"),
     ("delete likely-bug", {"batch_job", "fail_fast"}, "retries.max is no higher than retries.unexplained"),

@@ -219,6 +219,16 @@ def test_without_its_row_the_end_of_the_data_is_fatal():
     assert (job.data_ends(7), job.ending) == ("my-bug", ("FAILED", "failed"))
 
 
+# Kept programs
+
+
+def test_a_stale_program_aborts_the_attempt_and_costs_no_retry():
+    job = Script(retries={"max": 0}).run()
+    assert (job.send(events.ProgramStale(1)), job.actions, job.retries) == ("compile-again", [Abort(1)], 0)
+    job.drained()
+    assert job.poll() == "start"
+
+
 # Slices
 
 

@@ -6,6 +6,7 @@ import functools
 import logging
 import queue
 import threading
+import types
 import typing
 
 import jax
@@ -39,7 +40,7 @@ class Worker:
 
     def __enter__(self):
         jax.clear_caches()
-        kept_function._made_from.clear()
+        kept_function._lookalikes.clear()
         self.programs.start()
         return self
 
@@ -47,11 +48,16 @@ class Worker:
         self.programs.stop()
 
     def next_message(self):
+        self.programs.checks.after_steps()
         return self.sent.get(timeout=60)
 
+    def next_program(self):
+        while not isinstance(message := self.next_message(), KeepFiles):
+            assert message == wire.ProgramsAgree()
+        return message
+
     def verdict(self):
-        assert self.next_message() == wire.RunningUnchecked()
-        self.programs.checks.on_first_step()
+        assert isinstance(self.next_message(), wire.RunningUnchecked)
         return self.next_message()
 
 
@@ -62,9 +68,7 @@ def jit(function, **options):
 def keep(function, *args, options=None, **kwargs):
     with Worker() as worker:
         jit(function, **options or {})(*args, **kwargs)
-        kept = worker.next_message()
-        assert isinstance(kept, KeepFiles)
-        return kept
+        return worker.next_program()
 
 
 def mesh(axis_type=AxisType.Auto, shape=(2, -1)):
@@ -143,6 +147,7 @@ CASES = {
         {},
         lambda: ((jax.random.key(3),), {}),
     ),
+    "a new key": lambda: (jax.random.key, {}, lambda: ((3,), {})),
     "static": lambda: (
         lambda n, x, mode, y: x[:n] + y if mode == "add" else x,
         {"static_argnames": ("n", "mode")},
@@ -221,7 +226,8 @@ def test_a_program_that_came_from_the_compile_cache_is_kept_whole(tmp_path):
 
 
 def scaled_by(scale):
-    return lambda x: x * scale
+    settings = {"scale": scale}
+    return lambda x: x * settings["scale"]
 
 
 @pytest.mark.parametrize(
@@ -236,8 +242,8 @@ def test_a_changed_closure_is_found(before, after):
 
 
 def test_a_changed_name_among_the_results_is_found():
-    def named(name):
-        return lambda x: Metrics(x, {}) if name else (x, {})
+    def named(*names):
+        return lambda x: Metrics(x, {}) if names[0] else (x, {})
 
     with Worker([keep(named(True), 1.0)]) as worker:
         jit(named(False))(1.0)
@@ -261,7 +267,7 @@ def test_a_trace_that_raises_counts_as_a_difference():
 def test_a_changed_flag_means_a_new_trace(change):
     with Worker([keep(scaled_by(2.0), 1.0)]) as worker, change():
         assert jit(scaled_by(3.0))(1.0) == 3.0
-        assert isinstance(worker.next_message(), KeepFiles)
+        assert worker.next_program()
 
 
 def test_the_check_sees_flax_axis_rules():
@@ -283,7 +289,125 @@ def test_closures_of_one_factory_keep_a_program_each():
         kept = [worker.next_message(), worker.next_message()]
     with Worker(kept) as worker:
         assert (jit(scaled_by(2.0))(1.0), jit(scaled_by(3.0))(1.0)) == (2.0, 3.0)
-        assert worker.next_message() == wire.RunningUnchecked()
+        assert isinstance(worker.next_message(), wire.RunningUnchecked)
+        assert worker.verdict() == wire.ProgramsAgree()
+
+
+def test_a_closure_is_found_by_its_plain_values_in_any_order():
+    def phase(rate):
+        return lambda x: x * rate
+
+    with Worker() as worker:
+        jit(phase(2.0))(1.0)
+        jit(phase(3.0))(1.0)
+        kept = [worker.next_message(), worker.next_message()]
+    with Worker(kept) as worker:
+        assert jit(phase(3.0))(1.0) == 3.0
+        assert worker.verdict() == wire.ProgramsAgree()
+
+
+def test_static_arguments_that_print_alike_keep_a_program_each():
+    class Settings:
+        def __init__(self, rate):
+            self.rate = rate
+
+    def both():
+        scale = jit(lambda settings, x: x * settings.rate, static_argnums=0)
+        return scale(Settings(2.0), 1.0), scale(Settings(3.0), 1.0)
+
+    with Worker() as worker:
+        both()
+        kept = [worker.next_message(), worker.next_message()]
+    with Worker(kept) as worker:
+        assert both() == (2.0, 3.0)
+        assert isinstance(worker.next_message(), wire.RunningUnchecked)
+        assert worker.verdict() == wire.ProgramsAgree()
+
+
+def test_a_cost_analysis_after_the_call_does_not_spoil_the_check():
+    with Worker([keep(scaled_by(2.0), 1.0)]) as worker:
+        (double := jit(scaled_by(2.0)))(1.0)
+        assert double.lower(1.0).compile().cost_analysis()
+        assert worker.verdict() == wire.ProgramsAgree()
+
+
+RATE = 2.0
+
+
+def rate_in_a_global():
+    def helper():
+        return RATE
+
+    return (lambda x: x * helper()), lambda rate: globals().update(RATE=rate)
+
+
+def rate_in(holder, read, write):
+    return lambda: ((lambda x: x * read(holder)), functools.partial(write, holder))
+
+
+class Trainer:
+    rate, step = 2.0, 0
+
+    def scale(self, x):
+        return x * self.rate
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float = 2.0
+
+
+def rate_in_a_dropout():
+    dropout = pytest.importorskip("flax.nnx").Dropout(0.5)
+    key = jax.random.key(0)
+
+    def scale(x):
+        return dropout(jnp.full(9, x), rngs=key).max()
+
+    return scale, lambda rate: dropout.train() if rate == 2.0 else dropout.eval()
+
+
+def set_rate(holder, rate):
+    holder.rate = rate
+
+
+TEMPORARY_VALUES = {
+    "global": rate_in_a_global,
+    "dict": rate_in({}, lambda holder: holder["rate"], lambda holder, rate: holder.update(rate=rate)),
+    "array": rate_in(np.zeros(1), lambda holder: float(holder[0]), np.ndarray.fill),
+    "namespace": rate_in(types.SimpleNamespace(), lambda holder: holder.rate, set_rate),
+    "method": rate_in(Trainer(), lambda holder: holder.scale(1), set_rate),
+    "class": rate_in(type("Settings", (), {}), lambda holder: holder.rate, set_rate),
+    "slot": rate_in(Slotted(), lambda holder: holder.rate, set_rate),
+    "nnx": rate_in_a_dropout,
+}
+
+
+@pytest.mark.parametrize("case", TEMPORARY_VALUES)
+def test_a_value_that_holds_only_during_the_call_is_never_confirmed_or_kept(case, caplog):
+    function, set_value = TEMPORARY_VALUES[case]()
+
+    def call_with_another_value():
+        set_value(3.0)
+        jit(function)(1.0)
+        set_value(2.0)
+
+    set_value(2.0)
+    with Worker([keep(function, 1.0)]) as worker:
+        call_with_another_value()
+        assert "changed after the call" in worker.verdict().reason
+    with Worker() as worker, caplog.at_level(logging.WARNING, "elastic_fsm"):
+        call_with_another_value()
+        worker.programs.checks.after_steps()
+    assert "changed after the call" in caplog.text
+
+
+def test_an_attribute_that_the_function_does_not_name_may_change():
+    trainer = Trainer()
+    trainer.step = 1
+    with Worker([keep(trainer.scale, 1.0)]) as worker:
+        jit(trainer.scale)(1.0)
+        trainer.step += 1
         assert worker.verdict() == wire.ProgramsAgree()
 
 
@@ -300,7 +424,7 @@ def test_a_damaged_program_is_not_run():
         file.write(b"damaged")
     with Worker([kept]) as worker:
         assert jit(scaled_by(2.0))(1.0) == 2.0
-        assert isinstance(worker.next_message(), KeepFiles)  # in its place
+        assert worker.next_program()  # in its place
 
 
 def with_callback(x):
@@ -330,6 +454,7 @@ def test_what_cannot_be_kept_falls_back_and_says_so_once(make, reason, caplog):
     with Worker() as worker, caplog.at_level(logging.WARNING, "elastic_fsm"):
         jitted = jit(make())
         assert jax.tree.leaves([jitted(1.0), jitted(jnp.float32(2))]) == [1, 2]
+        worker.programs.checks.after_steps()
     assert worker.sent.empty()
     [message] = caplog.messages
     assert reason in message

@@ -17,7 +17,7 @@ logger = logging.getLogger("elastic_fsm")
 class ProgramRegistry:
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
-        self._names: list[ProgramName] | None = None  # the oldest first; None until this supervisor's first attempt
+        self._names: list[ProgramName] | None = None  # the last used last; None until this supervisor's first attempt
 
     def for_size(self, workers: int) -> list[ProgramName]:
         """The first call also takes over, in any order, what the hosts kept for an earlier supervisor."""
@@ -27,6 +27,9 @@ class ProgramRegistry:
 
     def add(self, name: ProgramName) -> None:
         self._keep([*(each for each in self._names or () if each.key != name.key), name])
+
+    def note_in_use(self, key: str) -> None:
+        self._names = sorted(self._names or (), key=lambda name: name.key == key)
 
     def discard(self, names: Collection[ProgramName]) -> None:
         self._keep([each for each in self._names or () if each not in names])

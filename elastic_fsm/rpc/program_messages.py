@@ -5,7 +5,7 @@ from typing import NamedTuple
 from elastic_fsm.rpc.codec import Message, record
 
 MAX_PROGRAMS = 16
-"""How many programs a job keeps. A new one replaces the oldest."""
+"""How many programs a job keeps. A new one replaces the one that was used longest ago."""
 
 PROGRAM_PREFIX = "program-"
 
@@ -44,6 +44,8 @@ class ProgramCompiled(ProgramMessage):
 @record
 class RunningUnchecked(ProgramMessage):
     """The worker is about to run a kept program that it has not traced yet."""
+
+    key: str
 
 
 @record

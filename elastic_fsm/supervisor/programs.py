@@ -42,6 +42,7 @@ class AttemptPrograms:
                 self._state.tasks.spawn(self._registry.copy(name, self._group.agents))
             case wire.RunningUnchecked():
                 self.is_unchecked = True
+                self._registry.note_in_use(message.key)
             case wire.ProgramsAgree() if self._group.collect(worker, message):
                 if self.is_unchecked:
                     logger.info("the kept program agrees with the trace on every rank")

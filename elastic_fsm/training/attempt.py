@@ -175,7 +175,8 @@ class Attempt:
             yield from self._burst(int(max(first + 1, min(first + self.limiter.stride, due))))
             if first == start < ctx.step:
                 run.event_queue.post(events.Stepped(ctx.attempt, ctx.step, self._seconds))
-                run.program_checks.on_first_step()
+            if first < ctx.step:
+                run.program_checks.after_steps()
         self._wait_for_program_checks()
         if self._is_trial:
             self._snapshot()  # the coordinator checks it, and ends the trial

@@ -3,6 +3,7 @@
 The key only has to find a program that is likely to be right, and that is safe to run. A trace decides the rest.
 """
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -59,6 +60,10 @@ class Call:
         leaves = tuple((jax.typeof(leaf), _placement(sharding_of(leaf))) for leaf in self.leaves)
         return static, self.tree, leaves, jax_patches.trace_context()
 
+    @property
+    def static_values(self) -> list[Any]:
+        return [*self._static_args.values(), *self._static_kwargs.values(), self.tree]
+
     def key(self, function: str) -> str:
         """The same for equal calls in different workers."""
         text = _ADDRESS.sub("", f"{function} {self.signature} {environment()}")
@@ -88,10 +93,23 @@ def sharding_of(leaf: Any) -> jax.sharding.Sharding | None:
     return leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
 
 
+def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
+    function = inspect.unwrap(function)
+    return innermost(function.func) if isinstance(function, functools.partial) else function
+
+
+def settings_of(function: Callable[..., Any]) -> str:
+    """The plain values that are bound into it. They tell apart the functions that one factory returns."""
+    values = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
+    for cell in getattr(innermost(function), "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            values.append(cell.cell_contents)
+    return repr([value for value in values if isinstance(value, int | float | str | type | np.dtype)])
+
+
 def source_of(function: Callable[..., Any]) -> str:
     """Names the function, and changes when its file or the script is edited, which spares a wasted attempt."""
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        function = function.func
+    function = innermost(function)
     module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", type(function).__qualname__)
     return f"{module}:{name} {_digest_of(module)} {_digest_of('__main__')}"
 

@@ -13,6 +13,9 @@ from elastic_fsm.runtime.error_to_event import summarize
 HEAD_START_SECONDS = 1.0
 """A trace would slow the first step down, so it waits for that step, but no longer: a stale program may never end."""
 
+_Check = Callable[[], str | None]
+"""Says why the program cannot be trusted, if so."""
+
 
 class ProgramChecks:
     """While `are_pending`, nothing that the steps have computed may be logged or saved."""
@@ -23,6 +26,7 @@ class ProgramChecks:
         self._send = send
         self._lock = threading.Lock()
         self._unfinished = 0
+        self._after_step: list[Callable[[], None]] = []
         self._has_stepped = threading.Event()
         self._confirmed = threading.Event()
 
@@ -30,19 +34,27 @@ class ProgramChecks:
         self.are_pending = True
         self.is_open = True
 
-    def add(self, find_difference: Callable[[], str | None]) -> bool:
-        """Runs the check on a thread of its own. If it is too late for that, returns False."""
+    def add(self, key: str, *, behind_steps: _Check, after_step: _Check) -> bool:
+        """Runs one check on a thread of its own, and one when this step has ended. If it is too late, returns False."""
         with self._lock:
             if not self.is_open:
                 return False
-            self._unfinished += 1
-        self._send(wire.RunningUnchecked())
-        in_background(functools.partial(self._check, find_difference))
+            self._unfinished += 2
+        self._send(wire.RunningUnchecked(key))
+        self.call_after_step(functools.partial(self._check, after_step))
+        in_background(functools.partial(self._check_behind_steps, behind_steps))
         return True
 
-    def on_first_step(self) -> None:
-        self._has_stepped.set()
-        self._report_if_done()
+    def call_after_step(self, work: Callable[[], None]) -> None:
+        self._after_step.append(work)
+
+    def after_steps(self) -> None:
+        """Call it on the thread that runs the steps, after each burst of them."""
+        while self._after_step:
+            self._after_step.pop(0)()
+        if not self._has_stepped.is_set():
+            self._has_stepped.set()
+            self._report_if_done()
 
     def on_confirmed(self) -> None:
         self.are_pending = False
@@ -50,12 +62,15 @@ class ProgramChecks:
 
     def wait(self) -> None:
         """If a check fails, the supervisor ends the attempt, and this never returns."""
-        self.on_first_step()  # there may be none
+        self.after_steps()  # there may be none
         while self.are_pending:
             self._confirmed.wait(INTERRUPTIBLE_WAIT_SECONDS)
 
-    def _check(self, find_difference: Callable[[], str | None]) -> None:
+    def _check_behind_steps(self, find_difference: _Check) -> None:
         self._has_stepped.wait(HEAD_START_SECONDS)
+        self._check(find_difference)
+
+    def _check(self, find_difference: _Check) -> None:
         try:
             difference = find_difference()
         except BaseException as error:  # the next attempt raises it where `jax.jit` would

@@ -16,15 +16,18 @@ import jax
 
 from elastic_fsm.training import jax_patches
 from elastic_fsm.training.jax_patches import Compilation
-from elastic_fsm.training.programs.call import Call, StaticArguments, environment, sharding_of, source_of
+from elastic_fsm.training.programs.call import Call, StaticArguments, environment, settings_of, sharding_of, source_of
 from elastic_fsm.training.programs.interface import NotKeptError, ProgramCaller, constants_of, describe
 from elastic_fsm.training.programs.kept import KeptPrograms
 from elastic_fsm.training.programs.program_file import KeptProgram, write_program
+from elastic_fsm.training.programs.python_state import PythonState
 from elastic_fsm.training.programs.thread_context import in_this_context
 
 _Runner = Callable[[Sequence[Any]], Any]
 
-_made_from: collections.Counter[str] = collections.Counter()  # tells apart the closures that one factory returns
+_lookalikes: collections.Counter[str] = (
+    collections.Counter()
+)  # numbers the functions, or calls, that only order tells apart
 
 
 class _Compiled(NamedTuple):
@@ -39,8 +42,10 @@ class KeptFunction:
         self._jitted: Any = jax.jit(function, **options)
         self._static = StaticArguments(function, options)
         source = source_of(function)
-        _made_from[source] += 1
-        self._identity = f"{source} {_made_from[source]} {sorted(options.items())}"
+        self._function = function
+        self._identity = _numbered(f"{source} {settings_of(function)} {sorted(options.items())}")
+        self._keys: dict[Hashable, str] = {}  # by signature
+        self._checks_ended: list[threading.Event] = []
         self._name = source.split()[0].partition(":")[2]
         self._unchecked: dict[Hashable, _Runner | None] = {}  # by signature; None leaves the call to `jax.jit`
         functools.update_wrapper(self, function, updated=())
@@ -66,6 +71,9 @@ class KeptFunction:
 
     def __getattr__(self, name: str) -> Any:
         """`lower`, `trace`, `eval_shape` and the rest are those of `jax.jit`."""
+        if name in ("lower", "trace"):  # a check learns nothing from a program that JAX has in its caches already
+            for has_ended in self._checks_ended:
+                has_ended.wait()
         return getattr(object.__getattribute__(self, "_jitted"), name)
 
     def __reduce__(self) -> Any:
@@ -83,14 +91,32 @@ class KeptFunction:
         return [run(call.leaves)] if (run := self._unchecked[call.signature]) else []
 
     def _load(self, programs: KeptPrograms, call: Call) -> None:
-        if (program := programs.with_key(call.key(self._identity))) is None:
+        if (program := programs.with_key(key := self._key(call))) is None:
             return
         caller = ProgramCaller(program.interface, program.constants(), call)
         with jax_patches.CompileHook(program.load):
             run = caller.bind(caller.compile(call.leaves))
-        check = functools.partial(self._find_difference, program, call.abstract(caller.arguments), caller)
-        if programs.checks.add(in_this_context(check)):
+        abstract, has_ended = call.abstract(caller.arguments), threading.Event()
+        python_state = PythonState(self._function, *call.static_values)
+
+        def find_change() -> str | None:
+            return (change := python_state.find_change()) and f"{self._name} cannot be checked: {change}"
+
+        def check() -> str | None:
+            try:
+                return find_change() or self._find_difference(program, abstract, caller)
+            finally:
+                has_ended.set()
+
+        if programs.checks.add(key, behind_steps=in_this_context(check), after_step=find_change):
+            programs.note_in_use(key)
+            self._checks_ended.append(has_ended)
             self._unchecked[call.signature] = run
+
+    def _key(self, call: Call) -> str:
+        if call.signature not in self._keys:
+            self._keys[call.signature] = _numbered(call.key(self._identity))
+        return self._keys[call.signature]
 
     def _find_difference(self, program: KeptProgram, call: Call, caller: ProgramCaller) -> str | None:
         """Traces the function, which also readies `jax.jit` to run the kept program without a pause."""
@@ -117,7 +143,7 @@ class KeptFunction:
             raise NotKeptError("it runs on the devices of only some processes; place its arguments on the whole mesh")
         if fingerprint is None:
             raise NotKeptError("it has callbacks into Python")
-        key = call.key(self._identity)
+        key = self._key(call)
         if not programs.lacks(key, fingerprint):
             return
 
@@ -138,7 +164,10 @@ class KeptFunction:
             stand_in = caller.compile(call.leaves)
         if not caller.acts_like(compiled, stand_in):
             raise NotKeptError("its arguments or results are placed in a way that cannot be described")
-        programs.publish(self._name, key, lambda: write_program(fingerprint, interface, constants, serialize()))
+        python_state = PythonState(self._function, *call.static_values)
+        programs.publish(
+            self._name, key, python_state, lambda: write_program(fingerprint, interface, constants, serialize())
+        )
 
     def _trace(self, call: Call) -> Any:
         args, kwargs = call.arguments()
@@ -146,6 +175,11 @@ class KeptFunction:
         if traced.jaxpr.effects:
             raise NotKeptError("it has side effects, such as a mutable array")
         return traced
+
+
+def _numbered(text: str) -> str:
+    _lookalikes[text] += 1
+    return f"{text}.{_lookalikes[text]}"
 
 
 def _load_or_compile(programs: KeptPrograms, compiled: list[_Compiled], compilation: Compilation) -> Any:

@@ -94,6 +94,9 @@ class ProgramCaller:
 
         # NumPy has no name for the type of a PRNG key.
         dtypes = {str(dtype): dtype for dtype in {getattr(leaf, "dtype", None) for leaf in call.leaves}}
+        if any(dtype.startswith("key<") and dtype not in dtypes for _, dtype, *_ in interface["outputs"]):
+            default = jax.eval_shape(jax.random.key, 0).dtype
+            dtypes[str(default)] = default
         self._outputs = [
             jax.ShapeDtypeStruct(shape, dtypes.get(dtype, dtype), weak_type=is_weak, sharding=sharding(placed))
             for shape, dtype, is_weak, placed in interface["outputs"]
@@ -158,7 +161,10 @@ def _tree_json(tree: PyTreeDef, arguments: _Subtrees) -> Any:
     except (AttributeError, LookupError, SyntaxError, ValueError):
         is_plain = False
     if not is_plain:
-        raise NotKeptError(f"it returns a {kind.__name__} that is like none of its arguments, and is not plain data")
+        raise NotKeptError(
+            f"it returns a {kind.__name__} that is like none of its arguments, "
+            "and is not plain data in a class at the top level of a module"
+        )
     return {"class": name, "data": repr(data), "children": [_tree_json(child, arguments) for child in tree.children()]}
 
 

@@ -15,6 +15,9 @@ from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.training.programs.checks import ProgramChecks
 from elastic_fsm.training.programs.interface import NotKeptError
 from elastic_fsm.training.programs.program_file import KeptProgram
+from elastic_fsm.training.programs.python_state import PythonState
+
+_Write = Callable[[], tuple[SharedFile, str]]
 
 logger = logging.getLogger("elastic_fsm")
 
@@ -32,7 +35,7 @@ class KeptPrograms:
         self._is_leader = rank == 0
         self._workers = workers
         self._may_run_unchecked = False
-        self._published: set[str] = set()
+        self._keys_in_use: set[str] = set()  # of the programs that this worker has published, or run unchecked
         self._warned_of: set[str] = set()
 
     def on_offer(self, offer: WithFiles, message: wire.ProgramsOffered) -> None:
@@ -61,16 +64,26 @@ class KeptPrograms:
     @property
     def can_publish(self) -> bool:
         """The ranks run one program together, so rank 0's serves them all."""
-        return self._is_leader and len(self._published) < wire.MAX_PROGRAMS
+        return self._is_leader and len(self._keys_in_use) < wire.MAX_PROGRAMS
 
     def lacks(self, key: str, fingerprint: str) -> bool:
         offered = self.with_key(key)
-        return key not in self._published and not (offered and offered.fingerprint == fingerprint)
+        return key not in self._keys_in_use and not (offered and offered.fingerprint == fingerprint)
 
-    def publish(self, function: str, key: str, write: Callable[[], tuple[SharedFile, str]]) -> None:
-        """Writes the program's file and hands it to the agent, behind the steps."""
-        self._published.add(key)
-        in_background(functools.partial(self._publish, function, key, write))
+    def note_in_use(self, key: str) -> None:
+        self._keys_in_use.add(key)
+
+    def publish(self, function: str, key: str, python_state: PythonState, write: _Write) -> None:
+        """Hands the program to the agent, behind the steps, unless the rest of this step shows it cannot be checked."""
+
+        def after_step() -> None:
+            if change := python_state.find_change():
+                self.warn_once(function, NotKeptError(change))
+            else:
+                in_background(functools.partial(self._publish, function, key, write))
+
+        self.note_in_use(key)
+        self.checks.call_after_step(after_step)
 
     def warn_once(self, function: str, error: Exception) -> None:
         if self._is_leader and function not in self._warned_of:
@@ -80,7 +93,7 @@ class KeptPrograms:
                 "elastic_fsm.jit falls back to jax.jit for %s, which each worker traces: %s", function, reason
             )
 
-    def _publish(self, function: str, key: str, write: Callable[[], tuple[SharedFile, str]]) -> None:
+    def _publish(self, function: str, key: str, write: _Write) -> None:
         try:
             file, digest = write()
             name = str(wire.ProgramName(self._workers, key, digest))

@@ -72,6 +72,13 @@ class ChildProcess:
         if self.pid:
             kill_group(self.pid)
 
+    def close(self) -> None:
+        """Call it after the exit. The channel's callbacks refer back to this object, so its files would stay open."""
+        self.channel.close()
+        for pipe in self.outputs:
+            pipe.close()
+        del self._kill_on_close_pipe
+
 
 class ForkServerClient:
     def __init__(self, module: str, policy: Policy, environment: Mapping[str, str], report: Report) -> None:
@@ -192,9 +199,7 @@ class ForkServerClient:
     def _on_exit(self, exited: ProcessExited) -> None:
         child = self.children.pop(exited.process)
         child.channel.read_available()  # its last messages and output come before its exit
-        child.channel.close()
-        for pipe in child.outputs:
-            pipe.close()
+        child.close()
         self._report(exited)
         if not self.children:
             self._no_children.set()

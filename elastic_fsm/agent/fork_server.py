@@ -114,9 +114,11 @@ def _set_up_child(request: Fork) -> Channel:
 
 
 def _import(modules: Mapping[str, str]) -> None:
+    known = len(sys.modules)
     for name, file in modules.items():
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             # The script's directory may hold another module of that name, which this process does not see.
             if name not in sys.modules and (spec := importlib.util.find_spec(name)) and spec.origin == file:
                 importlib.import_module(name)
-    gc.freeze()
+    if len(sys.modules) > known:  # each new supervisor asks again, and garbage that is frozen is never freed
+        gc.freeze()

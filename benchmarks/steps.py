@@ -1,8 +1,11 @@
 """What a healthy step pays for running under a policy, watchdog on, beside a bare loop."""
 
 import functools
+import gc
 import statistics
 import time
+import types
+from unittest import mock
 
 import common
 import jax
@@ -13,6 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from elastic_fsm import run_with_policy
+from elastic_fsm.training import inflight
 
 POLICY = common.policy()
 WARM_UP = 200
@@ -83,9 +87,10 @@ def take_turns(update, init, mesh, steps, rounds):
     take theirs inside a step of the run, whose clock is stopped meanwhile.
     """
     seconds, started = {"ours": [], "bare": [], "control": []}, 0.0
+    bare_seconds = 0.0
 
     def step_fn(state, ctx):
-        nonlocal started
+        nonlocal started, bare_seconds
         turn, position = divmod(ctx.step - WARM_UP, steps)
         if turn >= 0 and position == 0:
             jax.block_until_ready(state)
@@ -95,10 +100,15 @@ def take_turns(update, init, mesh, steps, rounds):
                     started = time.perf_counter()
                     state = bare_steps(lambda state, _: update(state), state, BareContext(ctx.mesh), steps)
                     seconds[name].append(time.perf_counter() - started)
+                    bare_seconds += seconds[name][-1]
             started = time.perf_counter()
         return update(state)
 
-    under_policy(step_fn, init, mesh, WARM_UP + steps * rounds + 1)
+    clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() - bare_seconds)
+    gc.disable()  # as `timeit` does: a collection would fall on one loop's turn
+    with mock.patch.object(inflight, "time", clock):  # the run paces its waits by the length of its steps
+        under_policy(step_fn, init, mesh, WARM_UP + steps * rounds + 1)
+    gc.enable()
     return seconds
 
 
@@ -110,8 +120,8 @@ def show_ratio(name, update, init, mesh, steps, rounds):
     common.report(f"{name} ({length:.2f} ms): {figures} (target 1.01)", ours <= 1.01 and error < 0.01)
 
 
-def millisecond_step(mesh):
-    """A chain of matrix products, as long as takes about 1 ms here."""
+def chain_step(mesh, seconds):
+    """A chain of matrix products, as long as takes about these seconds here."""
 
     def init(ctx):
         return jax.device_put(np.ones((128, 128), np.float32), NamedSharding(ctx.mesh, PartitionSpec("device")))
@@ -122,7 +132,7 @@ def millisecond_step(mesh):
 
     length = 8
     for _ in range(3):
-        length = max(1, round(length * 1e-3 / seconds_a_step(bare, chain(length), init, mesh, 200)))
+        length = max(1, round(length * seconds / seconds_a_step(bare, chain(length), init, mesh, 200)))
     return chain(length), init
 
 
@@ -147,8 +157,9 @@ if __name__ == "__main__":
     show_added("a step that does nothing", compare(lambda state: state, lambda ctx: 0, one_device, 200_000, 9))
     trivial = jax.jit(lambda x: x + 1, donate_argnums=0)
     show_added("a trivial jitted step", compare(trivial, lambda ctx: jnp.zeros(()), one_device, 20_000, 15))
-    show_ratio("one device", *millisecond_step(one_device), one_device, 64, 200)
-    show_ratio(f"{jax.device_count()} devices", *millisecond_step(every_device), every_device, 24, 800)
+    show_ratio("one device", *chain_step(one_device, 1e-3), one_device, 64, 200)
+    show_ratio(f"{jax.device_count()} devices", *chain_step(every_device, 1e-3), every_device, 24, 400)
+    show_ratio(f"{jax.device_count()} devices", *chain_step(every_device, 1e-2), every_device, 8, 300)
     update, init, leaves = nnx_step()
-    show_ratio(f"NNX, {leaves} leaves", update, init, one_device, 20, 300)
+    show_ratio(f"NNX, {leaves} leaves", update, init, one_device, 64, 300)
     common.finish()

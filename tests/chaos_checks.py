@@ -23,7 +23,7 @@ class Usage(NamedTuple):
     threads: int
 
 
-SLACK = Usage(mib=2.0, files=4, threads=4)
+SLACK = Usage(mib=2.0, files=10, threads=4)  # an agent holds from one to ten snapshot files at a time
 
 
 def tree_of(started):

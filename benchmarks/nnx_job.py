@@ -36,11 +36,16 @@ class Block(nnx.Module):
         return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
 
 
+@jax.jit  # so that it is traced once, and not for each layer
+def block(key):
+    return Block(nnx.Rngs(key))
+
+
 class Transformer(nnx.Module):
     def __init__(self, rngs):
         self.tokens = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
         self.positions = nnx.Embed(CONTEXT, WIDTH, rngs=rngs)
-        self.blocks = nnx.List([Block(rngs) for _ in range(LAYERS)])
+        self.blocks = nnx.List([block(rngs()) for _ in range(LAYERS)])
         self.norm = nnx.LayerNorm(WIDTH, rngs=rngs)
 
     def __call__(self, tokens):

@@ -12,12 +12,14 @@ import common
 import jobs
 
 JOB = Path(__file__).with_name("nnx_job.py")
-TARGET = 3
+RANKS, TARGET = 2, 3
 
 
 def time_recovery(scratch, mode, kills):
     environment = {"JAX_NUM_CPU_DEVICES": "1"} | jobs.compile_cache(scratch)  # shared, so that only one run compiles
-    with jobs.Supervised(scratch / mode, JOB, mode, settings=jobs.EVERY_SECOND, environment=environment) as job:
+    with jobs.Supervised(
+        scratch / mode, JOB, mode, settings=jobs.EVERY_SECOND, ranks=RANKS, environment=environment
+    ) as job:
         recoveries = job.recoveries(kills)
     print(f"     {jobs.MODES[mode]}: {jobs.describe(recoveries)}")
     jobs.show_phases(job, recoveries)
@@ -26,7 +28,7 @@ def time_recovery(scratch, mode, kills):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=jobs.KILLS, help="for each figure")
+    parser.add_argument("--kills", type=int, default=3, help="for each figure")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         without, ours = (time_recovery(Path(name), mode, options.kills) for mode in ("jax-jit", "ours"))

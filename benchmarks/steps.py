@@ -161,5 +161,5 @@ if __name__ == "__main__":
     show_ratio(f"{jax.device_count()} devices", *chain_step(every_device, 1e-3), every_device, 24, 400)
     show_ratio(f"{jax.device_count()} devices", *chain_step(every_device, 1e-2), every_device, 8, 300)
     update, init, leaves = nnx_step()
-    show_ratio(f"NNX, {leaves} leaves", update, init, one_device, 64, 300)
+    show_ratio(f"NNX, {leaves} leaves", update, init, one_device, 64, 200)
     common.finish()

@@ -28,9 +28,11 @@ from elastic_fsm.runtime.error_to_event import describe_fault
 from elastic_fsm.runtime.errors import ElasticRuntimeError
 from elastic_fsm.runtime.supervisor_client import HOW_TO_JOIN, SupervisorClient, flush_open_files
 from elastic_fsm.training import jax_patches, supervised  # noqa: F401 (so that it is imported before the fork)
-from elastic_fsm.training.programs import function  # noqa: F401 (likewise)
+from elastic_fsm.training.programs import function, thread_context  # noqa: F401 (likewise)
 
 _MEGASCALE_PORT = "8081"
+
+os.register_at_fork(before=thread_context.find_thread_locals)  # so that no worker has to search JAX's modules
 
 
 def main(channel: Channel, policy: Policy, spec: WorkerSpec) -> None:

@@ -10,7 +10,7 @@ from elastic_fsm.rpc.codec import Message
 from elastic_fsm.runtime.background import in_background
 from elastic_fsm.runtime.error_to_event import summarize
 
-HEAD_START_SECONDS = 1.0
+HEAD_START_SECONDS = 30.0
 """A trace would slow the first step down, so it waits for that step, but no longer: a stale program may never end."""
 
 _Check = Callable[[], str | None]
@@ -27,7 +27,8 @@ class ProgramChecks:
         self._lock = threading.Lock()
         self._unfinished = 0
         self._after_step: list[Callable[[], None]] = []
-        self._has_stepped = threading.Event()
+        self._has_stepped = False
+        self._may_trace = threading.Event()
         self._confirmed = threading.Event()
 
     def open(self) -> None:
@@ -52,9 +53,13 @@ class ProgramChecks:
         """Call it on the thread that runs the steps, after each burst of them."""
         while self._after_step:
             self._after_step.pop(0)()
-        if not self._has_stepped.is_set():
-            self._has_stepped.set()
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.trace_now()
             self._report_if_done()
+
+    def trace_now(self) -> None:
+        self._may_trace.set()
 
     def on_confirmed(self) -> None:
         self.are_pending = False
@@ -67,7 +72,7 @@ class ProgramChecks:
             self._confirmed.wait(INTERRUPTIBLE_WAIT_SECONDS)
 
     def _check_behind_steps(self, find_difference: _Check) -> None:
-        self._has_stepped.wait(HEAD_START_SECONDS)
+        self._may_trace.wait(HEAD_START_SECONDS)
         self._check(find_difference)
 
     def _check(self, find_difference: _Check) -> None:
@@ -84,7 +89,7 @@ class ProgramChecks:
 
     def _report_if_done(self) -> None:
         with self._lock:
-            if not self.is_open or self._unfinished or not self._has_stepped.is_set():
+            if not self.is_open or self._unfinished or not self._has_stepped:
                 return
             self.is_open = False
         self._send(wire.ProgramsAgree())

@@ -71,7 +71,9 @@ class KeptFunction:
 
     def __getattr__(self, name: str) -> Any:
         """`lower`, `trace`, `eval_shape` and the rest are those of `jax.jit`."""
-        if name in ("lower", "trace"):  # a check learns nothing from a program that JAX has in its caches already
+        # A check learns nothing from a program that is in JAX's caches already, so it must come first.
+        if name in ("lower", "trace") and self._checks_ended and (programs := KeptPrograms.in_use):
+            programs.checks.trace_now()
             for has_ended in self._checks_ended:
                 has_ended.wait()
         return getattr(object.__getattribute__(self, "_jitted"), name)

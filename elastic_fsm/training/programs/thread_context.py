@@ -5,11 +5,13 @@ import copy
 import sys
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from elastic_fsm.training import jax_patches
 
 _Result = TypeVar("_Result")
+
+_searched: dict[str, tuple[int, list[str]]] = {}  # for each module, the number of its globals, and the names found
 
 
 def in_this_context(work: Callable[[], _Result]) -> Callable[[], _Result]:
@@ -18,9 +20,7 @@ def in_this_context(work: Callable[[], _Result]) -> Callable[[], _Result]:
     That is the mesh and JAX's other settings, context variables, and every module's `threading.local`, in which
     libraries keep such things as Flax's axis rules.
     """
-    kinds = (threading.local, jax_patches.setting_class())
-    namespaces = [vars(module) for module in sys.modules.copy().values() if type(module) is type(sys)]
-    found = {id(each): each for names in namespaces for each in list(names.values()) if issubclass(type(each), kinds)}
+    found = {id(each): each for each in find_thread_locals()}
     attributes = [(each, _copy_of(vars(each))) for each in found.values() if isinstance(each, threading.local)]
     settings = [(each, each.get_local()) for each in found.values() if not isinstance(each, threading.local)]
     variables = contextvars.copy_context()
@@ -33,6 +33,19 @@ def in_this_context(work: Callable[[], _Result]) -> Callable[[], _Result]:
         return variables.run(work)
 
     return run
+
+
+def find_thread_locals() -> list[Any]:
+    """Those in the globals of every module. It searches a module again only if that has grown."""
+    kinds, found = (threading.local, jax_patches.setting_class()), []
+    for name, module in sys.modules.copy().items():
+        namespace = vars(module) if type(module) is type(sys) else {}
+        size, names = _searched.get(name, (0, []))
+        if size != len(namespace):
+            names = [key for key, each in list(namespace.items()) if issubclass(type(each), kinds)]
+            _searched[name] = len(namespace), names
+        found += [each for key in names if issubclass(type(each := namespace.get(key)), kinds)]
+    return found
 
 
 def _copy_of(attributes: dict[str, object]) -> dict[str, object]:

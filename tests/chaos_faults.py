@@ -141,12 +141,16 @@ def freeze_a_worker(target):
     return target.is_blamed()
 
 
-def freeze_a_host(target):
+def silence_past_the_lease(target, silence, undo):
     target.lose_memory()
-    target.host.freeze()
+    silence()
     was_given_up = target.is_blamed("silent")
-    target.job.last_for(target.name, target.chance.uniform(0, LEASE), target.host.thaw)
+    target.job.last_for(target.name, target.chance.uniform(0, LEASE), undo)
     return was_given_up
+
+
+def freeze_a_host(target):
+    return silence_past_the_lease(target, target.host.freeze, target.host.thaw)
 
 
 def freeze_the_supervisor(target):
@@ -193,11 +197,7 @@ def cut_off_briefly(target):
 
 
 def cut_off_a_host(target):
-    target.lose_memory()
-    target.host.cut_off()
-    was_given_up = target.is_blamed("silent")
-    target.job.last_for(target.name, target.chance.uniform(0, LEASE), target.host.reconnect)
-    return was_given_up
+    return silence_past_the_lease(target, target.host.cut_off, target.host.reconnect)
 
 
 def cut_off_the_supervisor(target):

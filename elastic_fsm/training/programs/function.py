@@ -25,9 +25,8 @@ from elastic_fsm.training.programs.thread_context import in_this_context
 
 _Runner = Callable[[Sequence[Any]], Any]
 
-_lookalikes: collections.Counter[str] = (
-    collections.Counter()
-)  # numbers the functions, or calls, that only order tells apart
+_lookalikes: collections.Counter[str] = collections.Counter()
+"""Counts the functions, or calls, that have the same description, so that their order can tell them apart."""
 
 
 class _Compiled(NamedTuple):

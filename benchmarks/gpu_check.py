@@ -77,16 +77,14 @@ def step_seconds(job):
 
 
 def check_restored_bits(job):
-    """Each new worker must begin with the state that the worker before it had at that step."""
-    seen, compared = {}, 0
-    lines = (line.split() for line in (job.folder / "checksums").read_text().splitlines())
-    for _, (first, *rest) in itertools.groupby(lines, key=lambda words: words[0]):
-        _, step, checksum = first
-        if step in seen:
-            assert checksum == seen[step], f"the state restored at step {step} is not the one that was saved"
-            compared += 1
-        seen = {step: checksum for _, step, checksum in (first, *rest)}
-    assert compared, "no restored state could be compared"
+    """Every step must begin with the state that the step before it returned, in this worker or in a killed one."""
+    returned, workers = {}, set()
+    for line in (job.folder / "checksums").read_text().splitlines():
+        pid, step, before, after = map(int, line.split())
+        assert step == 0 or before == returned[step - 1], f"step {step} did not begin with the state that was saved"
+        returned[step] = after
+        workers.add(pid)
+    assert len(workers) > 1, "no state was restored"
 
 
 class Checks:

@@ -1,7 +1,7 @@
 """A residual MLP with Adam on one device, with a state of about MIB: `large_job.py FOLDER ours|jax-jit|orbax MIB`.
 
 It appends a line to FOLDER/steps for every finished step, as `transformer_job.py` does, and one to FOLDER/checksums for
-the state that the step began with. `orbax` is plain JAX with checkpoints, and records in FOLDER/copies how long
+the states before and after the step. `orbax` is plain JAX with checkpoints, and records in FOLDER/copies how long
 `jax.device_get` of the state takes.
 """
 
@@ -47,18 +47,25 @@ def loss_fn(params, inputs):
     return jnp.mean((x - jnp.sin(inputs)) ** 2)
 
 
+def sum_bits(state):
+    """A sum of integers is the same in any order, so this needs no deterministic kernels."""
+    return jnp.stack([jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(state)])
+
+
 @functools.partial(jit, donate_argnums=0)
 def train(state, step):
-    # A sum of integers is the same in any order, so this needs no deterministic kernels.
-    sums = jnp.stack([jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(state)])
     gradients = jax.grad(loss_fn)(state["params"], jax.random.normal(jax.random.key(step), (BATCH, WIDTH)))
     updates, optimizer = OPTIMIZER.update(gradients, state["optimizer"])
-    return {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer}, sums
+    updated = {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer}
+    # Without the barrier, XLA may compute the update a second time for the sum, and round it differently.
+    updated = jax.lax.optimization_barrier(updated)
+    return updated, (sum_bits(state), sum_bits(updated))
 
 
 def step_fn(state, ctx):
     state, sums = jax.block_until_ready(train(state, ctx.step))
-    checksums.write(f"{os.getpid()} {ctx.step} {zlib.crc32(np.asarray(sums).tobytes())}\n")
+    before, after = (zlib.crc32(np.asarray(each).tobytes()) for each in sums)
+    checksums.write(f"{os.getpid()} {ctx.step} {before} {after}\n")
     steps.write(f"{time.time()} {os.getpid()} 0 {ctx.step}\n")
     return state
 

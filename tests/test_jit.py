@@ -460,6 +460,19 @@ def test_what_cannot_be_kept_falls_back_and_says_so_once(make, reason, caplog):
     assert reason in message
 
 
+@pytest.mark.parametrize("warm_up", [lambda f, x: f(x), lambda f, x: f.lower(x).compile()], ids=["call", "compile"])
+@pytest.mark.parametrize("has_same_shape", [True, False])
+def test_a_warm_up_is_named_if_it_keeps_the_program_from_being_kept(warm_up, has_same_shape, caplog):
+    with Worker() as worker, caplog.at_level(logging.WARNING, "elastic_fsm"):
+        jitted = jit(scaled_by(2.0))
+        worker.programs.stop()
+        warm_up(jitted, np.ones(2 if has_same_shape else 3))
+        worker.programs.start()
+        assert [jitted(np.ones(2))[0] for _ in range(2)] == [2, 2]
+        assert has_same_shape or worker.next_program()
+    assert ["warm-up" in message for message in caplog.messages] == [True] * has_same_shape
+
+
 def test_it_serves_as_a_method_and_has_the_methods_of_jax_jit():
     class Model:
         double = jit(lambda self, x: x * 2, static_argnums=0)

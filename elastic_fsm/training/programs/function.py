@@ -47,12 +47,15 @@ class KeptFunction:
         self._checks_ended: list[threading.Event] = []
         self._name = source.split()[0].partition(":")[2]
         self._unchecked: dict[Hashable, _Runner | None] = {}  # by signature; None leaves the call to `jax.jit`
+        self._is_warmed_up = False  # it was used before the steps, and has not been called in them yet
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         programs = KeptPrograms.in_use
         if programs is None or programs.thread != threading.get_ident() or not jax_patches.is_outside_traces():
+            self._is_warmed_up |= programs is None
             return self._jitted(*args, **kwargs)
+        was_warmed_up, self._is_warmed_up = self._is_warmed_up, False
         if programs.checks.is_open and (result := self._run_unchecked(programs, args, kwargs)):
             return result[0]
         compiled: list[_Compiled] = []
@@ -63,6 +66,8 @@ class KeptFunction:
                 self._publish(programs, Call(self._static, args, kwargs), compiled[-1])
             except Exception as error:
                 programs.warn_once(self._name, error)
+        elif was_warmed_up and not compiled:
+            programs.warn_once(self._name, NotKeptError("it was compiled before the first step, as by a warm-up"))
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -70,11 +75,14 @@ class KeptFunction:
 
     def __getattr__(self, name: str) -> Any:
         """`lower`, `trace`, `eval_shape` and the rest are those of `jax.jit`."""
-        # A check learns nothing from a program that is in JAX's caches already, so it must come first.
-        if name in ("lower", "trace") and self._checks_ended and (programs := KeptPrograms.in_use):
-            programs.checks.trace_now()
-            for has_ended in self._checks_ended:
-                has_ended.wait()
+        if name in ("lower", "trace"):
+            if (programs := KeptPrograms.in_use) is None:
+                self._is_warmed_up = True
+            elif self._checks_ended:
+                # A check learns nothing from a program that is in JAX's caches already, so it must come first.
+                programs.checks.trace_now()
+                for has_ended in self._checks_ended:
+                    has_ended.wait()
         return getattr(object.__getattribute__(self, "_jitted"), name)
 
     def __reduce__(self) -> Any:

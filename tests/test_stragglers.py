@@ -78,6 +78,12 @@ def test_a_lasting_slowdown_raises_the_suspicion_once_and_a_lone_slow_step_never
     assert [step for step, each in enumerate(seconds) if suspicion.is_raised_by(each, step)] == [23]
 
 
+def test_a_slowdown_just_after_a_false_alarm_raises_the_suspicion_again():
+    suspicion = Suspicion()
+    seconds = [1.0] * 10 + [1.5] * 3 + [3.0] * 30
+    assert [step for step, each in enumerate(seconds) if suspicion.is_raised_by(each, step)] == [12, 17]
+
+
 def test_waiting_for_jax_is_not_host_time_and_any_other_wait_is():
     compute = jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), x).sum())
     x, timer = jnp.ones((768, 768)), HostTimer()

@@ -69,8 +69,8 @@ def test_the_faulty_slice_is_the_only_one_quarantined(fault, index, tmp_path):
 @pytest.mark.parametrize("waits", [False, True], ids=["asynchronous", "waiting in the step"])
 def test_a_worker_three_times_slower_is_named_within_50_steps_under_a_released_policy(waits, tmp_path):
     job = run(tmp_path, "pause_resume", steps=85, pause=0.03, slow=[1, 30, 0.06], waits=waits)
-    [(step, index)] = named(job)
-    assert (index, len(job.attempts())) == (1, 1) and 30 < step <= 80
+    steps, slices = zip(*named(job), strict=True)
+    assert (set(slices), len(job.attempts())) == ({1}, 1) and 30 < steps[0] <= 80
     assert "rank 1 on slice 1 is slow" in job.output
 
 

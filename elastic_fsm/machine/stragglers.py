@@ -136,7 +136,7 @@ class Suspicion:
         self._threshold = min(2.0, self._threshold * 1.2) if self._threshold < 2 else self._threshold * 2
         self._raised_at = now
         self._recent.clear()
-        self._usual = None  # whatever the step time is now, it is being looked into
+        self._usual = current  # this much is being looked into, but a further rise is not
         return True
 
 

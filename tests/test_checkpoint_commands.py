@@ -1,7 +1,11 @@
 """`elastic-fsm checkpoints`."""
 
+import contextlib
 import json
+import logging
 import shutil
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -17,6 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import EVERYWHERE, bits, init_fn, journal, lost_slice, quick, step_fn
 
 from elastic_fsm import ElasticRuntimeError, load_checkpoint, run_with_policy
+from elastic_fsm.checkpoint.catalog import rewind
 from elastic_fsm.checkpoint.manifest import decode
 from elastic_fsm.cli import main
 
@@ -87,6 +92,38 @@ def test_after_going_back_progress_counts_from_the_step_restored(run_dir, go_bac
 
     run(run_dir, 6, step=step, policy=quick(snapshot={"every": "1 step"}, retries={"max": 2}))
     assert journal(run_dir)[-1]["budget"]["total_retries"] == 4
+
+
+HOLD_THE_LOCK = """
+import pathlib, sys
+from elastic_fsm.runtime.lock import lock_run_dir
+with lock_run_dir(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+@pytest.mark.parametrize("use", [lambda path: rewind(path, 2), lambda path: run(path, 7)], ids=["rewind", "run"])
+def test_only_a_run_that_has_ended_is_waited_for(run_dir, use, has_ended):
+    class ExitOnceWaitedFor(logging.Handler):
+        def emit(self, record):
+            if "waiting up to" in record.getMessage():
+                holder.stdin.close()
+
+    if not has_ended:
+        path = run_dir / "journal.jsonl"
+        path.write_text(path.read_text().splitlines(keepends=True)[0])
+    words, logger = [sys.executable, "-c", HOLD_THE_LOCK, run_dir], logging.getLogger("elastic_fsm")
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        logger.addHandler(handler := ExitOnceWaitedFor())
+        try:
+            with contextlib.nullcontext() if has_ended else pytest.raises(ElasticRuntimeError, match="is locked"):
+                use(run_dir)
+        finally:
+            logger.removeHandler(handler)
+        assert holder.stdin.closed == has_ended
 
 
 def test_a_live_run_can_be_listed_and_forked_but_not_rewound(run_dir, tmp_path):

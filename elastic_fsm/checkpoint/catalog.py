@@ -14,7 +14,7 @@ from elastic_fsm.checkpoint.storage import Storage
 from elastic_fsm.runtime import journal
 from elastic_fsm.runtime.error_to_event import summarize
 from elastic_fsm.runtime.errors import ElasticRuntimeError
-from elastic_fsm.runtime.history import read_history
+from elastic_fsm.runtime.history import read_history, seconds_to_wait_for_exit
 from elastic_fsm.runtime.hosts_file import void_snapshots
 from elastic_fsm.runtime.lock import lock_run_dir
 
@@ -100,7 +100,7 @@ def rewind(run_dir: Path, step: int) -> list[str]:
     """Sets aside the checkpoints after `step`, newest first. Returns where they are now."""
     if not (run_dir / journal.FILE_NAME).exists():
         raise ElasticRuntimeError(f"{run_dir} is not a run directory: it has no {journal.FILE_NAME}")
-    with lock_run_dir(run_dir):
+    with lock_run_dir(run_dir, seconds_to_wait_for_exit(run_dir)):
         storage = find_storage(str(run_dir))
         _describe(_choose(storage, step))
         void_snapshots(run_dir)

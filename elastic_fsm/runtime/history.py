@@ -14,9 +14,10 @@ from elastic_fsm.machine.state import Budget
 from elastic_fsm.machine.stragglers import SpeedState
 from elastic_fsm.policy.vocabulary import Outcome, State
 from elastic_fsm.runtime.journal import FILE_NAME, Entry, Journal, JournalReader
-from elastic_fsm.runtime.lock import LOCK_WAIT_SECONDS, lock_run_dir
+from elastic_fsm.runtime.lock import LOCK_WAIT_SECONDS, is_locked, lock_run_dir
 
 _SAVES_REMEMBERED = 1000  # among which to find the good one
+_EXIT_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,15 @@ def open_run_dir(
     run_dir: Path, checkpoint_dir: str | None = None, waits_for_lock: bool = False
 ) -> Iterator[tuple[History, Journal]]:
     """Locks the run directory for the length of the block. Yields its history, and its journal open for appending."""
-    with lock_run_dir(run_dir, LOCK_WAIT_SECONDS if waits_for_lock else 0):
+    with lock_run_dir(run_dir, LOCK_WAIT_SECONDS if waits_for_lock else seconds_to_wait_for_exit(run_dir)):
         history = read_history(run_dir / FILE_NAME)
         with contextlib.closing(Journal(run_dir / FILE_NAME, checkpoint_dir)) as journal_writer:
             yield history, journal_writer
+
+
+def seconds_to_wait_for_exit(run_dir: Path) -> float:
+    """A run that has ended still holds its lock while its hooks and agents finish. A live one is not waited for."""
+    return _EXIT_SECONDS if is_locked(run_dir) and read_history(run_dir / FILE_NAME).outcome else 0
 
 
 def read_history(path: Path) -> History:

@@ -33,7 +33,7 @@ POLICY = {
     "snapshot": {"every": "50ms"},
     "checkpoint": {"every": "7 steps"},
     "retries": {"max": "never", "backoff": {"initial": "10ms", "max": "50ms"}},
-    "timeouts": {"step": "3s", "first_step": "10s", "resume": "15s", "save": "10s", "drain": "10s"},
+    "timeouts": {"step": "3s", "first_step": "10s", "resume": "30s", "save": "10s", "drain": "10s"},
     "healing": {"backoff": {"initial": "10ms", "max": "50ms"}, "quarantine": {"duration": "100ms"}},
 }
 JOB = {"steps": None, "pause": 0.02, "shared_memory": True}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,15 @@ def write_policy(folder, name="pause_resume", **changes):
     file = folder / "policy.yaml"
     file.write_text(yaml.safe_dump({"version": 1, "extends": name, **quick, **changes}))
     return file
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A port that the system gives to nobody else meanwhile. JAX can still listen on it, since this does not."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def shell_environment():

@@ -88,7 +88,8 @@ def test_new_workers_do_not_make_a_deleted_run_directory_again(tmp_path):
     environment = {name: value for name, value in ENVIRONMENT.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     with Supervised(tmp_path, write_policy(tmp_path), ("--slices", "1"), environment=environment, **JOB) as job:
         job.until(lambda: job.has_committed(1))
-        shutil.rmtree(job.run_dir)
+        # The run keeps writing its status, which could make a deletion in place fail halfway.
+        shutil.rmtree(job.run_dir.rename(tmp_path / "deleted"), ignore_errors=True)
         psutil.Process(records(tmp_path, "starts")[0]["pid"]).kill()
         job.until(lambda: any(line["attempt"] == 2 for line in records(tmp_path, "stalls")))
         assert not job.run_dir.exists()
@@ -96,7 +97,7 @@ def test_new_workers_do_not_make_a_deleted_run_directory_again(tmp_path):
 
 def test_the_replicas_holder_finishes_the_write_of_a_host_that_dies_in_it(tmp_path):
     policy = write_policy(tmp_path, "replica_resize", snapshot={"every": "never"}, checkpoint={"every": "20 steps"})
-    with start(tmp_path, "abc", policy) as job:
+    with start(tmp_path, "abc", policy, waits_at=39) as job:
         job.until(lambda: events(job, "stored"))
         [server] = [
             each
@@ -104,6 +105,7 @@ def test_the_replicas_holder_finishes_the_write_of_a_host_that_dies_in_it(tmp_pa
             if "checkpoint_writer" in str(each.cmdline()) and "fork_server" not in str(each.parent().cmdline())
         ]
         server.suspend()  # so that its part of the next write is still to do when it dies
+        (tmp_path / "go").touch()
         job.until(lambda: list(job.run_dir.glob("unfinished/*/default/*/checksums.json")))
         kill_host(tmp_path, "b")
         job.until(lambda: len(events(job, "stored")) > 1)

@@ -2,12 +2,11 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
-from supervision import ENVIRONMENT, TRAIN, records, result_of, write_policy
+from supervision import ENVIRONMENT, TRAIN, records, reserved_port, result_of, write_policy
 from support import journal, rows_taken
 
 # On CPU only process 0 would hit JAX's cache, and in JAX 0.12 it then deadlocks with those that compile.
@@ -17,21 +16,20 @@ pytestmark = pytest.mark.long
 
 def launch(folder, environment=None, script=TRAIN, **options):
     """The exit codes."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
     options = {"policy": str(folder / "policy.yaml"), "run_dir": str(folder / "run")} | options
-    processes = [
-        subprocess.Popen(
-            [sys.executable, script, folder, json.dumps(options)],
-            env=NO_CACHE | {"COORDINATOR": f"127.0.0.1:{port} 3 {rank}"} | (environment or {}),
-        )
-        for rank in range(3)
-    ]
-    try:
-        return [process.wait(120) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    with reserved_port() as port:
+        processes = [
+            subprocess.Popen(
+                [sys.executable, script, folder, json.dumps(options)],
+                env=NO_CACHE | {"COORDINATOR": f"127.0.0.1:{port} 3 {rank}"} | (environment or {}),
+            )
+            for rank in range(3)
+        ]
+        try:
+            return [process.wait(120) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
 
 
 def steps_by_rank(folder, attempt):

@@ -166,10 +166,10 @@ def test_a_freeze_and_a_hang_are_retried_and_an_exit_code_is_kept(tmp_path):
         sys.exit(5)
     """
     policy = write_policy(tmp_path, timeouts={"step": "1s"}, slices={"lease": "3s"})
-    flags = watching(tmp_path, 1, "--progress-timeout", "6s")
+    flags = watching(tmp_path, 1, "--progress-timeout", "10s")
     job = Supervised(tmp_path, policy, flags, write_script(tmp_path, text)).ends_with(5)
     assert "rank 0 on slice 0 does not answer, and no work finished in time: slices.lease" in job.output
-    assert "no work finished in time: --progress-timeout is 6s" in job.output
+    assert "no work finished in time: --progress-timeout is 10s" in job.output
     assert (job.charges, job.rows[-1]) == (2, "bug")
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -75,9 +76,10 @@ def test_a_killed_supervisor_leaves_nothing_behind_and_its_budgets_carry_over(tm
 
         held = [link for link in Path(f"/proc/{job.process.pid}/fd").iterdir() if "memfd" in os.path.realpath(link)]
         assert {(stat.S_IMODE(link.stat().st_mode), link.stat().st_nlink) for link in held} == {(0o600, 0)}
-        listening = [
-            link for process in job.processes() for link in process.net_connections() if link.status == "LISTEN"
-        ]
+        listening = []
+        for process in job.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):  # the checkpoint's writer may be exiting
+                listening += [link for link in process.net_connections() if link.status == "LISTEN"]
         assert {link.laddr.ip.removeprefix("::ffff:") for link in listening} == {"127.0.0.1"}
 
         job.process.kill()

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from fake_schedulers import pod_command, run_batch_script
-from supervision import ENVIRONMENT
+from supervision import ENVIRONMENT, reserved_port
 from support import rows_taken
 
 from elastic_fsm.runtime.lock import lock_run_dir
@@ -74,11 +73,10 @@ def test_a_pod_that_is_restarted_after_a_bug_exits_without_running_the_script():
 @pytest.mark.long
 def test_a_bug_in_one_pod_stops_the_restart_that_its_peer_asks_for():
     write_script("train(lambda state, ctx: 1 / 0 if jax.process_index() else signal.pause())")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        coordinator = f"127.0.0.1:{server.getsockname()[1]}"
     with (
-        start_pod("--slices=2", coordinator=coordinator, slice_=0) as peer,
-        start_pod("--slices=2", coordinator=coordinator, slice_=1) as culprit,
+        reserved_port() as port,
+        start_pod("--slices=2", coordinator=f"127.0.0.1:{port}", slice_=0) as peer,
+        start_pod("--slices=2", coordinator=f"127.0.0.1:{port}", slice_=1) as culprit,
     ):
         assert (peer.wait(120), culprit.wait(120)) == (42, 1)
     assert run_pod(restarts=1) == (1, "elastic-fsm: this job has already failed; submit it again to go on\n")

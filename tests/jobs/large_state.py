@@ -93,6 +93,8 @@ def step_fn(state, ctx):
         check(state, ctx.step)
     else:
         record("stalls", attempt=ctx.attempt, step=ctx.step, seconds=time.perf_counter() - returned)
+    while ctx.step == OPTIONS.get("waits_at") and not (FOLDER / "go").exists():
+        time.sleep(0.01)
     state = train(state)
     meet(state).block_until_ready()
     if "memcpy_every" in OPTIONS and ctx.step % OPTIONS["memcpy_every"] == 0:

@@ -60,6 +60,11 @@ def await_the_drain():
         time.sleep(0.01)
 
 
+def await_any_fault():
+    while '"to": "DRAINING"' not in (FOLDER / "run/journal.jsonl").read_text():
+        time.sleep(0.01)
+
+
 def await_a_checkpoint():
     while '"event": "stored"' not in (FOLDER / "run/journal.jsonl").read_text():
         time.sleep(0.01)

@@ -53,6 +53,14 @@ def test_a_job_shrinks_and_grows_from_memory_and_restarts_from_disk_on_another_s
     assert events(job, "resumed")[-1] > 0
 
 
+def test_a_job_starts_at_full_size_if_a_free_host_can_stand_in_for_one_that_is_dead(tmp_path):
+    add_host(tmp_path, "a", prefix=[str(tmp_path / "no such program")])
+    add_host(tmp_path, "b")
+    with start(tmp_path, "cd", write_policy(tmp_path, "replica_resize")) as job:
+        assert job.until(lambda: records(tmp_path, "starts"))[0]["workers"] == 2
+        assert "cannot use node a" in job.output
+
+
 def test_a_job_with_one_slice_loses_a_host_and_restores_from_the_other(tmp_path):
     """C3"""
     with start(tmp_path, ["a.0", "a.1"], write_policy(tmp_path), ("--workers-per-slice", 2)) as job:

@@ -69,9 +69,9 @@ class NodeCluster(JoinedCluster):
         """Waits for the nodes that are there already, so that the job does not start on the quickest alone."""
         await super().start(supervisor)
         self._assembly = supervisor.state.assembly
-        await self._scan()
-        while any(not node.joined and host not in self._failed_at for host, node in self._nodes.items()):
-            await asyncio.sleep(_JOIN_CHECK_SECONDS)
+        await self._start_agents_and_wait()
+        if self._failed_at:  # a provider lists a dead node for a while, and a free one may take its place
+            await self._start_agents_and_wait()
         self._assembly.gathering.end()
         count = len(supervisor.membership.slices)
         if self._last_error and not count and not isinstance(self._last_error, TimeoutError):
@@ -90,6 +90,11 @@ class NodeCluster(JoinedCluster):
     async def release(self) -> None:
         await super().release()
         await asyncio.wait([asyncio.wrap_future(in_background(self._release_all))], timeout=self._policy.slices.lease)
+
+    async def _start_agents_and_wait(self) -> None:
+        await self._scan()
+        while any(not node.joined and host not in self._failed_at for host, node in self._nodes.items()):
+            await asyncio.sleep(_JOIN_CHECK_SECONDS)
 
     def _release_all(self) -> None:
         for release in self._releases.values():

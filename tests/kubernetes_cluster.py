@@ -193,6 +193,8 @@ class Namespace:
         return Path(self.plane.request("GET", f"/api/v1/persistentvolumes/{volume}")["spec"]["hostPath"]["path"])
 
     def clear(self):
+        # The Job controller may yet create a pod. Without its claim, that cannot take a node from a later test.
+        self.request("DELETE", "persistentvolumeclaims")
         self.request("DELETE", "jobs", {"propagationPolicy": "Background"})
         self.request("DELETE", "pods", {"gracePeriodSeconds": 0})
         self.plane.request("DELETE", "/api/v1/nodes")

@@ -348,6 +348,18 @@ def test_a_job_that_ends_in_mid_heal_resumes_the_cell_first(server, cell, slow_p
     assert cell.is_alive
 
 
+def test_a_sigterm_before_start_healer_has_returned_resumes_the_cell_too(server, cell, slow_policy):
+    stall = """
+import sys
+from elastic_fsm.healer.threaded import Healer
+start = Healer.__enter__
+Healer.__enter__ = lambda healer: (start(healer), sys.stdin.read())
+"""
+    flag, job = job_with_a_healer(server, slow_policy)
+    assert end_in_mid_heal(server, [flag, stall + job], signal.SIGTERM) == -signal.SIGTERM
+    assert cell.is_alive
+
+
 def test_the_next_healer_resumes_at_once_what_a_killed_one_had_suspended(server, cell, slow_policy, tmp_path):
     assert end_in_mid_heal(server, job_with_a_healer(server, slow_policy), signal.SIGKILL) == -signal.SIGKILL
     with start_healer(slow_policy, cells_url=server.url):

@@ -35,6 +35,8 @@ class RunningHealer:
     def __init__(
         self, policy: Policy, backend: _FunctionBackend, exemptions: Exemptions, state_file: Path | None, noun: str
     ) -> None:
+        self._pid = os.getpid()
+        self._resources = contextlib.ExitStack()
         with contextlib.ExitStack() as stack:
             if state_file and not stack.enter_context(lock_state_file(state_file)):
                 logger.warning(
@@ -51,10 +53,10 @@ class RunningHealer:
                 record_suspended=functools.partial(write_suspended, state_file) if state_file else lambda names: None,
                 read_exemptions=exemptions.read,
             )
+            exit_hooks.register(self.stop)  # before it can suspend a cell
+            stack.callback(exit_hooks.unregister, self.stop)
             stack.enter_context(self._healer)
             self._resources = stack.pop_all()
-        self._pid = os.getpid()
-        exit_hooks.register(self.stop)
 
     def __enter__(self) -> "RunningHealer":
         return self

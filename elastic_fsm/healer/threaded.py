@@ -88,8 +88,9 @@ class Healer:
                     logger.error("%s %r may still be suspended: it could not be resumed in time", self._noun, name)
             self._stopped = True
             self._changed.notify_all()
-        # Bounded, because a SIGTERM handler can call this while the code that it interrupted holds the lock.
-        self._thread.join(timeout=1.0)
+        # A SIGTERM handler can call this before the thread has started, or while the interrupted code holds the lock.
+        if self._thread.is_alive():
+            self._thread.join(timeout=1.0)
         return self._state.needs_resume
 
     def _step(self, event: healing.HealerEvent) -> None:

@@ -317,3 +317,17 @@ def test_a_directory_that_takes_the_run_directorys_place_is_not_written_to(tmp_p
     with pytest.raises(ZeroDivisionError):
         train(run_dir, during_step)
     assert not (run_dir / "status.json").exists()
+
+
+def test_a_write_that_a_move_overtakes_leaves_the_next_runs_file_alone(tmp_path):
+    (run_dir := tmp_path / "run").mkdir()
+    os.mkfifo(draft := run_dir / "status.json.new")
+    status = RunStatus(State.RUNNING, 7, "running", True, 0.0, 0.0, message="more than a pipe holds" * 10_000)
+    writing = in_background(lambda: write_status_file(run_dir, status))
+    with draft.open() as pipe:
+        run_dir.rename(tmp_path / "moved")
+        run_dir.mkdir()
+        (run_dir / "status.json").write_text("another run's")
+        pipe.read()
+    writing.result(60)
+    assert (run_dir / "status.json").read_text() == "another run's"

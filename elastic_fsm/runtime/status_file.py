@@ -110,6 +110,8 @@ def write_status_file(run_dir: Path, status: RunStatus) -> None:
     try:
         draft.write_text(json.dumps({"version": VERSION, **vars(status)}, default=vars) + "\n")
         draft.replace(path)
+    except FileNotFoundError:  # the directory has been moved, so the file at this path may be another run's
+        pass
     except OSError:  # the journal warns of a run directory that cannot be written
         for leftover in (draft, path):
             with contextlib.suppress(OSError):

@@ -9,11 +9,10 @@ import threading
 
 import pytest
 from commands import command
-from supervision import ENVIRONMENT, TRAIN, Supervised, write_policy, write_script
+from supervision import ENVIRONMENT, TRAIN, Supervised, reserved_port, write_policy, write_script
 from support import init_fn, journal, quick, step_fn, wait_until
 
 from elastic_fsm import ElasticRuntimeError, Preempted, give_notice, run_with_policy
-from elastic_fsm.agent.processes import free_port
 from elastic_fsm.cli.exported import has_this_job_completed
 from elastic_fsm.cli.joining import TOKEN_VARIABLE, take_token
 from elastic_fsm.export.exported_job import ExportedJob
@@ -31,6 +30,12 @@ WITH_TOKEN = ENVIRONMENT | {TOKEN_VARIABLE: "a token"}
 def _work_in_a_temporary_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
+
+
+@pytest.fixture
+def port():
+    with reserved_port() as port:
+        yield port
 
 
 def start_agent(port, *flags, environment=WITH_TOKEN):
@@ -85,17 +90,16 @@ def test_a_port_that_is_taken_is_named():
     assert (done.returncode, f"cannot listen on {address}" in done.stderr) == (1, True)
 
 
-def test_an_agent_waits_a_bounded_time_for_a_supervisor():
-    with start_agent(free_port("127.0.0.1"), "--wait", "100ms") as agent:
+def test_an_agent_waits_a_bounded_time_for_a_supervisor(port):
+    with start_agent(port, "--wait", "100ms") as agent:
         assert "giving up" in agent.communicate(timeout=60)[1]
     assert agent.returncode == 69
 
 
-def test_an_agent_of_another_release_is_refused_and_both_ends_say_so(tmp_path):
+def test_an_agent_of_another_release_is_refused_and_both_ends_say_so(tmp_path, port):
     (tmp_path / "elastic_fsm-9.9.dist-info").mkdir()
     (tmp_path / "elastic_fsm-9.9.dist-info/METADATA").write_text("Name: elastic-fsm\nVersion: 9.9\n")
     (folder := tmp_path / "job").mkdir()
-    port = free_port("127.0.0.1")
     with contextlib.chdir(folder):  # `python -m` would find the other release's metadata in the working directory
         job = Supervised(folder, "spot", ("--slices", 1, "--listen", f"127.0.0.1:{port}"), environment=WITH_TOKEN)
     with job, start_agent(port) as agent:
@@ -105,9 +109,9 @@ def test_an_agent_of_another_release_is_refused_and_both_ends_say_so(tmp_path):
 
 
 @pytest.mark.long
-def test_a_held_lock_is_waited_for_and_an_error_before_the_run_is_classified(tmp_path):
+def test_a_held_lock_is_waited_for_and_an_error_before_the_run_is_classified(tmp_path, port):
     """D9"""
-    flags = "--slices", 1, "--listen", f"127.0.0.1:{(port := free_port('127.0.0.1'))}"
+    flags = "--slices", 1, "--listen", f"127.0.0.1:{port}"
     faults = [[1, -1, 0, "find_a_service_unavailable"]]
     with lock_run_dir(tmp_path / "run"):
         job = Supervised(tmp_path, write_policy(tmp_path), flags, environment=WITH_TOKEN, steps=2, faults=faults)
@@ -119,9 +123,9 @@ def test_a_held_lock_is_waited_for_and_an_error_before_the_run_is_classified(tmp
 
 def exported_run(folder, script, uid):
     """The supervisor's command in a Kubernetes job file, with one agent. Gives the exit codes of both."""
-    port, environment = free_port("127.0.0.1"), WITH_TOKEN | {JOB_UID_VARIABLE: uid}
+    environment = WITH_TOKEN | {JOB_UID_VARIABLE: uid}
     job = ExportedJob(quick(), 1, 1, str(folder / "run"), (str(write_script(folder, script)),))
-    with start_agent(port, "--job-run-dir", folder / "run") as agent:
+    with reserved_port() as port, start_agent(port, "--job-run-dir", folder / "run") as agent:
         words = [sys.executable, *job.supervisor_arguments("kubernetes", f"127.0.0.1:{port}")]
         return subprocess.run(words, env=environment, timeout=120).returncode, agent.wait(60)
 
@@ -137,9 +141,9 @@ def test_in_a_job_file_a_scripts_exit_code_cannot_pass_for_a_death(script, tmp_p
 
 
 @pytest.mark.long
-def test_pods_that_come_after_the_run_is_complete_exit_0(tmp_path, monkeypatch):
+def test_pods_that_come_after_the_run_is_complete_exit_0(tmp_path, monkeypatch, port):
     assert exported_run(tmp_path, TRAINS, uid="first") == (0, 0)
-    with start_agent(free_port("127.0.0.1"), "--job-run-dir", tmp_path / "run", "--wait", "10ms") as late:
+    with start_agent(port, "--job-run-dir", tmp_path / "run", "--wait", "10ms") as late:
         assert late.wait(60) == 0
     job, lines = ExportedJob(quick(), 1, 1, str(tmp_path / "run"), ("job.py",)), journal(tmp_path / "run")
     words = [sys.executable, *job.supervisor_arguments("kubernetes", "127.0.0.1:1")]

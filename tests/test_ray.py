@@ -87,10 +87,12 @@ def test_a_slice_of_two_nodes_comes_back_from_disk_and_nothing_outlives_a_killed
     faults = [[1, 17, 0, "await_a_checkpoint"], [1, 17, 0, "raise_an_ecc_error"], [2, 12, 0, "sleep_in_the_step"]]
     flags = "--slices", "1", "--working-dir", tmp_path / "project"
     with on_ray(nodes, tmp_path, policy, *flags, place="scripts/main.py", faults=faults) as job:
-        job.until(lambda: len(job.attempts()) == 2)
+        job.until(lambda: len(resumed_at(job)) == 2)
         assert resumed_at(job) == [0, 10] and "slice 0 is z, of 2 hosts" in job.output
-        rank_0 = psutil.Process(next(line["pid"] for line in records(tmp_path, "steps")[::-1] if line["rank"] == 0))
-        assert rank_0 in nodes.processes("z.0")
+        [pid] = job.until(
+            lambda: {line["pid"] for line in records(tmp_path, "steps") if (line["attempt"], line["rank"]) == (2, 0)}
+        )
+        assert psutil.Process(pid) in nodes.processes("z.0")
         job.process.kill()
         wait_until(lambda: nodes.are_clean() and not job.processes())
 

@@ -238,7 +238,8 @@ def test_a_cancelled_job_saves_and_is_not_requeued(slurm, tmp_path):
     steps_taken = records(tmp_path, "steps")[-1]["step"] + 1
     assert (job.journal[-1]["outcome"], job.checkpoints) == ("preempted", [steps_taken])
     assert command_json("report", job.run_dir)["retries"] == 0
-    slurm.wait_until(lambda: [each.name() for node in nodes for each in node.processes()] == ["slurmd"] * 2)
+    slurm.wait_until(lambda: all(len(node.processes()) == 1 for node in nodes))
+    assert [each.name() for node in nodes for each in node.processes()] == ["slurmd"] * 2
 
 
 def test_a_bug_fails_the_job_without_a_retry(slurm, tmp_path):

@@ -72,8 +72,12 @@ def test_a_run_whose_directory_was_moved_leaves_a_new_run_at_its_old_path_alone(
 def test_a_deleted_directory_is_not_made_again(tmp_path, deleted):
     """C2"""
     location = tmp_path / "far" if deleted == "far" else None
+
+    def delete():  # the run keeps writing its status, which could make a deletion in place fail halfway
+        shutil.rmtree((tmp_path / deleted).rename(tmp_path / "deleted"), ignore_errors=True)
+
     with pytest.raises(ElasticRuntimeError, match=r"failed 3 times .*has been moved, deleted or unmounted"):
-        run(tmp_path / "run", 4, location, {0: lambda: shutil.rmtree(tmp_path / deleted)})
+        run(tmp_path / "run", 4, location, {0: delete})
     assert not (tmp_path / deleted).exists()
 
 

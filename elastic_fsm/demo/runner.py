@@ -49,7 +49,7 @@ def run_demo(policy: Policy, run_dir: Path | None) -> bool:
     changes = {
         "snapshot": {"every": "5 steps"},
         "timeouts": {"step": "3s"},
-        "slices": {"stable_for": "0s"},
+        "slices": {"stable_for": "0s", "poll_interval": "1s"},
         "healing": {"resume_delay": "1s"},
     }
     show = _show_silent_faults if "loss" in policy.numerics.watch else _show_signals

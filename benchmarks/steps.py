@@ -84,10 +84,15 @@ def take_turns(update, init, mesh, steps, rounds):
     """The seconds of each loop's turns of `steps` steps, within one run and on one state.
 
     The machine's speed drifts by more than 1% within a second, so the turns must be shorter than that. The bare loops
-    take theirs inside a step of the run, whose clock is stopped meanwhile.
+    take theirs inside a step of the run, whose clock is stopped meanwhile. All update one list in place: an old state
+    that the run held on to during their turns would change what Python's allocator costs each loop, by 1 to 2%.
     """
     seconds, started = {"ours": [], "bare": [], "control": []}, 0.0
     bare_seconds = 0.0
+
+    def update_in_place(state, ctx):
+        state[0] = update(state[0])
+        return state
 
     def step_fn(state, ctx):
         nonlocal started, bare_seconds
@@ -98,16 +103,16 @@ def take_turns(update, init, mesh, steps, rounds):
                 seconds["ours"].append(time.perf_counter() - started)
                 for name in ("bare", "control") if turn % 2 else ("control", "bare"):
                     started = time.perf_counter()
-                    state = bare_steps(lambda state, _: update(state), state, BareContext(ctx.mesh), steps)
+                    bare_steps(update_in_place, state, BareContext(ctx.mesh), steps)
                     seconds[name].append(time.perf_counter() - started)
                     bare_seconds += seconds[name][-1]
             started = time.perf_counter()
-        return update(state)
+        return update_in_place(state, ctx)
 
     clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() - bare_seconds)
     gc.disable()  # as `timeit` does: a collection would fall on one loop's turn
     with mock.patch.object(inflight, "time", clock):  # the run paces its waits by the length of its steps
-        under_policy(step_fn, init, mesh, WARM_UP + steps * rounds + 1)
+        under_policy(step_fn, lambda ctx: [init(ctx)], mesh, WARM_UP + steps * rounds + 1)
     gc.enable()
     return seconds
 

@@ -32,7 +32,9 @@ class Nodes:
         slice_name, _, place = name.partition(".")
         labels = {LABEL: slice_name, "ray.io/tpu-worker-id": place or "0"}
         marked = {"env_vars": {"RAY_NODES_OF": self.address, "TMPDIR": self.scratch.name}}
-        self.by_name[name] = self._cluster.add_node(wait=wait, num_cpus=1, labels=labels, **self._size, **marked)
+        # As on separate hosts. Nodes that share this folder each delete the working_dir that another has unpacked.
+        own = {"runtime_env_dir_name": f"runtime_resources_{name}"}
+        self.by_name[name] = self._cluster.add_node(wait=wait, num_cpus=1, labels=labels, **self._size, **marked, **own)
 
     def processes(self, name):
         """Its raylet, and all below."""

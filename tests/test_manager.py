@@ -83,11 +83,11 @@ print(kept.is_deleted())
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{deep_clean}\n"
 
 
-def test_ctrl_c_ends_a_wait():
+def test_ctrl_c_ends_a_wait_even_if_the_signal_does_not_wake_the_main_thread():
     def probe():
         polls.append(1)
         if len(polls) == 3:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)  # to this thread, as the system may choose
         return []
 
     polls = []

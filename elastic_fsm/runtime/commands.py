@@ -1,9 +1,11 @@
 """The queue of commands from the driver to the thread that trains."""
 
+import contextlib
 import queue
 from dataclasses import dataclass
 
 from elastic_fsm.machine.actions import Abort, Close, Resume, Run, Save
+from elastic_fsm.machine.timing import INTERRUPTIBLE_WAIT_SECONDS
 
 Command = Resume | Run | Save | Abort | Close
 """Those of the state machine's actions that the training thread executes."""
@@ -37,5 +39,7 @@ class CommandQueue:
         self.interrupt.is_set = True
 
     def get(self) -> Command:
-        """Waits for the next command."""
-        return self._queue.get()
+        """Waits for the next command. It wakes now and then, because Ctrl-C may not wake the main thread."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._queue.get(timeout=INTERRUPTIBLE_WAIT_SECONDS)

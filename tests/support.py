@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import time
 
 import jax
@@ -65,6 +66,11 @@ def journal(run_dir):
     """Returns the run's journal lines, without a last line that is still being written."""
     text = (run_dir / "journal.jsonl").read_text()
     return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def delete_at_once(folder):
+    """A live run keeps writing its status, which could make a deletion in place fail halfway."""
+    shutil.rmtree(folder.rename(folder.with_name("deleted")), ignore_errors=True)
 
 
 def rows_taken(run_dir):

@@ -1,6 +1,5 @@
 """A large state across hosts that are real processes with memory of their own."""
 
-import shutil
 import signal
 
 import numpy as np
@@ -8,6 +7,7 @@ import psutil
 import pytest
 from local_hosts import add_host, kill_host, processes_on
 from supervision import ENVIRONMENT, TRAIN, Supervised, SupervisedOnHosts, records, write_policy
+from support import delete_at_once
 
 from elastic_fsm import load_checkpoint
 
@@ -96,8 +96,7 @@ def test_new_workers_do_not_make_a_deleted_run_directory_again(tmp_path):
     environment = {name: value for name, value in ENVIRONMENT.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     with Supervised(tmp_path, write_policy(tmp_path), ("--slices", "1"), environment=environment, **JOB) as job:
         job.until(lambda: job.has_committed(1))
-        # The run keeps writing its status, which could make a deletion in place fail halfway.
-        shutil.rmtree(job.run_dir.rename(tmp_path / "deleted"), ignore_errors=True)
+        delete_at_once(job.run_dir)
         psutil.Process(records(tmp_path, "starts")[0]["pid"]).kill()
         job.until(lambda: any(line["attempt"] == 2 for line in records(tmp_path, "stalls")))
         assert not job.run_dir.exists()

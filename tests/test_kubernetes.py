@@ -187,7 +187,7 @@ class Training:
         """Returns the pod of `job`, once a snapshot has been committed in memory."""
         for number in range(4):
             self.cluster.add_node(f"node{number}")
-        self.start(faults=[[1, 12, 0, "await_any_fault"]])  # or the run might complete before the test has struck
+        self.start(faults=[[1, 12, 0, "await_draining"]])  # or the run might complete before the test has struck
         self.kubelet.until(lambda: self.steps_of("committed"))
         [pod] = self.kubelet.pods_of(job)
         return pod

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
-from support import bits, init_fn, journal, quick, rows_taken, step_fn, wait_until
+from support import bits, delete_at_once, init_fn, journal, quick, rows_taken, step_fn, wait_until
 
 from elastic_fsm import ElasticRuntimeError, load_checkpoint, run_with_policy
 from elastic_fsm.checkpoint import array_store
@@ -72,12 +72,8 @@ def test_a_run_whose_directory_was_moved_leaves_a_new_run_at_its_old_path_alone(
 def test_a_deleted_directory_is_not_made_again(tmp_path, deleted):
     """C2"""
     location = tmp_path / "far" if deleted == "far" else None
-
-    def delete():  # the run keeps writing its status, which could make a deletion in place fail halfway
-        shutil.rmtree((tmp_path / deleted).rename(tmp_path / "deleted"), ignore_errors=True)
-
     with pytest.raises(ElasticRuntimeError, match=r"failed 3 times .*has been moved, deleted or unmounted"):
-        run(tmp_path / "run", 4, location, {0: delete})
+        run(tmp_path / "run", 4, location, {0: lambda: delete_at_once(tmp_path / deleted)})
     assert not (tmp_path / deleted).exists()
 
 

@@ -60,7 +60,7 @@ def await_the_drain():
         time.sleep(0.01)
 
 
-def await_any_fault():
+def await_draining():
     while '"to": "DRAINING"' not in (FOLDER / "run/journal.jsonl").read_text():
         time.sleep(0.01)
 
